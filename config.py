@@ -1,0 +1,357 @@
+"""Merge and check options: default.yaml, imported files, the user's file, flags. Never imports torch.
+
+To add an option, give it a line in default.yaml. Its default decides its type, unless it has a rule below.
+"""
+
+import argparse
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import yaml
+
+from errors import UserError, read_text, suggestion
+
+Config = SimpleNamespace
+Rule = Callable[[Any], Any]  # text, or a list or mapping of texts, to a value; raises ValueError with what it wants
+
+DEFAULT_TEXT = read_text(Path(__file__).with_name("default.yaml"))
+SECTIONS = {name: keys for name, keys in yaml.safe_load(DEFAULT_TEXT).items() if keys}
+DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
+HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraPath", "ExtraEnv"]}
+TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+NULLS = ("", "~", "null", "none")
+
+
+def number(kind: type, low: float = 0, high: float = math.inf, above: bool = False) -> Rule:
+    """`above` excludes `low` itself."""
+    wanted = f"a {'whole ' if kind is int else ''}number {'above' if above else 'of at least'} {low}"
+    wanted += f" and at most {high}" if high < math.inf else ""
+
+    def convert(raw: Any) -> Any:
+        try:
+            value = float(raw)
+        except (TypeError, ValueError):
+            raise ValueError(wanted) from None
+        if not math.isfinite(value) or not low <= value <= high or (above and value == low) or kind(value) != value:
+            raise ValueError(wanted)
+        return kind(value)
+
+    return convert
+
+
+def numbers(each: Rule, *lengths: int, rising: bool = False) -> Rule:
+    def convert(raw: Any) -> list:
+        parts = raw if isinstance(raw, list) else re.split(r"[\s,x]+", str(raw).strip("[]() "))
+        values = [each(part) for part in parts]
+        if len(values) not in lengths or (rising and values != sorted(values)):
+            raise ValueError(" or ".join(map(str, lengths)) + " numbers" + (", the smaller first" if rising else ""))
+        return values
+
+    return convert
+
+
+def choice(*words: str | bool, **synonyms: str) -> Rule:
+    def convert(raw: Any) -> str | bool:
+        word = str(raw).strip().lower()
+        value = TRUTH.get(word, synonyms.get(word, word))
+        if value not in words:
+            raise ValueError("one of " + ", ".join(str(word).lower() for word in words))
+        return value
+
+    return convert
+
+
+def text(raw: Any) -> str:
+    if not isinstance(raw, str) or not raw:
+        raise ValueError("one piece of text (put it in single quotes if it has spaces or brackets)")
+    if re.search(r"[\x00-\x1f\x85\xa0\u2028\u2029]", raw):
+        raise ValueError("text without escapes (put a Windows path in single quotes, not double ones)")
+    return raw
+
+
+def path(raw: Any) -> str:
+    name = os.path.expanduser(text(raw))
+    return name if os.sep == "\\" or os.path.exists(name) else name.replace("\\", "/")
+
+
+def keywords(raw: Any) -> dict:
+    """Arguments for someone else's function. Their types are unknown, so they are read as YAML reads them."""
+
+    def typed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: typed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [typed(item) for item in value]
+        if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value):
+            return float(value)
+        parsed = None if value == "None" else yaml.load(value, yaml.SafeLoader)
+        return parsed if isinstance(parsed, bool | int | float | None) else value
+
+    try:
+        if not isinstance(raw, dict):
+            words = " ".join(raw) if isinstance(raw, list) else raw
+            words = re.sub(r"[\s,]*(\w+)=", r", \1: ", words).lstrip(", ").replace("(", "[").replace(")", "]")
+            raw = yaml.load(words if words.startswith("{") else f"{{{words}}}", yaml.BaseLoader)
+        if "" not in raw.values():
+            return typed(raw)
+    except yaml.YAMLError:
+        pass
+    raise ValueError("a mapping, or name=value pairs")
+
+
+boolean = choice(True, False)
+count = number(int, 1)
+share = number(float, 0, 1)
+positive = number(float, above=True)
+positive_share = number(float, 0, 1, above=True)
+image_size = numbers(number(int, 1, 8192), 1, 2)
+crop_mode = choice("center", "squash", "pad", centre="center", border="pad")
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["output_dir", "preview", "class_map", "image_dir", "data_root", "cache_dir"], path),
+    **dict.fromkeys(["data", "train_split", "val_split", "test_path", "init_checkpoint"], path),
+    **dict.fromkeys(["epochs", "batch_size", "validation_batch_size", "grad_accum_steps", "log_interval"], count),
+    **dict.fromkeys(["hflip", "vflip", "reprob", "mixup_prob", "mixup_switch_prob", "bce_target_thresh"], share),
+    **dict.fromkeys(["smoothing", "drop", "drop_path", "momentum", "ema_decay"], number(float, 0, 0.999999)),
+    **dict.fromkeys(["lr", "clip_grad", "decay_epochs", "checkpoint_minutes"], positive),
+    **dict.fromkeys(["crop_pct", "layer_decay", "decay_rate"], positive_share),
+    "seed": number(int, 0, 2**32 - 1),
+    "amp": choice("auto", True, False, "bf16", "fp16", bfloat16="bf16", float16="fp16"),
+    "trace_steps": numbers(count, 2, rising=True),
+    "val_fraction": number(float, 0, 0.9, above=True),
+    "workers": number(int, 0, 512),
+    "cache": choice("auto", True, False),
+    "decode_scale": number(float, 1),
+    "img_size": image_size,
+    "in_chans": number(int, 1, 3),
+    "mean": numbers(share, 1, 3),
+    "std": numbers(positive_share, 1, 3),
+    "crop_mode": crop_mode,
+    "interpolation": choice("nearest", "bilinear", "bicubic"),
+    "scale": numbers(positive_share, 2, rising=True),
+    "ratio": numbers(positive, 2, rising=True),
+    "train_interpolation": choice("nearest", "bilinear", "bicubic", "random"),
+    "remode": choice("const", "rand", "pixel"),
+    "recount": count,
+    "cutmix_minmax": numbers(positive_share, 2, rising=True),
+    "mixup_mode": choice("batch", "pair", "elem"),
+    "balance": choice("none", "weights", "sampling"),
+    "lr_scaling": choice("none", "linear", "sqrt"),
+    "sched": choice("cosine", "step", "constant"),
+    "eval_metric": choice("top1", "balanced_accuracy", "macro_f1", "loss"),
+}
+RULE_OF_TYPE: dict[type, Rule] = {bool: boolean, int: number(int), float: number(float), dict: keywords}
+
+
+def convert(key: str, raw: Any, where: str) -> Any:
+    if key not in DEFAULTS:
+        raise UserError(f"{where}: unknown option '{key}'.{suggestion(key, [*DEFAULTS, *HEADINGS.values()])}")
+    if DEFAULTS[key] is None and str(raw).lower() in NULLS:
+        return None
+    try:
+        return RULES.get(key, RULE_OF_TYPE.get(type(DEFAULTS[key]), text))(raw)
+    except ValueError as wanted:
+        raise UserError(f"{where}: {key} must be {wanted}, not {raw!r}") from None
+
+
+def entries(node: yaml.Node | None, file: Path) -> Iterator[tuple[str, yaml.Node, str]]:
+    """(key, value, place) for a YAML mapping. Nodes keep line numbers, and leave `no` and `1e-3` as typed."""
+    if node is None or (isinstance(node, yaml.ScalarNode) and node.value.lower() in NULLS):
+        return
+    if not isinstance(node, yaml.MappingNode):
+        raise UserError(f"{file}, line {node.start_mark.line + 1}: expected lines of the form 'key: value'")
+    seen = set()
+    for key_node, value in node.value:
+        key, where = str(key_node.value), f"{file}, line {key_node.start_mark.line + 1}"
+        if key in seen:
+            raise UserError(f"{where}: '{key}' is given twice; keep one")
+        seen.add(key)
+        yield key, value, where
+
+
+def plain(node: yaml.Node, file: Path) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return {key: plain(value, file) for key, value, _ in entries(node, file)}
+    return [plain(item, file) for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
+
+
+def read_file(file: Path, parents: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The options of one YAML file, over those of the files that it imports."""
+    if file.resolve() in parents:
+        raise UserError(f"{file} imports itself through ImportConfig")
+    try:
+        root = yaml.compose(read_text(file).expandtabs(4), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = f", line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else f": {error}"
+        raise UserError(f"{file}{problem}. Write 'key: value', with Windows paths in single quotes.") from None
+    layers: list[dict[str, Any]] = []
+    own: dict[str, Any] = {}
+    for name, node, where in entries(root, file):
+        heading = HEADINGS.get(name.lower())
+        if heading == "ImportConfig":
+            for section, target, place in entries(node, file):
+                if HEADINGS.get(section.lower()) not in SECTIONS:
+                    raise UserError(f"{place}: unknown section '{section}'.{suggestion(section, SECTIONS)}")
+                layers.append(read_file(file.parent / path(str(target.value)), (*parents, file.resolve())))
+        elif heading == "ExtraPath":
+            folders = plain(node, file)
+            folders = folders.values() if isinstance(folders, dict) else folders
+            folders = [folders] if isinstance(folders, str) else folders
+            own[heading] = [os.path.abspath(file.parent / str(name)) for name in folders if name not in NULLS]
+        elif heading == "ExtraEnv":
+            own[heading] = {key: str(plain(value, file)) for key, value, _ in entries(node, file)}
+        else:
+            for typed_key, value, place in entries(node, file) if heading else [(name, node, where)]:
+                key = typed_key.lower().replace("-", "_")
+                if key in own:
+                    raise UserError(f"{place}: '{key}' is given twice; keep one")
+                own[key] = convert(key, plain(value, file), place)
+    return merge(*layers, own)
+
+
+def merge(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged = {key: value for layer in layers for key, value in layer.items()}
+    merged["ExtraPath"] = [folder for layer in layers for folder in layer.get("ExtraPath", [])]
+    merged["ExtraEnv"] = {name: value for layer in layers for name, value in layer.get("ExtraEnv", {}).items()}
+    return merged
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def with_dashes(argv: Sequence[str] | None) -> list[str]:
+    """The command line, with --batch_size read as --batch-size."""
+    return [
+        re.sub(r"^--([\w-]+)", lambda name: flag(name[1]), word) for word in (sys.argv[1:] if argv is None else argv)
+    ]
+
+
+def as_argument(rule: Rule) -> Rule:
+    """A rule as an argparse `type`, for the scripts that have no config file."""
+
+    def convert(raw: str) -> Any:
+        try:
+            return rule(raw)
+        except ValueError as wanted:
+            raise argparse.ArgumentTypeError(f"must be {wanted}, not {raw!r}") from None
+
+    return convert
+
+
+def add_flags(parser: Any, keys: Sequence[str]) -> None:
+    """Declare options of default.yaml as flags, with its comments as help. `given_flags` reads them."""
+    for key in keys:
+        default, comment = re.findall(rf"^  {key}: (.*?)(?: +# (.*))?$", DEFAULT_TEXT, re.MULTILINE)[0]
+        parser.add_argument(flag(key), nargs="*", metavar="V", help=f"{comment} [{default}]".replace("%", "%%"))
+
+
+def given_flags(args: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]:
+    given = {}
+    for key in keys:
+        words = getattr(args, key)
+        if words == [] and not isinstance(DEFAULTS[key], bool):
+            raise UserError(f"{flag(key)} needs a value")
+        if words is not None:
+            raw = [word.strip("[], ") for word in words] if len(words) > 1 else (words or ["true"])[0]
+            given[key] = convert(key, words if isinstance(DEFAULTS[key], dict) else raw, flag(key))
+    return given
+
+
+def parse(argv: Sequence[str] | None = None, description: str | None = None) -> Config:
+    """The checked options of a train.py command line."""
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [--config FILE] [--option VALUE ...]",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="YAML file with the options that differ from default.yaml")
+    for section, keys in SECTIONS.items():
+        add_flags(parser.add_argument_group(section), keys)
+    args, unknown = parser.parse_known_args(with_dashes(argv))
+    if unknown:
+        hint = suggestion(unknown[0].split("=")[0], map(flag, DEFAULTS)) if unknown[0].startswith("-") else ""
+        raise UserError(f"unknown option '{unknown[0]}'.{hint or ' --help lists the options; data goes after --data.'}")
+    from_file = read_file(Path(args.config)) if args.config else {}
+    cfg = Config(**merge(DEFAULTS, from_file, given_flags(args, list(DEFAULTS))))
+    check_combinations(cfg)
+    if cfg.output_dir is None:
+        name = Path(os.path.abspath(cfg.data))
+        cfg.output_dir = os.path.join("runs", re.sub(r"[^\w.-]+", "_", name.name if name.is_dir() else name.stem))
+    for key in ("data", "test_path", "class_map", "image_dir", "init_checkpoint", "cache_dir"):
+        if getattr(cfg, key) and os.path.exists(getattr(cfg, key)):
+            setattr(cfg, key, os.path.abspath(getattr(cfg, key)))  # so that config.yaml works from any folder
+    return cfg
+
+
+def mixes(cfg: Config) -> bool:
+    return bool(cfg.mixup or cfg.cutmix or cfg.cutmix_minmax) and not cfg.no_aug
+
+
+def check_combinations(cfg: Config) -> None:
+    has_weights = cfg.pretrained or cfg.init_checkpoint
+    refusals = {
+        "no data was given. Pass --data DIR, with one folder of images for each class": not cfg.data,
+        "in_chans must be 1 (grey) or 3 (colour)": cfg.in_chans == 2,
+        "aug_splits must be 0, or at least 2": cfg.aug_splits == 1,
+        "aug_splits needs views that differ: set aa, color_jitter or reprob, and not no_aug": (
+            cfg.aug_splits and (cfg.no_aug or not (cfg.aa or cfg.color_jitter or cfg.reprob))
+        ),
+        "aug_splits has a loss of its own: turn off mixup, cutmix, bce_loss and balance: weights": (
+            cfg.aug_splits and (mixes(cfg) or cfg.bce_loss or cfg.balance == "weights")
+        ),
+        "mixup and cutmix need a batch_size of at least 2": mixes(cfg) and cfg.batch_size < 2,
+        "freeze_backbone would freeze random weights: set pretrained or init_checkpoint": (
+            cfg.freeze_backbone and not has_weights
+        ),
+        "layer_decay has no layers to act on with freeze_backbone: drop one": cfg.freeze_backbone and cfg.layer_decay,
+        "min_lr must not be above lr": cfg.min_lr > cfg.lr,
+    }
+    for message, refused in refusals.items():
+        if refused:
+            raise UserError(message)
+
+
+def changed(cfg: Config) -> dict[str, Any]:
+    return {key: getattr(cfg, key) for key, default in DEFAULTS.items() if getattr(cfg, key) != default}
+
+
+def idle_options(cfg: Config) -> list[str]:
+    """Notes on options that were set but that another option switches off."""
+    crops = ["scale", "ratio", "translate", "hflip", "vflip", "train_interpolation", "decode_scale"]
+    switched_off = {
+        "with no_aug": (cfg.no_aug, [*crops, "color_jitter", "aa", "reprob", "mixup", "cutmix", "cutmix_minmax"]),
+        "with aa, as in timm": (cfg.aa and "3a" not in cfg.aa, ["color_jitter"]),
+        "without reprob": (not cfg.reprob, ["remode", "recount", "resplit"]),
+        "without mixup or cutmix": (not mixes(cfg), ["mixup_prob", "mixup_switch_prob", "mixup_mode"]),
+        "without sched: step": (cfg.sched != "step", ["decay_epochs", "decay_rate"]),
+        "without sched: cosine": (cfg.sched != "cosine", ["min_lr"]),
+        "without ema": (not cfg.ema, ["ema_decay"]),
+        "without bce_loss": (not cfg.bce_loss, ["bce_target_thresh"]),
+    }
+    given = changed(cfg)
+    return [
+        f"{key} has no effect {why}"
+        for why, (off, keys) in switched_off.items()
+        for key in keys
+        if off and key in given
+    ]
+
+
+def apply_extras(cfg: Config) -> None:
+    sys.path.extend(cfg.ExtraPath)
+    os.environ.update(cfg.ExtraEnv)
+
+
+def to_yaml(cfg: Config) -> str:
+    sections = {section: {key: getattr(cfg, key) for key in keys} for section, keys in SECTIONS.items()}
+    whole = {"ExtraPath": cfg.ExtraPath, "ExtraEnv": cfg.ExtraEnv, **sections}
+    return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,78 @@
+"""A user's mistake becomes one message, a non-zero exit status and no traceback."""
+
+import importlib
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited")
+
+
+class UserError(Exception):
+    """Something that the user can mend. The message names the cause and the fix."""
+
+
+def fail(message: str) -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(5)  # if rank 0 has the same to say, torchrun ends this process before it repeats it
+    sys.stderr.write(f"error: {message}\n")
+    sys.exit(1)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Wrap a script's work. Faults in the code keep their traceback."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
+        sys.exit(141)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, OSError) as error:
+        fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+            fail(
+                "out of memory. Lower batch_size. In training, halve batch_size and double grad_accum_steps: "
+                "that accumulates the same total batch, and the run resumes."
+            )
+        if LOST_PEER.search(str(error)):
+            fail("another process of this job has stopped; its own log says why. The same command resumes.")
+        raise
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def some(names: Iterable[object], most: int = 10) -> str:
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def optional_import(module: str, packages: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"this needs an optional package ({error}). Install it: pip install {packages}") from None
+
+
+def read_text(path: str | Path) -> str:
+    """The text of a file that a user wrote."""
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: 'CSV UTF-8').") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
