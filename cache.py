@@ -1,0 +1,167 @@
+"""Decode once: resized pixels in a memory-mapped file, outside the data folder.
+
+    python cache.py            # where the cache is, and its size
+    python cache.py --clear    # empty it
+
+An entry holds exactly what decoding gives, so results are the same with and without it.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import PIL
+from filelock import FileLock
+from torch.utils.data import DataLoader
+
+import images
+import preprocess
+import runtime
+from config import Config
+from errors import UserError, explained
+
+if TYPE_CHECKING:
+    from sources import Source
+
+FREE_DISK_SHARE = 0.25
+ENTRY = re.compile(r"[0-9a-f]{40}\.(pixels|json)(\.part|\.lock)?")
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    return Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plainfit"))
+
+
+def entry_path(cfg: Config, key: object, suffix: str) -> Path:
+    folder = cache_folder(cfg.cache_dir)
+    if cfg.cache_dir and folder.resolve().is_relative_to(Path(cfg.data).resolve()):
+        raise UserError(f"cache_dir {folder} is inside the data folder. Choose a place outside it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / (hashlib.sha1(ascii(key).encode()).hexdigest() + suffix)
+
+
+def download_lock(cfg: Config) -> AbstractContextManager:
+    """The ranks of a machine take turns, so that one downloads and the others find it there."""
+    return FileLock(os.path.join(cfg.data_root, ".lock")) if cfg.data_download else nullcontext()
+
+
+def remembered(cfg: Config, key: object, compute: Callable[[], Any]) -> Any:
+    """Keep the result of a slow pass over the data, as JSON."""
+    with suppress(OSError, ValueError):  # without a usable cache folder, the pass is simply made again
+        if cfg.cache:
+            path = entry_path(cfg, key, ".json")
+            with FileLock(f"{path}.lock"):
+                if not path.exists():
+                    Path(f"{path}.part").write_text(json.dumps(compute()))
+                    os.replace(f"{path}.part", path)
+            return json.loads(path.read_text())
+    return compute()
+
+
+@dataclass
+class Pixels:
+    """A source's images after `view`, from the cache if there is one. An unreadable image raises UnreadableImage."""
+
+    source: "Source"
+    view: partial[np.ndarray]
+    file: Path | None = None  # all pixels, then a table of (offset, height, width, channels)
+    mapped: tuple[np.ndarray, np.ndarray] | None = None
+
+    def __getstate__(self) -> dict:
+        return vars(self) | {"mapped": None}  # a spawned worker maps the file itself
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        if self.file:
+            if self.mapped is None:
+                content = np.asarray(np.memmap(self.file, np.uint8, "c"))
+                self.mapped = content, content[-32 * len(self.source) :].view(np.int64).reshape(-1, 4)
+            offset, height, width, channels = self.mapped[1][row].tolist()
+            if height:  # otherwise it was unreadable: try again, which also gives the reason
+                return np.ndarray((height, width, channels), np.uint8, self.mapped[0], offset)
+        return self.view(self.source.read(row))
+
+    def flattened(self, rows: Iterable[int]) -> tuple[bytes, list[tuple[int, ...]]]:
+        parts = []
+        for row in rows:
+            try:
+                parts.append(self[row])
+            except images.UnreadableImage:
+                parts.append(np.empty((0, 0, 0), np.uint8))
+        return b"".join(part.tobytes() for part in parts), [part.shape for part in parts]
+
+
+def cached(source: "Source", view: partial[np.ndarray], cfg: Config) -> Pixels:
+    pixels = Pixels(source, view)
+    if not cfg.cache:
+        return pixels
+    # People edit these scripts, so the decoding code is part of the key.
+    code = [Path(str(module.__file__)).read_bytes() for module in (images, preprocess)]
+    try:
+        file = entry_path(cfg, (source.version(), view, code, PIL.__version__, images.FORMATS), ".pixels")
+        with FileLock(f"{file}.lock"):  # on each machine one rank builds, and the others wait here
+            if not file.exists():
+                build(pixels, file, share=FREE_DISK_SHARE if cfg.cache == "auto" else 1)
+    except OSError as error:
+        if cfg.cache is True:
+            raise UserError(f"cannot build the cache: {error}. Choose another --cache-dir, or --cache false.") from None
+        runtime.log(f"Decoding {source.location} afresh in every epoch, with no cache: {error}")
+        return pixels
+    return Pixels(source, view, file)
+
+
+def build(pixels: Pixels, file: Path, share: float) -> None:
+    count, unfinished = len(pixels.source), Path(f"{file}.part")
+    unfinished.unlink(missing_ok=True)  # left by a killed build
+    sample = range(0, count, count // 8 + 1) if pixels.source.store is None else range(min(count, 8))
+    needed, free = len(pixels.flattened(sample)[0]) * count / len(sample), shutil.disk_usage(file.parent).free
+    if needed > share * free:
+        raise OSError(f"it needs {needed / 2**30:.1f} GiB, over {share:.0%} of the {free / 2**30:.1f} GiB free")
+    runtime.log(f"Caching {count} decoded images ({needed / 2**20:.0f} MiB) in {file.parent}")
+    chunk = int(np.clip(2**22 * count / max(needed, 1), 1, 512))  # about 4 MiB
+    chunks: Any = [range(start, min(start + chunk, count)) for start in range(0, count, chunk)]
+    # Shards are one sequence, which several workers would each have to read in full.
+    workers = min(runtime.MACHINE_CORES, 16) if len(chunks) > 4 and pixels.source.store is None else 0
+    decoded = DataLoader(chunks, None, collate_fn=pixels.flattened, num_workers=workers)
+    shapes = np.zeros((count, 3), np.int64)
+    try:
+        with unfinished.open("wb") as out, runtime.progress_bar("Caching", count, unit="img") as bar:
+            for rows, (content, chunk_shapes) in zip(chunks, decoded, strict=True):
+                out.write(content)
+                shapes[rows] = chunk_shapes
+                bar.update(len(rows))
+                if out.tell() > share * free:
+                    raise OSError(f"it needs over {share:.0%} of the {free / 2**30:.1f} GiB free")
+            sizes = shapes.prod(axis=1)
+            out.write(np.column_stack([np.cumsum(sizes) - sizes, shapes]).tobytes())
+            out.flush()
+            os.fsync(out.fileno())
+        os.replace(unfinished, file)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--clear", action="store_true", help="delete every entry; not while a run is using one")
+    parser.add_argument("--cache-dir", help="as given to train.py")
+    args = parser.parse_args(argv)
+    folder = cache_folder(args.cache_dir)
+    entries = [path for path in folder.glob("*") if ENTRY.fullmatch(path.name)]
+    size = sum(path.stat().st_size for path in entries)
+    for path in entries if args.clear else []:
+        path.unlink()
+    print(f"{folder}: {size / 2**20:.0f} MiB{' cleared' if args.clear else ''}")
+
+
+if __name__ == "__main__":
+    with explained():
+        main()

@@ -1,0 +1,202 @@
+"""A source to ordered uint8 training batches. The order is a function of (seed, epoch)."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+import augment
+import cache
+import runtime
+from config import Config
+from errors import UserError
+from images import UnreadableImage
+from preprocess import Preprocess
+from runtime import RANK, WORLD_SIZE
+from shards import Shards
+from sources import Source
+from spans import Spans
+
+
+class Request(NamedTuple):
+    """One rank's batch, before it is loaded."""
+
+    epoch: int
+    position: int  # of its first image in the epoch's order
+    rows: np.ndarray
+    step_images: int  # in the whole optimizer step, over all ranks and accumulated batches
+    ends_step: bool
+
+
+class Batch(NamedTuple):
+    request: Request
+    pixels: torch.Tensor  # uint8 (images, height, width, channels)
+    labels: torch.Tensor
+    seeds: list[int]  # for erasing
+    readable: int  # how many of the requested images it holds
+    skipped: dict[str, str]  # the others, and why
+    error: str | None = None  # raised in a worker, it would come with a traceback
+
+
+def epoch_length(cfg: Config, source: Source) -> int:
+    return len(source) * max(1, cfg.epoch_repeats)
+
+
+def epoch_order(cfg: Config, source: Source, epoch: int, shard_lanes: list[int] | None = None) -> np.ndarray:
+    generator = np.random.default_rng([cfg.seed, epoch, 0])
+    passes = []
+    for _ in range(max(1, cfg.epoch_repeats)):
+        if shard_lanes and isinstance(source.store, Shards):
+            rows = source.store.streaming_order(generator, *shard_lanes)
+        elif cfg.balance == "sampling":
+            chances = 1 / source.counts()[source.labels]
+            rows = generator.choice(len(source), len(source), p=chances / chances.sum())
+        else:
+            rows = generator.permutation(len(source))
+        passes.append(np.repeat(rows, max(1, cfg.aug_repeats))[: len(source)])
+    return np.concatenate(passes)
+
+
+def step_bounds(position: int, length: int, step_images: int) -> list[int]:
+    """Where the steps from `position` on begin and end. No image is dropped, and a short last step shares evenly
+    with the one before it: a batch of one or two would upset BatchNorm just before validation."""
+    bounds = [*range(position, length, step_images), length]
+    if len(bounds) > 2 and bounds[-1] - bounds[-2] < step_images / 2:
+        bounds[-2] = (bounds[-3] + bounds[-1] + 1) // 2
+    return bounds
+
+
+def plan_batches(cfg: Config, order: np.ndarray, epoch: int, position: int) -> list[Request]:
+    """This rank's batches for the rest of an epoch. Every rank gets the same number, if need be empty ones."""
+    requests = []
+    for start, end in pairwise(step_bounds(position, len(order), cfg.batch_size * cfg.grad_accum_steps * WORLD_SIZE)):
+        rounds = math.ceil((end - start) / (cfg.batch_size * WORLD_SIZE))
+        cuts = [start + math.ceil((end - start) * i / (rounds * WORLD_SIZE)) for i in range(rounds * WORLD_SIZE + 1)]
+        for turn, (first, last) in enumerate(list(pairwise(cuts))[RANK::WORLD_SIZE], 1):
+            requests.append(Request(epoch, first, order[first:last], end - start, turn == rounds))
+    return requests
+
+
+def load_batch(cfg: Config, pixels: cache.Pixels, transform: augment.Augment, request: Request) -> Batch:
+    worker = get_worker_info()
+    spans = Spans(cfg.profile, "loader", worker.id if worker else 0)
+    images, kept, skipped, error = [], [], {}, None
+    with spans("decode"):
+        for i, row in enumerate(request.rows.tolist()):
+            try:
+                images.append(pixels[row])
+                kept.append(i)
+            except UnreadableImage as reason:
+                skipped[pixels.source.names[row]] = str(reason)
+            except UserError as problem:
+                error = str(problem)
+                break
+    readable = len(kept)
+    draws = augment.draws_at(cfg.seed, request.epoch, request.position, len(request.rows))[kept]
+    labels = pixels.source.labels[request.rows[kept]]
+    if readable == 0:  # the other ranks wait for this one, so it computes on a blank image that has no weight
+        images = [np.zeros((*transform.preprocess.img_size, len(transform.preprocess.mean)), np.uint8)]
+        draws, labels = np.zeros((1, augment.ROW_LENGTH)), np.zeros(1, np.int64)
+    if readable < 2:  # BatchNorm refuses a single image; two of it have the same mean loss
+        images, draws, labels = images * 2, draws.repeat(2, axis=0), labels.repeat(2)
+    with spans("augment"):
+        batch = transform(images, draws)
+    return Batch(request, batch, torch.from_numpy(labels), augment.seeds_of(draws), readable, skipped, error)
+
+
+class Requests(Dataset):
+    """Both the sampler and the dataset of the DataLoader: an index is a whole request. Only requests travel to the
+    workers, so they persist from epoch to epoch."""
+
+    def __init__(self) -> None:
+        self.planned: list[Request] = []
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.planned)
+
+    def __getitem__(self, request: Request) -> Request:
+        return request
+
+
+class TrainLoader:
+    def __init__(self, cfg: Config, source: Source, preprocess: Preprocess, device: torch.device) -> None:
+        transform = augment.Augment(cfg, preprocess)
+        view = partial(preprocess.training_view, scale=cfg.decode_scale)
+        pixels = cache.cached(source, partial(preprocess.evaluation_view) if cfg.no_aug else view, cfg)
+        self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
+        self.workers = cfg.workers
+        if self.workers is None and device.type == "cpu":  # workers would take their cores from the model
+            self.workers = 0 if pixels.file and not transform.colour else min(8, max(1, runtime.CORES // 4))
+        elif self.workers is None:
+            self.workers = min(16, max(1, runtime.CORES - 1))
+        self.streams_shards = isinstance(source.store, Shards) and pixels.file is None
+        self.requests = Requests()
+        self.loader = DataLoader(
+            self.requests,
+            batch_size=None,
+            sampler=self.requests,
+            collate_fn=partial(load_batch, cfg, pixels, transform),
+            num_workers=self.workers,
+            persistent_workers=self.workers > 0,
+            pin_memory=cfg.pin_memory and device.type == "cuda",
+            worker_init_fn=runtime.shelter_worker,
+        )
+        self.skipped: dict[str, str] = {}
+
+    def shard_lanes(self) -> list[int] | None:
+        """What shapes the order of streamed shards. A run stores it, so that a resume keeps the order."""
+        streams, workers = runtime.largest(self.streams_shards, max(1, self.workers))
+        if not streams:
+            return None
+        if self.cfg.balance == "sampling" or self.cfg.aug_repeats > 1:
+            raise UserError("balance: sampling and aug_repeats need random access. With shards, set --cache true.")
+        if np.mean(np.diff(self.source.labels) == 0) > 0.5 + np.sum((self.source.counts() / len(self.source)) ** 2) / 2:
+            runtime.log("Warning: the shards are sorted by class, so streamed batches mix badly. Write them shuffled.")
+        return [WORLD_SIZE * workers, self.cfg.batch_size]
+
+    def batches(self, epoch: int, position: int = 0, shard_lanes: list[int] | None = None) -> Iterator[Batch]:
+        """The rest of an epoch, on the device."""
+        order = epoch_order(self.cfg, self.source, epoch, shard_lanes)
+        self.requests.planned = plan_batches(self.cfg, order, epoch, position)
+        for batch in (prefetched if self.device.type == "cuda" else moved)(iter(self.loader), self.device):
+            if batch.error:
+                raise UserError(batch.error)
+            for name in batch.skipped.keys() - self.skipped.keys():
+                runtime.log(f"Skipped {name}: {batch.skipped[name]}", every_rank=True)
+            self.skipped |= batch.skipped
+            yield batch
+
+    def model_input(self, batch: Batch, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Normalise, erase and mix, on the device. Leaves the generators seeded for this batch's dropout."""
+        inputs = self.preprocess.normalize(batch.pixels)
+        augment.erase(self.cfg, inputs, batch.seeds)
+        runtime.seed_all(self.cfg.seed, step, RANK, batch.request.position, device=self.device)
+        return augment.mix(self.cfg, inputs, batch.labels, len(self.source.classes))
+
+
+def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    for batch in batches:
+        pixels, labels = (rows.to(device, non_blocking=device.type == "cuda") for rows in (batch.pixels, batch.labels))
+        yield batch._replace(pixels=pixels, labels=labels)
+
+
+def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copy the next batch on a stream of its own while the GPU computes on this one."""
+    copy_stream, compute_stream = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    on_device, ready = chain(moved(batches, device), [None]), None
+    while True:
+        with torch.cuda.stream(copy_stream):
+            upcoming = next(on_device)
+        if ready is not None:
+            yield ready
+        if upcoming is None:
+            return
+        compute_stream.wait_stream(copy_stream)
+        for tensor in (upcoming.pixels, upcoming.labels):
+            tensor.record_stream(compute_stream)  # or the next copy could reuse its memory too early
+        ready = upcoming

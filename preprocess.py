@@ -1,0 +1,89 @@
+"""The fixed part of pixels to model input: how a model sees an image when nothing is random."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from images import Encoded, decode
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """Travels in every checkpoint. The number of channels is the length of `mean`."""
+
+    img_size: list[int]  # height, width
+    mean: list[float]
+    std: list[float]
+    crop_pct: float
+    crop_mode: str  # center, squash or pad
+    interpolation: str
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        return tuple(round(255 * value) for value in self.mean)
+
+    def in_channels(self, image: Image.Image) -> Image.Image:
+        return image.convert("L") if len(self.mean) == 1 else image
+
+    def evaluation_view(self, encoded: Encoded) -> np.ndarray:
+        """Resize and take the centre, as timm does. Returns uint8 (height, width, channels)."""
+        height, width = self.img_size
+        full_height, full_width = math.floor(height / self.crop_pct), math.floor(width / self.crop_pct)
+        image = self.in_channels(decode(encoded, shortest_side=2 * max(full_height, full_width)))
+        if self.crop_mode != "squash":
+            zoom = (max if self.crop_mode == "center" else min)(full_height / image.height, full_width / image.width)
+            full_height, full_width = (max(1, int(side * zoom + 1e-6)) for side in (image.height, image.width))
+        # Resampling only the part that is kept is quicker, and a long strip cannot fill the memory.
+        kept_height, kept_width = min(height, full_height), min(width, full_width)
+        top, left = round((full_height - kept_height) / 2), round((full_width - kept_width) / 2)
+        box = (
+            left * image.width / full_width,
+            top * image.height / full_height,
+            (left + kept_width) * image.width / full_width,
+            (top + kept_height) * image.height / full_height,
+        )
+        image = image.resize((kept_width, kept_height), Image.Resampling[self.interpolation.upper()], box)
+        return padded(np.atleast_3d(np.array(image)), height, width, self.fill)
+
+    def training_view(self, encoded: Encoded, scale: float) -> np.ndarray:
+        """The whole image, shrunk until it just covers `scale` times the input size. Crops are taken from this."""
+        height, width = self.img_size
+        image = self.in_channels(decode(encoded, shortest_side=math.ceil(scale * max(height, width))))
+        pixels = np.atleast_3d(np.array(image))
+        zoom = scale * (min if self.crop_mode == "pad" else max)(height / image.height, width / image.width)
+        if zoom >= 1:
+            return pixels
+        return resized(pixels, max(1, round(image.height * zoom)), max(1, round(image.width * zoom)), "bicubic").numpy()
+
+    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        """uint8 (batch, height, width, channels) to the model's float input, which is then channels_last."""
+        mean, std = channel_constants((*self.mean, *self.std), pixels.device)
+        return pixels.permute(0, 3, 1, 2).float().sub_(mean).div_(std)
+
+
+@cache
+def channel_constants(mean_and_std: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """Cached, because a copy to the GPU at every step would make the host wait for it."""
+    return 255 * torch.tensor(mean_and_std, device=device).view(2, -1, 1, 1)
+
+
+def resized(pixels: np.ndarray, height: int, width: int, mode: str) -> torch.Tensor:
+    """On channels_last uint8, torch gives Pillow's result several times as fast."""
+    image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    if mode == "nearest":
+        return functional.interpolate(image, (height, width), mode="nearest-exact")[0].permute(1, 2, 0)
+    return functional.interpolate(image, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0)
+
+
+def padded(pixels: np.ndarray, height: int, width: int, fill: tuple[int, ...]) -> np.ndarray:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    canvas = np.full((height, width, len(fill)), fill, np.uint8)
+    top, left = (height - pixels.shape[0]) // 2, (width - pixels.shape[1]) // 2
+    canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    return canvas

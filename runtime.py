@@ -1,0 +1,220 @@
+"""The process and its peers: device, ranks, seeds, signals and messages."""
+
+import ctypes
+import gc
+import os
+import platform
+import random
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from errors import UserError
+
+T = TypeVar("T")
+
+UNDER_TORCHRUN = all(name in os.environ for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
+WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
+RANK = int(os.environ["RANK"]) if UNDER_TORCHRUN else 0
+LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if UNDER_TORCHRUN else 0
+LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+MACHINE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = max(1, MACHINE_CORES // LOCAL_WORLD_SIZE)  # this process's share
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+
+
+def log(message: str, every_rank: bool = False) -> None:
+    if RANK == 0 or every_rank:
+        with tqdm.external_write_mode(sys.stderr, nolock=True):
+            sys.stderr.write(message + "\n")  # one write, so that lines of several processes never interleave
+
+
+def progress_bar(description: str, total: int | None, items: Iterable | None = None, **options: Any) -> tqdm:
+    shown = RANK == 0 and sys.stderr.isatty()
+    return tqdm(items, description, total, leave=False, dynamic_ncols=True, disable=not shown, **options)
+
+
+def pick_device(name: str) -> torch.device:
+    name = name.lower()
+    if name == "auto":
+        use_mps = torch.backends.mps.is_available() and WORLD_SIZE == 1
+        name = "cuda" if torch.cuda.is_available() else "mps" if use_mps else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not '{name}'")
+    if name == "mps" and (not torch.backends.mps.is_available() or WORLD_SIZE > 1):
+        raise UserError("device mps needs an Apple GPU and a single process. Use --device cpu.")
+    if name.startswith("cuda:") and LOCAL_WORLD_SIZE > 1:
+        raise UserError("each process needs its own GPU: use --device cuda, and choose with CUDA_VISIBLE_DEVICES")
+    device = torch.device("cuda", LOCAL_RANK) if name == "cuda" else torch.device(name)
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise UserError(
+            f"{device} is not there: torch sees {torch.cuda.device_count()} GPUs. "
+            "Use --device cpu, another GPU or fewer processes."
+        )
+    return device
+
+
+def start(device_name: str, deterministic: bool = False) -> torch.device:
+    """Choose the device, tune the process for it and join the other ranks."""
+    gc.freeze()  # torch's imports make a million objects that each full collection would visit
+    device = pick_device(device_name)
+    # With several processes torchrun allows each one thread, which leaves a many-core CPU idle.
+    threads = CORES if LOCAL_WORLD_SIZE > 1 and os.environ.get("OMP_NUM_THREADS") == "1" else torch.get_num_threads()
+    torch.set_num_threads(min(threads, CORES))
+    if device.type == "cpu":
+        keep_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if UNDER_TORCHRUN:
+        threading.Thread(target=stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
+    if WORLD_SIZE > 1 and not dist.is_initialized():
+        # Flags and counts travel on gloo also beside NCCL, so exchanging them never waits for the GPU.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=1))
+    return device
+
+
+def finish() -> None:
+    if dist.is_initialized():
+        gather(None)  # no rank hangs up while another still reads from it
+        dist.destroy_process_group()
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, and the next step pays page faults to get it again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def amp_dtype(amp: str | bool, device: torch.device) -> torch.dtype | None:
+    if amp == "bf16" or (amp in ("auto", True) and has_fast_bf16(device)):
+        return torch.bfloat16
+    if amp == "fp16" or (amp in ("auto", True) and device.type == "cuda"):
+        return torch.float16
+    if amp is True:
+        log(f"amp: this {device.type} gains nothing from mixed precision, so float32 is used; --amp bf16 forces it")
+    return None
+
+
+def peak_memory_mib(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) // 2**20
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def seed_all(*keys: int, device: torch.device | None = None) -> None:
+    """Make the global generators, which timm and dropout draw from, a function of `keys`."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * WORLD_SIZE
+    dist.all_gather_object(values, value)
+    return values
+
+
+def largest(*values: int) -> list[int]:
+    """Each value's maximum over the ranks."""
+    if not dist.is_initialized():
+        return list(values)
+    shared = torch.tensor(values, dtype=torch.int64)
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return shared.tolist()
+
+
+def on_rank_0(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0 alone. Every rank gets its result, or its error."""
+    if not dist.is_initialized():
+        return work()
+    outcome: list[Any] = [None, None]
+    if RANK == 0:
+        try:
+            outcome[0] = work()
+        except (UserError, OSError) as error:
+            outcome[1] = str(error)
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise UserError(outcome[1])
+    return outcome[0]
+
+
+def share_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
+    if dist.is_initialized():
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), 0)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collect stop signals in a list instead of dying, so that the loop can save first."""
+    received: list[int] = []
+    watched = [number for number in STOP_SIGNALS if number.name != "SIGHUP" or signal.getsignal(number) == 0]  # nohup
+    before = [signal.signal(number, lambda number, _: received.append(number)) for number in watched]
+    try:
+        yield received
+    finally:
+        for number, handler in zip(watched, before, strict=True):
+            signal.signal(number, handler)
+
+
+def stop_when_orphaned(parent: int) -> None:
+    """A killed torchrun leaves its ranks running, and they would hold the run folder."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def shelter_worker(_worker: int) -> None:
+    """Keep a loader worker alive through a signal meant for the job: its death would abort the last save."""
+    if sys.platform == "win32":
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return
+    os.setpgid(0, 0)  # torchrun and terminals signal the whole group
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # outside the terminal's group, writing to it could stop us
+    if sys.platform == "linux":  # Slurm signals every process, whatever its group
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=obey_parent_only, args=(os.getppid(),), daemon=True).start()
+
+
+def obey_parent_only(parent: int) -> None:
+    while os.getppid() == parent:
+        received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
+        if received and received.si_pid == parent:
+            break
+    os._exit(0)
