@@ -1,0 +1,150 @@
+"""Checkpoint files: written whole or not at all, checked when read, and never able to run code."""
+
+import argparse
+import io
+import os
+import pickle
+import re
+import zipfile
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+
+import models
+from errors import UserError, some
+from models import Classifier
+from preprocess import Preprocess
+
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:
+    """Write aside, sync, rename: whenever the process dies, the old file or the new one is there, whole."""
+    aside = path.with_name(f".{path.name}.part")
+    try:
+        with aside.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_old_as and path.exists():
+            os.replace(path, keep_old_as)
+        os.replace(aside, path)
+    except OSError as error:
+        with suppress(OSError):
+            aside.unlink()
+        raise UserError(
+            f"cannot write {path}: {error.strerror}. Earlier files are intact; mend this and run the same command."
+        ) from None
+    with suppress(OSError):  # makes the rename survive a power cut, where folders can be synced
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def describe(classifier: Classifier) -> dict[str, Any]:
+    """The part of a checkpoint that evaluation needs."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": {name: tensor.cpu() for name, tensor in classifier.model.state_dict().items()},
+        "model_name": classifier.name,
+        "model_kwargs": classifier.kwargs,
+        "classes": classifier.classes,
+        "preprocess": asdict(classifier.preprocess),
+        "temperature": classifier.temperature,
+    }
+
+
+def save(content: dict[str, Any], path: Path, keep_old_as: Path | None = None) -> None:
+    buffer = io.BytesIO()  # straight to a file, torch reports a full disk as "unexpected pos"
+    torch.save(content, buffer)
+    write_atomically(path, buffer.getbuffer(), keep_old_as)
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    """One of our checkpoints, or someone else's file of weights. A run folder means its best.pth."""
+    path = Path(path, "best.pth") if os.path.isdir(path) else Path(path)
+    if not path.is_file():
+        raise UserError(f"{path} does not exist")
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        if zipfile.is_zipfile(path):  # torch.load itself does not look at the checksums
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip() or any(entry.external_attr for entry in archive.infolist()):
+                    raise zipfile.BadZipFile("a checksum is wrong")
+        with torch.serialization.safe_globals([argparse.Namespace]):  # timm stores its flags in one
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{path} is refused: opening it would run code ({named[1]}). Ask for a plain state dict or safetensors."
+            ) from None
+        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({type(error).__name__})") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds neither a checkpoint nor a state dict")
+    if content.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {content['format_version']}, and this plainfit reads up to {FORMAT_VERSION}. "
+            "Update plainfit."
+        )
+    return content
+
+
+def is_ours(content: dict[str, Any]) -> bool:
+    return "format_version" in content and "model_name" in content
+
+
+def weights_in(content: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The state dict, out of the wrappers and prefixes that training scripts put around it."""
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(content.get(key), dict):
+            content = content[key]
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in content.items()}
+
+
+def load_weights(classifier: Classifier, weights: dict[str, torch.Tensor], origin: str | Path) -> None:
+    own = classifier.model.state_dict()
+    differing = [name for name in own if getattr(weights.get(name), "shape", None) != own[name].shape]
+    if unfit := [name for name in [*differing, *(weights.keys() - own.keys())] if "num_batches_tracked" not in name]:
+        raise UserError(f"the weights in {origin} do not fit {classifier.name}: {some(unfit, 3)}. Check --model.")
+    classifier.model.load_state_dict(own | weights)
+
+
+def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, dict[str, Any]]:
+    """Only a model that is registered already, and no argument that would make timm fetch or open a file."""
+    name, kwargs = content["model_name"], content["model_kwargs"]
+    if ":" in name or not timm.is_model(name):
+        raise UserError(f"{origin} needs the model '{name}', which neither this timm nor models.py has")
+    if fetching := [key for key in kwargs if "pretrained" in key or "checkpoint_path" in key]:
+        raise UserError(f"{origin} is refused: its model arguments name other files ({some(fetching)})")
+    return name, kwargs
+
+
+def restore(content: dict[str, Any], origin: str | Path) -> Classifier:
+    name, kwargs = architecture_in(content, origin)
+    model = models.build(name, kwargs, len(content["classes"])).eval()
+    preprocess = Preprocess(**content["preprocess"])
+    classifier = Classifier(model, name, kwargs, content["classes"], preprocess, content["temperature"])
+    load_weights(classifier, content["model"], origin)
+    return classifier
+
+
+def load(path: str | Path) -> Classifier:
+    """A checkpoint or run folder, ready for `.predict(image)`."""
+    content = read(path)
+    if not is_ours(content):
+        raise UserError(f"{path} holds weights alone. Name their architecture with --model, such as --model resnet50.")
+    return restore(content, path)

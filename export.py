@@ -1,0 +1,228 @@
+"""Export a model to ONNX, check it in ONNX Runtime, and optionally quantise it to int8.
+
+    python export.py runs/pets pets.onnx
+    python export.py runs/pets pets.onnx --int8 --quantization-path photos/train
+
+The graph takes uint8 `pixels` (batch, height, width, channels) and gives `logits` and calibrated `probabilities`.
+"""
+
+from collections.abc import Sequence
+
+import arguments
+import config
+from config import Config
+from errors import UserError, explained, optional_import
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Config:
+    parser = arguments.model_parser(__doc__)
+    parser.add_argument("output", metavar="OUT.onnx")
+    parser.add_argument("--int8", action="store_true", help="static quantisation: smaller, and quicker on a CPU")
+    calibration = parser.add_mutually_exclusive_group()
+    calibration.add_argument("--quantization-path", metavar="DIR", help="images to calibrate on; labels are optional")
+    calibration.add_argument(
+        "--quantization-split",
+        metavar="SHARE",
+        type=config.as_argument(config.positive_share),
+        help="or this share of the run's training images (default: 0.1)",
+    )
+    args = arguments.parse(parser, argv)
+    if not args.int8 and (args.quantization_path or args.quantization_split):
+        raise UserError("the --quantization options need --int8")
+    if not args.output.lower().endswith(".onnx") or args.weights.lower().endswith(".onnx"):
+        raise UserError("export.py takes a checkpoint or a model name first, and then a file name that ends in .onnx")
+    return args
+
+
+if __name__ == "__main__":
+    with explained():
+        ARGS = parse_args()
+
+import logging
+import os
+import tempfile
+import time
+import warnings
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import nn
+
+import checkpoint
+import classifiers
+import folders
+import inference
+import onnx_model
+import runtime
+from cache import Pixels
+from images import UnreadableImage
+from models import Classifier
+from runtime import log
+from sources import Source, composed, from_files, with_classes
+from splits import open_splits
+
+MOST_CALIBRATION_IMAGES = 512  # the ranges have settled long before
+MOST_COMPARED_IMAGES = 1000
+TOLERANCE = 1e-3  # of the largest logit
+CPU = torch.device("cpu")
+
+
+class Deployed(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.model, self.temperature = classifier.model, classifier.temperature
+        self.mean = nn.Buffer(255 * torch.tensor(classifier.preprocess.mean).view(-1, 1, 1))
+        self.std = nn.Buffer(255 * torch.tensor(classifier.preprocess.std).view(-1, 1, 1))
+
+    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = self.model((pixels.permute(0, 3, 1, 2).contiguous().float() - self.mean) / self.std)
+        return logits, (logits / self.temperature).softmax(1)
+
+
+def random_pixels(classifier: Classifier, count: int) -> torch.Tensor:
+    shape = (count, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
+    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(count))
+
+
+def export_float(classifier: Classifier, path: Path) -> None:
+    try:
+        program = torch.onnx.export(
+            Deployed(classifier).eval(),
+            (random_pixels(classifier, 2),),  # torch would take a batch of 1 for a constant
+            input_names=["pixels"],
+            output_names=["logits", "probabilities"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(f"torch cannot export {classifier.name}: {str(error.__cause__ or error)[:500]}") from None
+    assert program is not None
+    program.model.metadata_props.update(onnx_model.metadata(classifier))
+    program.save(path, external_data=False)
+
+
+@torch.no_grad()
+def check_agreement(classifier: Classifier, path: Path) -> float:
+    """At batch sizes other than the example's. Returns the largest difference of a logit."""
+    exported, largest = onnx_model.load(str(path)), 0.0
+    for pixels in (random_pixels(classifier, 1), random_pixels(classifier, 3)):
+        expected = classifier.logits(pixels)
+        difference = float((exported.logits(pixels) - expected).abs().max())
+        if not difference <= TOLERANCE * max(1, float(expected.abs().max())):
+            raise UserError(f"ONNX Runtime and PyTorch disagree by {difference:.3g} in a logit, so nothing was written")
+        largest = max(largest, difference)
+    return largest
+
+
+def at_most(source: Source, count: int, seed: int) -> Source:
+    return source.subset(np.sort(np.random.default_rng(seed).permutation(len(source))[:count]))
+
+
+def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[Source, Source, bool]:
+    """Images to calibrate on, images to compare the two files on, and whether those have labels."""
+    stored = checkpoint.read(args.weights).get("config") if os.path.exists(args.weights) else None
+    cfg = Config(**config.DEFAULTS | (stored or {}) | {"test_path": None, "data_download": False, "cache": False})
+    # A checkpoint may come from anyone, so a URL or `pipe:` command in it is never opened.
+    is_local = bool(stored) and not any(":" in (part or "")[2:] for part in (cfg.data, cfg.train_split, cfg.val_split))
+    try:
+        if not is_local:
+            raise UserError("the model names no training images on this machine")
+        splits = open_splits(cfg)
+    except UserError as error:
+        if not args.quantization_path:
+            raise UserError(f"--int8 needs images to calibrate on: give --quantization-path DIR ({error})") from None
+        splits = None
+    if args.quantization_path:
+        paths = folders.walk(args.quantization_path, Counter())
+        images = from_files(args.quantization_path, ((path, composed(Path(path).parent.name)) for path in paths))
+        calibration = at_most(images, MOST_CALIBRATION_IMAGES, cfg.seed)
+    else:
+        assert splits is not None
+        share = round(len(splits.train) * (args.quantization_split or 0.1))
+        calibration = at_most(splits.train, min(max(1, share), MOST_CALIBRATION_IMAGES), cfg.seed)
+    comparison = at_most(splits.val if splits else images, MOST_COMPARED_IMAGES, cfg.seed)
+    labelled = len(comparison) > 0 and set(comparison.classes) <= set(classifier.classes)
+    return calibration, with_classes(comparison, classifier.classes) if labelled else comparison, labelled
+
+
+def quantise(classifier: Classifier, source: Source, float_path: Path, path: Path) -> None:
+    quantization = optional_import("onnxruntime.quantization", onnx_model.PACKAGES)
+    views = []
+    for row in range(len(source)):
+        try:
+            views.append(classifier.preprocess.evaluation_view(source.read(row)))
+        except UnreadableImage as reason:
+            log(f"Skipped {source.names[row]}: {reason}")
+    if not views:
+        raise UserError(f"{source.location} holds no readable images to calibrate on")
+    log(f"Calibrating on {len(views)} images from {source.location}")
+    feeds = ({"pixels": view[None]} for view in views)
+    quantization.quantize_static(
+        float_path,
+        path,
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        # Not the normalisation and the softmax: 256 levels would ruin small probabilities.
+        op_types_to_quantize=["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool"],
+        activation_type=quantization.QuantType.QUInt8,
+        per_channel=True,
+        reduce_range=True,  # without VNNI, full 8-bit weights overflow the processor's 16-bit sums
+        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm"]},
+    )
+
+
+def measure(path: Path, source: Source) -> tuple[np.ndarray, np.ndarray, float]:
+    """(predictions, labels, images a second) of an ONNX file, decoding included."""
+    classifier = onnx_model.load(str(path))
+    settings, pixels = (
+        inference.default_settings(classifier, CPU),
+        Pixels(source, partial(classifier.preprocess.evaluation_view)),
+    )
+    predicted, rows, began = [], [], time.perf_counter()
+    for result in inference.run(
+        classifier, inference.batched(range(len(source)), settings.batch_size), pixels.__getitem__, settings
+    ):
+        predicted += result.logits.argmax(1).tolist()
+        rows += [row for row in result.keys if row not in result.errors]
+    return np.array(predicted), source.labels[rows], len(rows) / (time.perf_counter() - began)
+
+
+def print_comparison(float_path: Path, int8_path: Path, source: Source, labelled: bool) -> None:
+    results = {"float32": measure(float_path, source), "int8": measure(int8_path, source)}
+    print(f"On {len(results['int8'][0])} images from {source.location}:")
+    print("         size, MB   img/s   top-1, %   same answer as float32, %")
+    for (name, (predicted, labels, speed)), path in zip(results.items(), (float_path, int8_path), strict=True):
+        top1 = f"{100 * np.mean(predicted == labels):.2f}" if labelled else "no labels"
+        same = 100 * np.mean(predicted == results["float32"][0])
+        print(f"{name:8} {path.stat().st_size / 1e6:8.1f} {speed:7.0f} {top1:>10}   {same:.2f}")
+
+
+def main(args: Config) -> None:
+    for package in onnx_model.PACKAGES.split():
+        optional_import(package, onnx_model.PACKAGES)
+    if not Path(args.output).parent.is_dir():
+        raise UserError(f"the folder of {args.output} does not exist")
+    runtime.start("cpu")
+    classifier = classifiers.for_inference(args)
+    images = calibration_and_comparison(args, classifier) if args.int8 else None
+    with tempfile.TemporaryDirectory() as scratch:
+        float_path = final_path = Path(scratch, "float32.onnx")
+        export_float(classifier, float_path)
+        log(f"ONNX Runtime agrees with PyTorch: logits differ by at most {check_agreement(classifier, float_path):.1e}")
+        if images:
+            final_path = Path(scratch, "int8.onnx")
+            quantise(classifier, images[0], float_path, final_path)
+            print_comparison(float_path, final_path, *images[1:])
+        checkpoint.write_atomically(Path(args.output), final_path.read_bytes())
+    print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB)")
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # the exporter and the quantiser chatter about their own workings
+    warnings.simplefilter("ignore", FutureWarning)
+    with explained():
+        main(ARGS)

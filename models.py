@@ -1,0 +1,159 @@
+"""Build a timm model by name. To add your own, register it here, as `plainnet` does at the end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+import torch
+from timm.data import resolve_data_config
+from timm.models import load_model_config_from_hf, parse_model_name, register_model
+from torch import nn
+
+from config import Config
+from errors import UserError, suggestion
+from images import Encoded
+from preprocess import Preprocess
+
+
+@dataclass
+class Classifier:
+    """A model with all that it needs to label an image."""
+
+    model: nn.Module
+    name: str
+    kwargs: dict[str, Any]
+    classes: list[str]
+    preprocess: Preprocess
+    temperature: float = 1.0
+    descriptions: list[str] | None = None  # for classes that are ids, such as ImageNet's
+
+    def logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From uint8 (batch, height, width, channels)."""
+        return self.model(pixels if getattr(self.model, "takes_pixels", False) else self.preprocess.normalize(pixels))
+
+    @torch.no_grad()
+    def predict(self, image: Encoded) -> tuple[str, float]:
+        """The label of one PIL image or file, and its probability."""
+        pixels = torch.from_numpy(self.preprocess.evaluation_view(image))[None]
+        logits = self.logits(pixels.to(next(self.model.parameters(), pixels).device))
+        probability, best = (logits[0] / self.temperature).softmax(0).max(0)
+        return (self.descriptions or self.classes)[int(best)], float(probability)
+
+
+def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """(registry name, pretrained configuration, model arguments) for what a user may type as a model."""
+    hub, identifier = parse_model_name(name)
+    try:
+        if hub == "hf-hub":
+            published, architecture, kwargs = load_model_config_from_hf(identifier)
+            return architecture, published, kwargs
+        if hub is None and timm.is_model(identifier):
+            found = timm.models.get_pretrained_cfg(identifier)
+            return identifier, found.to_dict() if found else {}, {}
+    except Exception as error:  # an unknown tag, or any of the hub's errors
+        raise UserError(f"cannot look up the model '{name}': {error}") from None
+    raise UserError(f"unknown model '{name}'.{suggestion(identifier, timm.list_models())} timm.list_models() has all.")
+
+
+def resolve_preprocess(given: dict[str, Any], published: dict[str, Any], base: Preprocess | None = None) -> Preprocess:
+    """The options that the user gave, over those of `base`, or else over the model's published ones."""
+    if base is None:
+        own = resolve_data_config({}, pretrained_cfg={"input_size": (3, 224, 224), **published})
+        mode = "pad" if own["crop_mode"] == "border" else own["crop_mode"]
+        base = Preprocess(own["input_size"][1:], own["mean"], own["std"], own["crop_pct"], mode, own["interpolation"])
+    chosen = {key: given.get(key) or value for key, value in vars(base).items()}
+    if chosen["crop_mode"] not in ("center", base.crop_mode) and not given.get("crop_pct"):
+        chosen["crop_pct"] = 1.0  # whoever asks for squash or pad wants the edges too
+    channels = given.get("in_chans") or len(base.mean)
+    for key in ("mean", "std"):
+        values = [float(value) for value in chosen[key]]
+        if given.get(key) and len(values) > channels:
+            raise UserError(f"{key} has {len(values)} values, but in_chans is {channels}")
+        chosen[key] = values if len(values) == channels else [sum(values) / len(values)] * channels
+    chosen["img_size"] = (list(chosen["img_size"]) * 2)[:2]
+    return Preprocess(**chosen)
+
+
+def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bool = False) -> nn.Module:
+    """With `classes` None, the model keeps its published head."""
+    try:
+        model = timm.create_model(name, pretrained=pretrained, num_classes=classes, **kwargs)
+    except (TypeError, AssertionError, KeyError) as error:
+        raise UserError(f"{name} cannot be built with the arguments {kwargs}: {error}") from None
+    except Exception as error:  # the hub client raises many kinds
+        if not pretrained:
+            raise
+        raise UserError(
+            f"cannot fetch pretrained weights for {name}: {str(error).strip().splitlines()[0]}\n"
+            "Check the connection to huggingface.co, give downloaded weights with --init-checkpoint FILE, "
+            "or train from scratch with --pretrained false."
+        ) from None
+    return model
+
+
+def shape_arguments(preprocess: Preprocess, published: dict[str, Any]) -> dict[str, Any]:
+    fixed_size = {"img_size": preprocess.img_size} if published.get("fixed_input_size") else {}
+    return {"in_chans": len(preprocess.mean), **fixed_size}
+
+
+@torch.no_grad()
+def check_runs(classifier: Classifier) -> None:
+    """Find out now, and not inside a loop, that the model cannot take these images."""
+    height, width = classifier.preprocess.img_size
+    try:
+        logits = classifier.model.eval()(torch.zeros(1, len(classifier.preprocess.mean), height, width))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(f"{classifier.name} cannot take {height}x{width} images: {error}. Change --img-size.") from None
+    if getattr(logits, "shape", None) != (1, len(classifier.classes)):
+        raise UserError(f"{classifier.name} with {classifier.kwargs} does not give one score for each class")
+
+
+def head_parameters(model: Any) -> dict[str, nn.Parameter]:
+    heads = model.get_classifier()
+    own = {id(weight) for head in (heads if isinstance(heads, tuple) else [heads]) for weight in head.parameters()}
+    return {name: weight for name, weight in model.named_parameters() if id(weight) in own}
+
+
+def set_training(model: nn.Module, cfg: Config) -> None:
+    model.train()
+    for module in model.modules() if cfg.freeze_backbone else []:
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.eval()
+
+
+class PlainNet(nn.Module):
+    """Three blocks of two convolutions, for images of about 32 pixels. Pooling straight after each block's first
+    convolution leaves the rest of the block a quarter of the work."""
+
+    def __init__(self, num_classes: int, in_chans: int, widths: list[int], drop_rate: float) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for before, width in zip([in_chans, *widths], widths, strict=False):
+            layers += [nn.Conv2d(before, width, 3, padding=1, bias=False), nn.MaxPool2d(2)]
+            layers += [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+            layers += [nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+        self.features = nn.Sequential(*layers)
+        self.drop = nn.Dropout(drop_rate)
+        self.head = nn.Linear(widths[-1], num_classes)
+
+    def get_classifier(self) -> nn.Module:  # needed for a new head and for freeze_backbone
+        return self.head
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.drop(self.features(x).mean((2, 3))))
+
+
+@register_model
+def plainnet(
+    pretrained: bool = False,
+    num_classes: int = 10,
+    in_chans: int = 3,
+    widths: tuple[int, ...] = (32, 64, 128),
+    drop_rate: float = 0.0,
+    **from_timm: Any,
+) -> PlainNet:
+    if unknown := from_timm.keys() - {"pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}:
+        raise TypeError(f"it takes no {', '.join(unknown)}")
+    if pretrained:
+        raise RuntimeError("none are published")
+    return PlainNet(num_classes, in_chans, list(widths), drop_rate)
