@@ -1,0 +1,1035 @@
+"""Read a profile, say where the time goes and what to change.
+
+    torchrun train.py --config x.yaml --profile true 2>&1 | python analyze_profile.py
+    python analyze_profile.py server.log older.log.gz --op-config ops.yaml --trace timeline.json
+    python analyze_profile.py runs/x/traces --json
+
+Reads PROFILE logs (of train.py, evaluate.py, predict.py or Paddle Serving) and torch.profiler traces, gzipped or
+not, and tells them apart by content. docs/profiling.md has the formats and definitions.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import gzip
+import heapq
+import json
+import math
+import operator
+import os
+import queue
+import re
+import signal
+import stat
+import sys
+import threading
+import time
+import zlib
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import chain, repeat
+from pathlib import Path
+from statistics import fmean, median
+from typing import IO, Any
+
+Report = dict[str, Any]
+Interval = tuple[float, float]  # begin and end in microseconds
+Spans = dict[str, list[Interval]]  # by name, in time order
+
+
+class ProfileError(Exception):
+    """A mistake in the input, with a message that names the cause and the fix."""
+
+
+# ---- 1. PROFILE lines to spans ----
+
+# The lookahead leaves prose such as "set AWS_PROFILE first" alone. Numbers are bounded so that they fit 64 bits.
+PROFILE_LINE = re.compile(
+    r"PROFILE(?=\t| +pid:| +[^:\r\n]{1,200}_[01]:\d)[ \t]*(?:pid:(\d{1,10})(?!\S)[ \t]*)?([^\r\n]*)", re.ASCII
+)
+INFO_LINE = re.compile(r"profile-info (\{[^\r\n{}]*\})")
+# Nearly every begin is followed by its own end: take both at once, and leave the rest of any other line to EVENT.
+WHOLE_SPAN = re.compile(r"([^:\s]+)_0:(\d{1,18}) \1_1:(\d{1,18})(?:\s+|$)|(.+)\s*", re.ASCII)
+# Only an op's name, between the brackets, may hold spaces.
+EVENT = re.compile(r"(?<!\S)([^\s#]+#\[(?:(?!#\[).){1,200}?\]|\S+)_([01]):(\d{1,18})(?!\S)", re.ASCII)
+REQUEST_LABEL = re.compile(r"(call|prepack|postpack)_(\d{1,18})#(DAG|@\w+)(?:-\2)?", re.ASCII)
+OP_TID = re.compile(r"\[(.*)\|([^|]*)\]")
+
+
+@dataclass
+class Track:
+    """The spans of one (pid, name, tid). Arrays take 16 bytes a span, where tuples would take 120."""
+
+    begins: array[int] = field(default_factory=lambda: array("q"))
+    ends: array[int] = field(default_factory=lambda: array("q"))
+    requests: array[int] = field(default_factory=lambda: array("q"))  # ids, for call, prepack and postpack only
+
+
+@dataclass
+class Log:
+    tracks: dict[tuple[int, str, str], Track] = field(default_factory=lambda: defaultdict(Track))
+    info: dict[tuple[str, int], Report] = field(default_factory=dict)  # by script and rank
+    open_begins: dict[tuple[int, str], int] = field(default_factory=dict)  # by pid and label
+    faults: Counter[str] = field(default_factory=Counter)
+
+
+def add_text(log: Log, text: str) -> None:
+    """Add whole lines to the log. Call finish_log after the last."""
+    for fields in INFO_LINE.findall(text):
+        add_info(log, fields)
+    lines_by_pid = defaultdict(list)
+    # A writer that died in mid-line leaves the next writer's marker on the same line.
+    for pid, events in PROFILE_LINE.findall(text.replace("PROFILE\tpid:", "\nPROFILE\tpid:")):
+        if events:
+            lines_by_pid[pid].append(events)
+    for pid, lines in lines_by_pid.items():
+        add_process_lines(log, int(pid or 0), "\n".join(lines))
+
+
+def add_info(log: Log, fields: str) -> None:
+    try:
+        info = json.loads(fields)
+        counts = {key: info[key] for key in ("rank", "world_size", "batch_size", "workers", "cores") if key in info}
+        if not all(isinstance(count, int) and 0 <= count < 10**9 for count in counts.values()):
+            raise ValueError(fields)
+        log.info[str(info["script"]), counts["rank"]] = {**counts, "device": str(info.get("device", "cpu"))}
+    except (ValueError, KeyError, RecursionError):
+        log.faults["damaged_lines"] += 1
+
+
+def add_process_lines(log: Log, pid: int, lines: str) -> None:
+    known: dict[str, Track] = {}
+    open_begins = log.open_begins
+    for label, begin_text, end_text, rest in WHOLE_SPAN.findall(lines):
+        if rest:
+            add_loose_events(log, pid, rest)
+            continue
+        if open_begins and open_begins.pop((pid, label), None) is not None:
+            log.faults["unmatched_events"] += 1
+        begin, end = int(begin_text), int(end_text)
+        track = known.get(label)
+        if track is not None and begin <= end:  # add_span's work, inlined: this runs millions of times
+            track.begins.append(begin)
+            track.ends.append(end)
+        elif track := add_span(log, pid, label, begin, end):
+            known[label] = track
+
+
+def add_loose_events(log: Log, pid: int, events: str) -> None:
+    *pieces, tail = EVENT.split(events)
+    if tail.strip() or "".join(pieces[::4]).strip():
+        log.faults["damaged_lines"] += 1
+    for label, tag, timestamp in zip(pieces[1::4], pieces[2::4], pieces[3::4], strict=True):
+        begin = log.open_begins.pop((pid, label), None)
+        if tag == "0":
+            log.open_begins[pid, label] = int(timestamp)
+            log.faults["unmatched_events"] += begin is not None
+        elif begin is None:
+            log.faults["unmatched_events"] += 1
+        else:
+            add_span(log, pid, label, begin, int(timestamp))
+
+
+def add_span(log: Log, pid: int, label: str, begin: int, end: int) -> Track | None:
+    """Store a span. Return its track if later spans with this label can be appended to it directly."""
+    if end < begin:
+        log.faults["reversed_spans"] += 1
+        return None
+    if request := REQUEST_LABEL.fullmatch(label):
+        name, request_id, tid = request.groups()
+        track = log.tracks[pid, name + "_*", " " + tid]  # no tid starts with a space, so no label can collide
+        track.requests.append(int(request_id))
+    else:
+        cut = label.find("#[") if label.endswith("]") and "#[" in label else label.rfind("#")
+        track = log.tracks[(pid, label, "0") if cut < 0 else (pid, label[:cut], label[cut + 1 :])]
+    track.begins.append(begin)
+    track.ends.append(end)
+    return None if request else track
+
+
+def finish_log(log: Log) -> Log:
+    """Drop copies and sort, so that nothing downstream depends on the order of the lines."""
+    log.faults["unmatched_events"] += len(log.open_begins)
+    log.open_begins.clear()
+    log.tracks = defaultdict(Track, sorted(log.tracks.items()))
+    for track in log.tracks.values():
+        if all(map(operator.lt, track.begins, track.begins[1:])):
+            continue
+        columns = [column for column in (track.begins, track.ends, track.requests) if column]
+        rows = sorted(dict.fromkeys(zip(*columns, strict=True)))
+        log.faults["duplicate_spans"] += len(track.begins) - len(rows)
+        for index, column in enumerate(columns):
+            column[:] = array("q", map(operator.itemgetter(index), rows))
+    return log
+
+
+def parse_log(data: bytes) -> Log:
+    log = Log()
+    add_text(log, data.decode(errors="replace"))
+    return finish_log(log)
+
+
+# ---- 2. Statistics and concurrency ----
+
+FAULTS = ("damaged_lines", "unmatched_events", "reversed_spans", "duplicate_spans")
+OP_CONFIG_FORM = "Write '<op>:' and, indented below it, '<step>: <cards>', such as 'midp: 0' or 'midp: 1,2'."
+
+
+def describe(tracks: Iterable[Track]) -> Report:
+    durations = sorted(chain.from_iterable(map(operator.sub, track.ends, track.begins) for track in tracks))
+    mean_ms = sum(durations) / len(durations) / 1000
+    figures: Report = {"count": len(durations), "mean_ms": mean_ms}
+    for percent in (50, 95, 99):
+        index, fraction = divmod((len(durations) - 1) * percent, 100)
+        lower, upper = durations[index], durations[index + (fraction > 0)]
+        figures[f"p{percent}_ms"] = (lower + (upper - lower) * fraction / 100) / 1000
+    return {**figures, "max_ms": durations[-1] / 1000, "qps": 1000 / mean_ms if mean_ms else None}
+
+
+def summarize_log(log: Log, warmup_steps: int | None = None) -> Report:
+    requests, others = defaultdict(list), defaultdict(list)
+    ops: dict[str, dict[str, list[Track]]] = defaultdict(lambda: defaultdict(list))
+    # By first begin, which lists an op's steps in the order that they run.
+    for (_, name, tid), track in sorted(log.tracks.items(), key=lambda item: item[1].begins[0]):
+        if track.requests:
+            requests[name.removesuffix("_*")].append(track)
+        elif op := OP_TID.fullmatch(tid):
+            ops[op[1]][name].append(track)
+        else:
+            others[name].append(track)
+    request_figures = {name: describe(tracks) for name, tracks in requests.items()}
+    calls = requests["call"]
+    call_count = sum(len(track.begins) for track in calls)
+    elapsed = max(max(track.ends) for track in calls) - calls[0].begins[0] if calls else 0
+    report = {
+        "call_count": call_count,
+        **{f"{name}_ms": request_figures.get(name, {}).get("mean_ms") for name in ("call", "prepack", "postpack")},
+        "observed_qps": call_count * 1e6 / elapsed if elapsed else None,
+        **{fault: log.faults[fault] for fault in FAULTS},
+        "requests": request_figures,
+        "ops": {op: {step: describe(tracks) for step, tracks in ops[op].items()} for op in sorted(ops)},
+        "other_spans": {name: describe(tracks) for name, tracks in others.items()},
+    }
+    run = summarize_training(log, warmup_steps) or summarize_inference(log, warmup_steps)
+    return {**report, "run": run} if run else report
+
+
+def read_op_config(path: str | Path) -> dict[tuple[str, str], list[int]]:
+    """Return the cards of each (op, step)."""
+    try:
+        import yaml
+    except ImportError:
+        raise ProfileError("--op-config needs PyYAML: pip install pyyaml") from None
+
+    def entries(node: yaml.Node | None, what: str) -> dict[str, yaml.Node]:
+        if not isinstance(node, yaml.MappingNode) or not node.value:
+            raise ProfileError(f"{path}: {what} is empty or not a mapping. {OP_CONFIG_FORM}")
+        found = {}
+        for key, value in node.value:
+            if str(key.value) in found:
+                raise ProfileError(f"{path}, line {key.start_mark.line + 1}: '{key.value}' is given twice. Keep one.")
+            found[str(key.value)] = value
+        return found
+
+    try:
+        # Nodes, because loading would hide duplicate keys and turn an op named "no" or "010" into something else.
+        root = yaml.compose(Path(path).read_text(encoding="utf-8-sig").expandtabs(4), yaml.SafeLoader)
+    except OSError as error:
+        raise ProfileError(f"cannot read {path}: {error.strerror}. Give --op-config a YAML file.") from None
+    except (UnicodeError, yaml.YAMLError) as error:
+        raise ProfileError(f"{path} is not YAML in UTF-8: {' '.join(str(error).split())}. {OP_CONFIG_FORM}") from None
+    config: dict[tuple[str, str], list[int]] = {}
+    owners: dict[int, str] = {}
+    for op, steps in entries(root, "the file").items():
+        for step, node in entries(steps, f"op '{op}'").items():
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            cards = ",".join(str(item.value) for item in items).split(",")
+            if not all(re.fullmatch(r"\s*[0-9]{1,9}\s*", card) for card in cards):
+                raise ProfileError(f"{path}: the cards of {op}.{step} are not whole numbers. {OP_CONFIG_FORM}")
+            config[op, step] = [int(card) for card in cards]
+            for card in config[op, step]:
+                if card in owners:
+                    raise ProfileError(
+                        f"{path}: card {card} is listed twice, for {owners[card]} and {op}.{step}. "
+                        "Steps that share a card slow each other, so give each its own."
+                    )
+                owners[card] = f"{op}.{step}"
+    return config
+
+
+def look_up(entries: Report, name: str, what: str) -> Report:
+    if name not in entries:
+        choices = f"Choose from: {', '.join(entries)}." if entries else "It has no spans with a tid [<op>|<worker>]."
+        raise ProfileError(f"the log has no {what} named '{name}'. {choices}")
+    return entries[name]
+
+
+def analyze_concurrency(ops: Report, config: dict[tuple[str, str], list[int]]) -> Report:
+    per_card_ms = {
+        (op, step): look_up(look_up(ops, op, "op"), step, f"step of '{op}'")["mean_ms"] / len(cards)
+        for (op, step), cards in config.items()
+    }
+    (op, step), bottleneck_ms = max(per_card_ms.items(), key=operator.itemgetter(1))
+    if not bottleneck_ms:
+        raise ProfileError("every step in the op config takes 0 ms. List the steps that run on cards, such as midp.")
+    total_ms = {name: sum(figures["mean_ms"] for figures in steps.values()) for name, steps in ops.items()}
+    return {
+        "bottleneck": op,
+        "bottleneck_step": step,
+        "bottleneck_ms": bottleneck_ms,
+        "theoretical_qps": 1000 / bottleneck_ms,
+        "ops": {name: round(ms / bottleneck_ms, 3) for name, ms in total_ms.items()},
+    }
+
+
+# ---- 3. Intervals ----
+
+
+def union(intervals: Iterable[Interval]) -> list[Interval]:
+    merged: list[Interval] = []
+    for begin, end in sorted(intervals):
+        if not merged or begin > merged[-1][1]:
+            merged.append((begin, end))
+        elif end > merged[-1][1]:
+            merged[-1] = (merged[-1][0], end)
+    return merged
+
+
+def length(intervals: Iterable[Interval]) -> float:
+    return sum(end - begin for begin, end in intervals)
+
+
+def overlap(merged: list[Interval], begin: float, end: float) -> float:
+    """How much of begin..end a union covers."""
+    first = bisect_right(merged, begin, key=operator.itemgetter(1))
+    last = bisect_left(merged, end, key=operator.itemgetter(0))
+    return length((max(start, begin), min(stop, end)) for start, stop in merged[first:last])
+
+
+# ---- 4. Verdicts on train.py, evaluate.py and predict.py ----
+
+DEVICE_PHASES = ("transfer", "forward", "backward", "optimizer")
+STEP_PHASES = ("data", *DEVICE_PHASES, "sync")
+INFERENCE_PHASES = ("decode", "transfer", "forward")
+WARMUP_STEPS = 5
+INPUT_LIMIT = 0.10  # share of a step spent waiting for data
+HANDOVER_LIMIT = 0.30  # the same for the median step, when the workers are mostly idle
+RANK_LIMIT = 0.15  # share of a step spent waiting for one rank
+PAUSE_LIMITS = {"checkpoint": 0.15, "evaluation": 0.25}  # share of the whole run
+PAUSE_ADVICE = {
+    "checkpoint": "Raise --checkpoint-minutes and --checkpoint-freq, or put --output-dir on a faster disk.",
+    "evaluation": "Raise --validation-batch-size, or validate on fewer images (--val-fraction).",
+}
+COMPUTE_ADVICE = "Try --amp, --compile true, a smaller --img-size or --model, or more processes."
+HEADROOM = 1.1  # workers that only just keep up fall behind at every slow batch
+
+
+@dataclass
+class Job:
+    """Turns the time that each rank takes for a batch into the rate of the whole job."""
+
+    world_size: int
+    batch_size: int | None
+
+    def images_per_s(self, step_ms: float) -> float | None:
+        return self.world_size * self.batch_size * 1000 / step_ms if self.batch_size else None
+
+    def rate(self, step_ms: float) -> str:
+        unit = "images" if self.batch_size else "batches"
+        return f"{self.world_size * (self.batch_size or 1) * 1000 / step_ms:,.1f} {unit}/s"
+
+    def verdict(self, kind: str, text: str, step_ms: float, **advice: int | None) -> Report:
+        expected = self.images_per_s(step_ms)
+        return {"kind": kind, "rank": None, "workers": None, **advice, "expected_images_per_s": expected, "text": text}
+
+
+def spans_by_rank(log: Log, op: str) -> dict[int, dict[tuple[int, str], Spans]]:
+    """Return the spans with tid [op|rank] or [op|rank.worker], by rank and then by (pid, worker)."""
+    ranks: dict[int, dict[tuple[int, str], Spans]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for (pid, name, tid), track in log.tracks.items():
+        if match := re.fullmatch(rf"\[{op}\|([0-9]{{1,9}})(?:\.([0-9]+))?\]", tid):
+            ranks[int(match[1])][pid, match[2]][name] = list(zip(track.begins, track.ends, strict=True))
+    return dict(sorted(ranks.items()))
+
+
+def split_steps(spans: Spans) -> list[dict[str, float]]:
+    """Cut one process's time at each request for a batch. Return the milliseconds of each step, by phase."""
+    if not spans["forward"]:
+        return []
+    starts = [begin for begin, _ in spans["data"]]
+    steps = [dict.fromkeys((*STEP_PHASES, *PAUSE_LIMITS), 0.0) for _ in starts]
+    work_ends, paused = starts.copy(), {len(starts) - 1}
+    device_busy = union(chain.from_iterable(spans[name] for name in DEVICE_PHASES))
+    for name in (*STEP_PHASES, *PAUSE_LIMITS):
+        for begin, end in spans[name]:
+            if (index := bisect_right(starts, begin) - 1) < 0:
+                continue
+            # The host's waiting costs nothing while a GPU is still at work.
+            hidden = overlap(device_busy, begin, end) if name in ("data", "sync") else 0
+            steps[index][name] += (end - begin - hidden) / 1000
+            if name in PAUSE_LIMITS:
+                paused.add(index)
+            else:
+                work_ends[index] = max(work_ends[index], end)
+    for index, step in enumerate(steps):
+        end = work_ends[index] if index in paused else starts[index + 1]
+        step.update(begin_us=starts[index], step=(end - starts[index]) / 1000, after_pause=index - 1 in paused)
+    return steps[: bisect_right(starts, spans["forward"][-1][0])]  # a cut log lacks the last device spans
+
+
+def count_warmup(steps: int, asked: int | None, default: int) -> int:
+    """At least one step is always left to measure."""
+    return max(0, min(steps - 1, min(default, math.ceil(steps / 4)) if asked is None else asked))
+
+
+def summarize_training(log: Log, warmup_steps: int | None) -> Report | None:
+    loaders = spans_by_rank(log, "loader")
+    ranks, waits = {}, []
+    for rank, processes in spans_by_rank(log, "train").items():
+        warmup, later = [], []
+        for spans in processes.values():  # a resumed run warms up again
+            steps = split_steps(spans)
+            count = count_warmup(len(steps), warmup_steps, WARMUP_STEPS)
+            warmup += steps[:count]
+            later += steps[count:]
+        # An epoch starts after an evaluation or a checkpoint, and its first batch waits however fast the loader is.
+        steady = [step for step in later if not step["after_pause"]] or later
+        if any(step["step"] for step in steady):
+            ranks[rank] = summarize_rank(warmup, later, steady)
+            ranks[rank] |= summarize_loader(loaders.get(rank, {}), min(step["begin_us"] for step in steady))
+            ranks[rank]["workers"] = log.info.get(("train", rank), {}).get("workers", ranks[rank]["workers"])
+            waits.append([step["data"] for step in steady])
+    if not ranks:
+        return None
+    info = log.info.get(("train", min(ranks)), {})
+    job = Job(info.get("world_size") or len(ranks), info.get("batch_size"))
+    run = combine_ranks("train", job, ranks)
+    for key in ("warmup_ms", "epoch_start_wait_ms", "overall_step_ms"):
+        run[key] = fmean(rank[key] for rank in ranks.values())
+    run["overall_images_per_s"] = job.images_per_s(run["overall_step_ms"])
+    pause_ms = {name: fmean(rank["pause_ms"][name] for rank in ranks.values()) for name in PAUSE_LIMITS}
+    run["pauses"] = shares(pause_ms, run["overall_step_ms"])
+    # Ranks move in lockstep, so each step waits for whichever rank gets its batch last.
+    step_waits = [max(step) for step in zip(*waits, strict=False)]
+    return {**run, "verdict": judge_training(run, job, step_waits, info.get("cores"))}
+
+
+def summarize_rank(warmup: list[Report], later: list[Report], steady: list[Report]) -> Report:
+    step_ms = fmean(step["step"] for step in steady)
+    phase_ms = {name: fmean(step[name] for step in steady) for name in STEP_PHASES}
+    phase_ms["other"] = max(0, step_ms - sum(phase_ms.values()))
+    pause_ms = {name: fmean(step[name] for step in warmup + later) for name in PAUSE_LIMITS}
+    return {
+        "steps": len(steady),
+        "warmup_steps": len(warmup),
+        "warmup_ms": sum(step["step"] for step in warmup),
+        "epoch_start_wait_ms": fmean([step["data"] for step in later if step["after_pause"]] or [0]),
+        "step_ms": step_ms,
+        "overall_step_ms": fmean(step["step"] for step in later) + sum(pause_ms.values()),
+        "phases": shares(phase_ms, step_ms),
+        "pause_ms": pause_ms,
+    }
+
+
+def summarize_loader(workers: dict[tuple[int, str], Spans], steady_begin: float) -> Report:
+    figures: Report = {"workers": len({worker for _, worker in workers})}
+    for name in ("decode", "augment"):
+        spans = [span for worker in workers.values() for span in worker[name]]
+        spans = [span for span in spans if span[0] >= steady_begin] or spans
+        figures[f"{name}_ms"] = length(spans) / len(spans) / 1000 if spans else 0.0
+    return {**figures, "loader_ms": figures["decode_ms"] + figures["augment_ms"]}
+
+
+def shares(times_ms: dict[str, float], total_ms: float) -> Report:
+    return {name: {"mean_ms": ms, "share_pct": 100 * ms / total_ms} for name, ms in times_ms.items()}
+
+
+def combine_ranks(script: str, job: Job, ranks: dict[int, Report]) -> Report:
+    first = ranks[min(ranks)]
+    step_ms = fmean(rank["step_ms"] for rank in ranks.values())
+    phase_ms = {name: fmean(rank["phases"][name]["mean_ms"] for rank in ranks.values()) for name in first["phases"]}
+    return {
+        "script": script,
+        "world_size": job.world_size,
+        "batch_size": job.batch_size,
+        "steps": first["steps"],
+        "warmup_steps": first["warmup_steps"],
+        "step_ms": step_ms,
+        "batches_per_s": job.world_size * 1000 / step_ms,
+        "images_per_s": job.images_per_s(step_ms),
+        "phases": shares(phase_ms, sum(phase_ms.values()) or step_ms),
+        "ranks": [{"rank": number, **rank} for number, rank in ranks.items()],
+    }
+
+
+def time_in(rank: Report, *phases: str) -> float:
+    return sum(rank["phases"][name]["mean_ms"] for name in phases)
+
+
+def judge_training(run: Report, job: Job, step_waits: list[float], cores: int | None) -> Report:
+    """Name the largest loss that passes its limit, and mention the others that do."""
+    step_ms, overall_ms = run["step_ms"], run["overall_step_ms"]
+    wait_ms = min(fmean(step_waits), 0.999 * step_ms)
+    findings = []  # (milliseconds lost per step, verdict)
+    slow_rank = find_slow_rank(run, job, cores)
+    hungriest = max(run["ranks"], key=lambda rank: time_in(rank, "data"))
+    # Beside mostly idle workers, short waits are the cost of handing a batch over, and rare ones are epoch starts
+    # that no pause marked. More workers would help with neither.
+    idle_workers = 0 < hungriest["loader_ms"] < 0.5 * step_ms * hungriest["workers"]
+    if slow_rank:
+        findings.append(slow_rank)
+    elif wait_ms > INPUT_LIMIT * step_ms and not (idle_workers and median(step_waits) < HANDOVER_LIMIT * step_ms):
+        workers, advice = advise_loader(hungriest, wait_ms, cores)
+        text = f"Input-bound: {wait_ms / step_ms:.0%} of each step is spent waiting for data. {advice} "
+        text += f"Expect {job.rate(step_ms - wait_ms)}, up from {job.rate(step_ms)}."
+        findings.append((wait_ms, job.verdict("input-bound", text, step_ms - wait_ms, workers=workers)))
+    for name, limit in PAUSE_LIMITS.items():
+        if (lost_ms := run["pauses"][name]["mean_ms"]) > limit * overall_ms:
+            rest_ms = max(step_ms, overall_ms - lost_ms)
+            text = f"{name.title()}-bound: {name}s take {lost_ms / overall_ms:.0%} of the run. {PAUSE_ADVICE[name]} "
+            text += f"Pauses included, expect up to {job.rate(rest_ms)}, up from {job.rate(overall_ms)}."
+            findings.append((lost_ms, job.verdict(f"{name}-bound", text, rest_ms)))
+    if not findings:
+        name = max(run["phases"].keys() - {"data"}, key=lambda name: (time_in(run, name), name))
+        text = f"Compute-bound: the loader keeps up, and {name} takes {run['phases'][name]['share_pct']:.0f}% of a "
+        text += f"step. {COMPUTE_ADVICE} Without such a change, expect at most {job.rate(step_ms - wait_ms)}."
+        return job.verdict("compute-bound", text, step_ms - wait_ms)
+    verdicts = [verdict for _, verdict in sorted(findings, key=operator.itemgetter(0), reverse=True)]
+    return {**verdicts[0], "text": " Also: ".join(verdict["text"] for verdict in verdicts)}
+
+
+def find_slow_rank(run: Report, job: Job, cores: int | None) -> tuple[float, Report] | None:
+    """The slow rank is the one that does not wait: the others wait for it, in backward and sync."""
+    slow, *peers = sorted(run["ranks"], key=lambda rank: time_in(rank, "backward", "sync"))
+    if not peers:
+        return None
+    step_ms = run["step_ms"]
+    lost_ms = median(time_in(peer, "backward", "sync") for peer in peers) - time_in(slow, "backward", "sync")
+    if not RANK_LIMIT * step_ms < lost_ms < step_ms:
+        return None
+    usual_ms = {name: median(time_in(peer, name) for peer in peers) for name in slow["phases"]}
+    phase = max(usual_ms, key=lambda name: time_in(slow, name) - usual_ms[name])
+    workers, advice = None, "Check its device for throttling, other jobs, or work that only this rank does."
+    if phase == "data":
+        # When all loaders are slow, only the slowest shows it: the others catch up while their ranks wait.
+        if median(peer["loader_ms"] for peer in peers) > 0.75 * slow["loader_ms"]:
+            return None
+        workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), cores)
+    text = (
+        f"Waiting on a slow rank: rank {slow['rank']} holds the others up for {lost_ms / step_ms:.0%} of each step. "
+        f"It spends {time_in(slow, phase):.1f} ms in {phase}, against their {usual_ms[phase]:.1f} ms. {advice} "
+        f"Once it keeps up, expect {job.rate(step_ms - lost_ms)}, up from {job.rate(step_ms)}."
+    )
+    return lost_ms, job.verdict("slow-rank", text, step_ms - lost_ms, rank=slow["rank"], workers=workers)
+
+
+def advise_loader(rank: Report, wait_ms: float, cores: int | None) -> tuple[int, str]:
+    """The concurrency analysis with the model as bottleneck: workers = a batch's loading time / its model time."""
+    # Workers that fall behind never rest, so their pace also shows the costs that no span covers, such as collating.
+    loader_ms = max(rank["loader_ms"], rank["step_ms"] * rank["workers"] or wait_ms)
+    model_ms = max(rank["step_ms"] - wait_ms, 0.001 * rank["step_ms"])
+    workers = max(rank["workers"] + 1, math.ceil(HEADROOM * loader_ms / model_ms))
+    advice = f"A batch takes {loader_ms:.1f} ms to load and {model_ms:.1f} ms to train on: use --workers {workers}"
+    advice += ", or --cache true, since decoding dominates." if rank["decode_ms"] > rank["augment_ms"] else "."
+    return workers, advice + warn_of_cores(workers, cores)
+
+
+def warn_of_cores(workers: int, cores: int | None) -> str:
+    if not cores or workers <= cores:
+        return ""
+    return f" With {cores} core(s) a rank, that many help only if they wait on storage rather than compute."
+
+
+def summarize_inference(log: Log, warmup_steps: int | None) -> Report | None:
+    script = "evaluate" if spans_by_rank(log, "evaluate") else "predict"
+    ranks = {}
+    for rank, threads in spans_by_rank(log, script).items():
+        steady: Spans = {name: [] for name in INFERENCE_PHASES}
+        lifetimes, warmup = [], 0
+        for spans in threads.values():
+            if batches := min(len(spans["decode"]), len(spans["forward"])):
+                count = count_warmup(batches, warmup_steps, 1)
+                warmup += count
+                lifetimes.append((spans["decode"][count][0], spans["forward"][batches - 1][1]))
+                for name in steady:
+                    steady[name] += spans[name][count:batches]
+        if length(lifetimes) <= 0 or not length(steady["forward"]):
+            continue
+        steps = len(steady["forward"])
+        workers = log.info.get((script, rank), {}).get("workers") or len({thread for _, thread in threads})
+        # Threads leave their warm-up at different times, so count each one's own time.
+        step_ms = length(lifetimes) / steps / min(workers, len(lifetimes)) / 1000
+        phase_ms = {name: length(spans) / steps / 1000 for name, spans in steady.items()}
+        phases = shares(phase_ms, sum(phase_ms.values()))
+        ranks[rank] = {"steps": steps, "warmup_steps": warmup, "step_ms": step_ms, "phases": phases, "workers": workers}
+    if not ranks:
+        return None
+    info = log.info.get((script, min(ranks)), {})
+    job = Job(info.get("world_size") or len(ranks), info.get("batch_size"))
+    run = combine_ranks(script, job, ranks)
+    return {**run, "verdict": judge_inference(run, job, info.get("device", "cpu"), info.get("cores"))}
+
+
+def judge_inference(run: Report, job: Job, device: str, cores: int | None) -> Report:
+    *peers, slow = sorted(run["ranks"], key=operator.itemgetter("step_ms"))
+    if peers and (usual_ms := median(peer["step_ms"] for peer in peers)) < (1 - 2 * RANK_LIMIT) * slow["step_ms"]:
+        text = f"Waiting on a slow rank: rank {slow['rank']} takes {slow['step_ms']:.1f} ms a batch, against "
+        text += f"{usual_ms:.1f} ms. Check its device and storage. Once it keeps up, expect {job.rate(usual_ms)}."
+        return job.verdict("slow-rank", text, usual_ms, rank=slow["rank"])
+    decode_ms, model_ms, threads = time_in(run, "decode"), time_in(run, "transfer", "forward"), slow["workers"]
+    if device == "cpu":  # each thread does everything, on a core of its own
+        input_bound, workers = decode_ms > model_ms, max(threads, cores or 0)
+        best_ms = run["step_ms"] * threads / workers
+    else:  # threads decode side by side and take turns on the device
+        input_bound, best_ms = decode_ms + model_ms > HEADROOM * threads * model_ms, model_ms
+        workers = math.ceil(HEADROOM * (decode_ms + model_ms) / model_ms) if input_bound else threads
+    kind = "input-bound" if input_bound else "compute-bound"
+    text = f"{kind.capitalize()}: a batch takes {decode_ms:.1f} ms to decode and {model_ms:.1f} ms in the model. "
+    if workers > threads:
+        text += f"Use --workers {workers}.{warn_of_cores(workers, cores)} Expect {job.rate(best_ms)}."
+        return job.verdict(kind, text, best_ms, workers=workers)
+    remedy = "smaller image files, faster storage or more cores" if input_bound else "a smaller model or more devices"
+    return job.verdict(kind, f"{text}Use {remedy}. Without such a change, expect at most {job.rate(best_ms)}.", best_ms)
+
+
+# ---- 5. Spans to a Chrome trace ----
+
+TIMELINE_START = '{"displayTimeUnit":"ms","traceEvents":['
+
+
+def write_chrome_trace(log: Log, out: IO[str]) -> None:
+    threads = defaultdict(list)
+    for (pid, name, tid), track in log.tracks.items():
+        names = map(f'"{name[:-1]}{{}}"'.format, track.requests) if track.requests else repeat(json.dumps(name))
+        threads[pid, tid.strip()].append(zip(track.begins, map(operator.neg, track.ends), names, strict=False))
+    out.write(TIMELINE_START)
+    row_count = 0
+    for (pid, tid), tracks in threads.items():
+        # Perfetto drops spans that cross on one row, so overlapping requests and GPU spans spill into further rows.
+        rows: list[tuple[list[int], str]] = []  # the ends of the spans still open, and the JSON that names the row
+        for begin, negative_end, name in heapq.merge(*tracks):
+            for open_ends, row in rows:  # noqa: B007 (the row that fits is used below)
+                while open_ends and open_ends[-1] <= begin:
+                    open_ends.pop()
+                if not open_ends or -negative_end <= open_ends[-1]:
+                    break
+            else:
+                row_count += 1
+                open_ends, row = [], f'"pid":{pid},"tid":{row_count}'
+                title = json.dumps({"name": f"{tid} ({len(rows) + 1})" if rows else tid})
+                out.write(f'{"," if row_count > 1 else ""}\n{{"ph":"M","name":"thread_name",{row},"args":{title}}}')
+                rows.append((open_ends, row))
+            open_ends.append(-negative_end)
+            out.write(f',\n{{"ph":"X","name":{name},{row},"ts":{begin},"dur":{-negative_end - begin}}}')
+    out.write("\n]}\n")
+
+
+# ---- 6. torch.profiler traces ----
+
+# The capitalised categories are those of torch 1.x.
+KERNEL_CATEGORIES = {"kernel", "Kernel"}
+GPU_CATEGORIES = KERNEL_CATEGORIES | {"gpu_memcpy", "gpu_memset", "Memcpy", "Memset"}
+CPU_CATEGORIES = {"cpu_op", "user_annotation", "cuda_runtime", "cuda_driver", "Operator", "Runtime"}
+PYTHON_CATEGORY = "python_function"
+TOP_ROWS = 10
+
+
+def load_trace(data: bytes) -> Report:
+    # Decimal, because a double near 1.7e15 resolves only 0.25 us and timestamps come in nanoseconds.
+    return json.loads(data.decode("utf-8-sig", errors="replace"), parse_float=Decimal)
+
+
+def select_events(trace: Report, categories: set[str]) -> list[Report]:
+    """Return the complete events of these categories, timed from the first one's begin."""
+    events = [event for event in trace["traceEvents"] if event.get("ph") == "X" and event.get("cat") in categories]
+    origin = min((event["ts"] for event in events), default=0)
+    return [
+        {**event, "ts": float(event["ts"] - origin), "dur": float(event["dur"])}
+        for event in events
+        if 0 <= event.get("dur", -1) < 10**18 and event["ts"] - origin < 10**18
+    ]
+
+
+def summarize_trace(trace: Report, top: int | None = TOP_ROWS) -> Report:
+    """Summarize what load_trace returns. With top=None, list every kernel and operator."""
+    gpu_work = select_events(trace, GPU_CATEGORIES)
+    cpu_work = select_events(trace, CPU_CATEGORIES | {PYTHON_CATEGORY})
+    rank = trace.get("distributedInfo", {}).get("rank")
+    steps = sorted(
+        (event["ts"], event["name"], event["dur"]) for event in cpu_work if event["name"].startswith("ProfilerStep#")
+    )
+    kernel_us: dict[str, float] = defaultdict(int)
+    for event in gpu_work:
+        kernel_us[event["name"]] += event["dur"]
+    launches = Counter(event["name"] for event in gpu_work)
+    ranked = sorted(kernel_us.items(), key=operator.itemgetter(1), reverse=True)[:top]
+    return {
+        "rank": rank if isinstance(rank, int) else None,
+        "gpu": summarize_gpu(gpu_work) if gpu_work else None,
+        "top_kernels": [{"name": name, "total_us": round(us, 3), "count": launches[name]} for name, us in ranked],
+        "steps": [{"name": name, "dur_us": duration} for _, name, duration in steps],
+        "mean_step_us": fmean(duration for _, _, duration in steps) if steps else None,
+        "top_cpu_ops": rank_cpu_ops(cpu_work)[:top],
+    }
+
+
+def summarize_gpu(events: list[Report]) -> Report:
+    kinds: dict[str, list[Interval]] = defaultdict(list)
+    for event in events:
+        kind = "copy"
+        if event["cat"] in KERNEL_CATEGORIES:
+            communicates = event["name"].startswith(("nccl", "hccl")) or "ncclKernel" in event["name"]
+            kind = "comm" if communicates else "compute"
+        kinds[kind].append((event["ts"], event["ts"] + event["dur"]))
+    everything, compute, communication = union(chain(*kinds.values())), union(kinds["compute"]), union(kinds["comm"])
+    span_us, busy_us, comm_us = everything[-1][1] - everything[0][0], length(everything), length(communication)
+    both_us = sum(overlap(compute, begin, end) for begin, end in communication)
+    return {
+        "span_us": round(span_us, 3),
+        "busy_us": round(busy_us, 3),
+        "idle_us": round(span_us - busy_us, 3),
+        "compute_us": round(length(compute), 3),
+        "comm_us": round(comm_us, 3),
+        "overlap_pct": round(100 * both_us / comm_us, 2) if comm_us else None,
+    }
+
+
+def rank_cpu_ops(events: list[Report]) -> list[Report]:
+    """Rank operators by their time less that of their children, grouped and counted as key_averages() does."""
+    threads = defaultdict(list)
+    for event in events:
+        name = "ProfilerStep*" if event["name"].startswith("ProfilerStep#") else event["name"]
+        threads[event.get("pid"), event.get("tid")].append((event["ts"], -event["dur"], name))
+    self_us: dict[str, float] = defaultdict(int)
+    calls: dict[str, int] = defaultdict(int)
+    for spans in threads.values():
+        spans.sort(key=operator.itemgetter(0, 1))
+        stack: list[tuple[float, str, list[str]]] = []  # end, name, names of the children
+        for begin, negative_duration, name in [*spans, (math.inf, 0, "")]:  # the last one empties the stack
+            duration = -negative_duration
+            # A parent holds the whole of its child. Half a nanosecond absorbs the rounding of the sums.
+            while stack and (stack[-1][0] < begin + 0.0005 or stack[-1][0] < begin + duration - 0.0005):
+                _, finished, children = stack.pop()
+                calls[finished] += children != [finished]  # an operator that only redispatches is one call
+            if stack:
+                self_us[stack[-1][1]] -= duration
+                stack[-1][2].append(name)
+            self_us[name] += duration
+            stack.append((begin + duration, name, []))
+    # Python frames (with_stack=True) take time from their parents, but are not operators.
+    frames = {event["name"] for event in events if event["cat"] == PYTHON_CATEGORY}
+    ranked = sorted(calls.keys() - frames, key=lambda name: (-self_us[name], name))
+    return [{"name": name, "self_us": round(self_us[name], 3), "count": calls[name]} for name in ranked]
+
+
+# ---- 7. Files, folders and pipes ----
+
+BLOCK_BYTES = 1 << 18
+GRACE_SECONDS = 5
+FOLDER_SUFFIXES = {".json", ".gz", ".log"}
+TRACE_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{(?:\s*"schemaVersion"|.*"traceEvents")\s*:', re.DOTALL)
+# A one-word prefix is a launcher's and goes with its line. A longer one is someone's unfinished line or progress bar.
+NOT_ECHOED = re.compile(rf"(?m)(?:^\S{{1,80}}[ |]*)?(?:{PROFILE_LINE.pattern}|{INFO_LINE.pattern})(?:\r?\n)?".encode())
+
+
+def read_pipe(descriptor: int) -> Iterator[bytes]:
+    """Yield data as it arrives. Ctrl-C reaches the writer too, so leave it time to save and say its last words."""
+    blocks: queue.Queue[bytes] = queue.Queue(maxsize=8)
+    deadlines: list[float] = []
+
+    def pump() -> None:
+        with contextlib.suppress(OSError):
+            while block := os.read(descriptor, BLOCK_BYTES):
+                blocks.put(block)
+        blocks.put(b"")
+
+    def interrupt(*_: object) -> None:
+        deadlines.append(time.monotonic() + (0 if deadlines else GRACE_SECONDS))
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    threading.Thread(target=pump, daemon=True).start()
+    try:
+        while not deadlines or time.monotonic() < deadlines[-1]:
+            with contextlib.suppress(queue.Empty):
+                if not (block := blocks.get(timeout=0.1)):
+                    return
+                yield block
+    finally:
+        if not deadlines:  # otherwise a further Ctrl-C must not cost the report
+            signal.signal(signal.SIGINT, previous)
+
+
+def gunzip(blocks: Iterable[bytes], on_damage: Callable[[], None]) -> Iterator[bytes]:
+    """Unlike gzip.open, this takes a pipe's blocks and keeps all that precedes a cut."""
+    inflater = zlib.decompressobj(wbits=31)
+    with contextlib.suppress(zlib.error):
+        for block in blocks:
+            while block:
+                if inflater.eof:  # gzip files may be concatenated
+                    inflater = zlib.decompressobj(wbits=31)
+                yield inflater.decompress(block, BLOCK_BYTES)
+                block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+        yield inflater.flush()
+    if not inflater.eof:
+        on_damage()
+
+
+def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    pending: list[bytes] = []
+    for block in blocks:
+        if cut := max(block.rfind(b"\n"), block.rfind(b"\r")) + 1:  # progress bars end their lines with \r
+            yield b"".join([*pending, block[:cut]])
+            pending.clear()
+        pending.append(block[cut:])
+    yield b"".join(pending)
+
+
+def read_stream(name: str, descriptor: int, log: Log, traces: list[Report]) -> None:
+    def note_damage() -> None:
+        log.faults["damaged_lines"] += 1
+        print(f"{printable(name)} is cut short or damaged: using what comes before.", file=sys.stderr)
+
+    mode = os.fstat(descriptor).st_mode
+    live = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+    blocks = read_pipe(descriptor) if live else iter(lambda: os.read(descriptor, BLOCK_BYTES), b"")
+    head = next(blocks, b"")
+    if head.startswith(b"\x1f\x8b"):
+        blocks = gunzip(chain([head], blocks), note_damage)
+        head = next(blocks, b"")
+    if TRACE_START.match(head):
+        try:
+            summary = summarize_trace(load_trace(b"".join([head, *blocks])))
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise ProfileError(f"{name} is not a whole torch.profiler trace ({cause}). Record it again.") from None
+        if summary["gpu"] or summary["top_cpu_ops"]:
+            traces.append({"file": name, **summary})
+        else:
+            print(f"{printable(name)} holds no torch operators or GPU work: skipped.", file=sys.stderr)
+        return
+    for lines in whole_lines(chain([head], blocks)):
+        add_text(log, lines.decode(errors="replace"))
+        if live:
+            with contextlib.suppress(OSError):
+                sys.stderr.buffer.write(NOT_ECHOED.sub(b"", lines))
+                sys.stderr.buffer.flush()
+
+
+def read_inputs(paths: Iterable[str | Path]) -> tuple[Log, list[Report]]:
+    """Read files, folders and "-" (stdin). Return all logs as one, and a summary of each trace in rank order."""
+    files: list[str] = []
+    for path in paths:
+        if path != "-" and os.path.isdir(path):
+            found = sorted(Path(path).rglob("*"))
+            files += [str(file) for file in found if FOLDER_SUFFIXES & set(file.suffixes) and file.is_file()]
+        else:
+            files.append(str(path))
+    log = Log()
+    traces: list[Report] = []
+    for name in dict.fromkeys(files):
+        try:
+            with open(0 if name == "-" else name, "rb", buffering=0, closefd=name != "-") as file:
+                read_stream("stdin" if name == "-" else name, file.fileno(), log, traces)
+        except OSError as error:
+            raise ProfileError(f"cannot read {name}: {error.strerror}. Give a log, a trace or a folder.") from None
+    traces.sort(key=lambda trace: math.inf if trace["rank"] is None else trace["rank"])
+    return finish_log(log), traces
+
+
+# ---- 8. The readable report ----
+
+SPAN_COLUMNS = ("count", "mean_ms", "p50_ms", "p95_ms", "p99_ms", "max_ms", "qps")
+NAME_WIDTH = 72
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey rather than show."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def format_cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.3f}" if value < 10 else f"{value:,.1f}"
+    text = "-" if value is None else printable(str(value))
+    return text if len(text) <= NAME_WIDTH else f"{text[: NAME_WIDTH - 23]}...{text[-20:]}"
+
+
+def format_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[format_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
+    return "\n".join(lines) if len(lines) > 1 else ""
+
+
+def format_log(report: Report) -> Iterator[str]:
+    if report["call_count"]:
+        yield f"{report['call_count']:,} calls, observed QPS {format_cell(report['observed_qps'])}"
+    steps = [(f"{op} {step}", figures) for op, steps in report["ops"].items() for step, figures in steps.items()]
+    spans = [*report["requests"].items(), *steps, *report["other_spans"].items()]
+    rows = [(name, *(figures[column] for column in SPAN_COLUMNS)) for name, figures in spans]
+    yield format_table(["span", *(column.replace("_", " ") for column in SPAN_COLUMNS)], rows) or "No whole spans."
+    if faults := [f"{fault.replace('_', ' ')} {report[fault]:,}" for fault in FAULTS if report[fault]]:
+        yield f"Left out: {', '.join(faults)}"
+    if concurrency := report.get("concurrency"):
+        yield (
+            f"Bottleneck: {printable(concurrency['bottleneck'])} {printable(concurrency['bottleneck_step'])}, "
+            f"{concurrency['bottleneck_ms']:.3f} ms per card; theoretical QPS {concurrency['theoretical_qps']:,.1f}"
+        )
+        needs = [(op, f"{workers:.3f}", max(1, math.ceil(workers))) for op, workers in concurrency["ops"].items()]
+        yield format_table(["op", "workers needed", "rounded up"], needs)
+
+
+def format_run(run: Report) -> Iterator[str]:
+    rate = Job(run["world_size"], run["batch_size"]).rate(run["step_ms"])
+    yield (
+        f"{run['script']} on {run['world_size']} rank(s): {rate}, {run['step_ms']:,.1f} ms a step over "
+        f"{run['steps']:,} steps, with {run['warmup_steps']} warm-up step(s) set apart"
+    )
+    ranks = run["ranks"] if len(run["ranks"]) > 1 else []
+    rows = [
+        (name, phase["mean_ms"], f"{phase['share_pct']:.1f}%", *(time_in(rank, name) for rank in ranks))
+        for name, phase in run["phases"].items()
+    ]
+    yield format_table(["phase", "ms a step", "share", *(f"rank {rank['rank']}" for rank in ranks)], rows)
+    if "pauses" in run:
+        pauses = ", ".join(f"{name}s {pause['share_pct']:.1f}%" for name, pause in run["pauses"].items())
+        yield (
+            f"Warm-up took {run['warmup_ms']:,.1f} ms. An epoch's first batch waits {run['epoch_start_wait_ms']:,.1f} "
+            f"ms. Of the whole run: {pauses}."
+        )
+    yield "Verdict. " + run["verdict"]["text"].replace(". ", ".\n")
+
+
+def format_traces(traces: list[Report]) -> Iterator[str]:
+    def in_ms(microseconds: float | None) -> float | None:
+        return None if microseconds is None else microseconds / 1000
+
+    titles = [Path(trace["file"]).name if trace["rank"] is None else f"rank {trace['rank']}" for trace in traces]
+    rows: list[Sequence[object]] = [
+        ("steps", *(len(trace["steps"]) for trace in traces)),
+        ("mean step ms", *(in_ms(trace["mean_step_us"]) for trace in traces)),
+        ("longest step ms", *(in_ms(max((s["dur_us"] for s in trace["steps"]), default=None)) for trace in traces)),
+    ]
+    gpus = [trace["gpu"] or {} for trace in traces]
+    if any(gpus):
+        for key in ("span", "busy", "idle", "compute", "comm"):
+            rows.append((f"GPU {key} ms", *(in_ms(gpu.get(f"{key}_us")) for gpu in gpus)))
+        rows.append(("comm overlapped %", *(gpu.get("overlap_pct") for gpu in gpus)))
+    yield format_table(["", *titles], rows)
+    for trace in traces:
+        yield printable(f"{trace['file']} (rank {format_cell(trace['rank'])})")
+        kernels = [(kernel["name"], in_ms(kernel["total_us"]), kernel["count"]) for kernel in trace["top_kernels"]]
+        yield format_table(["GPU kernel", "total ms", "count"], kernels)
+        operators = [(op["name"], in_ms(op["self_us"]), op["count"]) for op in trace["top_cpu_ops"]]
+        yield format_table(["CPU operator", "self ms", "count"], operators)
+
+
+def format_report(report: Report) -> str:
+    sections = chain(
+        format_log(report) if "ops" in report else (),
+        format_traces(report["traces"]) if "traces" in report else (),
+        format_run(report["run"]) if "run" in report else (),
+    )
+    return "\n\n".join(filter(None, sections))
+
+
+# ---- 9. Putting it together ----
+
+HOW_TO_PROFILE = (
+    "To produce some, run 'torchrun train.py --config x.yaml --profile true 2>&1 | python analyze_profile.py' "
+    "(the 2>&1 matters), record traces with train.py --trace-steps, or set use_profile in Paddle Serving."
+)
+
+
+def analyze(
+    paths: Iterable[str | Path],
+    *,
+    op: str | None = None,
+    op_config: str | Path | None = None,
+    trace: str | Path | None = None,
+    warmup_steps: int | None = None,
+) -> Report:
+    """Return what --json prints."""
+    # Check the options first: a live pipe cannot be read twice.
+    config = None if op_config is None else read_op_config(op_config)
+    if trace is not None and not os.access(Path(trace).parent, os.W_OK):
+        raise ProfileError(f"cannot write {trace}: its folder is missing or read-only. Give --trace another path.")
+    if trace is not None and os.path.exists(trace) and not is_own_trace(Path(trace)):
+        raise ProfileError(f"--trace names the file to write, and {trace} holds something else. Give a new name.")
+    if warmup_steps is not None and warmup_steps < 0:
+        raise ProfileError("--warmup-steps cannot be negative. Give 0 to count every step.")
+    log, traces = read_inputs(paths)
+    if not (log.tracks or log.faults["unmatched_events"] or log.faults["reversed_spans"]):
+        if not traces:
+            damage = f" ({count} damaged lines)" if (count := log.faults["damaged_lines"]) else ""
+            raise ProfileError(f"the input holds no profile data{damage}. {HOW_TO_PROFILE}")
+        if any(option is not None for option in (op, op_config, trace, warmup_steps)):
+            raise ProfileError(
+                "--op, --op-config, --trace and --warmup-steps apply to PROFILE logs, so leave them out. "
+                "Perfetto opens a torch.profiler trace as it is."
+            )
+        return {"traces": traces}
+    if trace is not None:
+        try:
+            opener: Callable[..., Any] = gzip.open if str(trace).endswith(".gz") else open
+            with opener(trace, "wt", encoding="ascii") as out:
+                write_chrome_trace(log, out)
+        except OSError as error:
+            raise ProfileError(f"cannot write {trace}: {error.strerror}. Give --trace another path.") from None
+    report = summarize_log(log, warmup_steps)
+    if config is not None:
+        report["concurrency"] = analyze_concurrency(report["ops"], config)
+    if op is not None:
+        report.update(ops={op: look_up(report["ops"], op, "op")}, other_spans={})
+        report.pop("run", None)
+    return {**report, "traces": traces} if traces else report
+
+
+def is_own_trace(path: Path) -> bool:
+    """--trace is easily taken for a flag that precedes an input, and must not overwrite that input."""
+    opener: Callable[..., Any] = gzip.open if path.suffix == ".gz" else open
+    with contextlib.suppress(OSError, EOFError, zlib.error):
+        if not path.is_file():
+            return not path.is_dir()
+        with opener(path, "rb") as file:
+            return TIMELINE_START.encode().startswith(file.read(len(TIMELINE_START)))
+    return False
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="*", metavar="FILE", help="logs, traces or folders of them (default: stdin)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    parser.add_argument("--op", metavar="NAME", help="list only this op's steps")
+    parser.add_argument("--op-config", metavar="YAML", help="each op's cards: find the bottleneck and workers needed")
+    parser.add_argument("--trace", metavar="OUT", help="write the log's spans as a Chrome trace, for ui.perfetto.dev")
+    parser.add_argument("--warmup-steps", type=int, metavar="N", help=f"steps to set apart (default: {WARMUP_STEPS})")
+    args = parser.parse_intermixed_args(argv)
+    try:
+        if not args.files and os.isatty(0):
+            raise ProfileError(f"no profile data: name a file or pipe one in. {HOW_TO_PROFILE}")
+        report = analyze(
+            args.files or ["-"], op=args.op, op_config=args.op_config, trace=args.trace, warmup_steps=args.warmup_steps
+        )
+        text = json.dumps(report, indent=2) if args.json else format_report(report)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except ProfileError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # the reader has seen enough, as with "| head"
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    gc.disable()  # nothing here makes cycles, and looking for them doubles the time to load a trace
+    sys.exit(main())
