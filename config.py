@@ -121,12 +121,12 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["smoothing", "drop", "drop_path", "momentum", "ema_decay"], number(float, 0, 0.999999)),
     **dict.fromkeys(["lr", "clip_grad", "decay_epochs", "checkpoint_minutes"], positive),
     **dict.fromkeys(["crop_pct", "layer_decay", "decay_rate"], positive_share),
+    **dict.fromkeys(["cache", "freeze_bn_stats"], choice("auto", True, False)),
     "seed": number(int, 0, 2**32 - 1),
     "amp": choice("auto", True, False, "bf16", "fp16", bfloat16="bf16", float16="fp16"),
     "trace_steps": numbers(count, 2, rising=True),
     "val_fraction": number(float, 0, 0.9, above=True),
     "workers": number(int, 0, 512),
-    "cache": choice("auto", True, False),
     "decode_scale": number(float, 1),
     "img_size": image_size,
     "in_chans": number(int, 1, 3),
@@ -309,8 +309,8 @@ def check_combinations(cfg: Config) -> None:
             cfg.aug_splits and (mixes(cfg) or cfg.bce_loss or cfg.balance == "weights")
         ),
         "mixup and cutmix need a batch_size of at least 2": mixes(cfg) and cfg.batch_size < 2,
-        "freeze_backbone would freeze random weights: set pretrained or init_checkpoint": (
-            cfg.freeze_backbone and not has_weights
+        "there are only random weights to freeze: set pretrained or init_checkpoint": (
+            (cfg.freeze_backbone or cfg.freeze_bn_stats is True) and not has_weights
         ),
         "layer_decay has no layers to act on with freeze_backbone: drop one": cfg.freeze_backbone and cfg.layer_decay,
         "min_lr must not be above lr": cfg.min_lr > cfg.lr,
@@ -334,6 +334,8 @@ def idle_options(cfg: Config) -> list[str]:
         "without mixup or cutmix": (not mixes(cfg), ["mixup_prob", "mixup_switch_prob", "mixup_mode"]),
         "without sched: step": (cfg.sched != "step", ["decay_epochs", "decay_rate"]),
         "without sched: cosine": (cfg.sched != "cosine", ["min_lr"]),
+        "with freeze_backbone": (cfg.freeze_backbone, ["freeze_bn_stats"]),
+        "without pretrained or init_checkpoint": (not (cfg.pretrained or cfg.init_checkpoint), ["head_fit_images"]),
         "without ema": (not cfg.ema, ["ema_decay"]),
         "without bce_loss": (not cfg.bce_loss, ["bce_target_thresh"]),
     }

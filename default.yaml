@@ -79,6 +79,7 @@ ModelConfig:
   init_checkpoint: null  # start from this checkpoint, run folder or state dict; other classes get a new head
   head_fit_images: 5000  # first fit a new head on the frozen features of up to this many images; 0 is off
   freeze_backbone: false  # train the head alone; BatchNorm statistics stay fixed too
+  freeze_bn_stats: auto  # keep BatchNorm's statistics: auto (when fine-tuning on up to 5,000 images), true or false
   drop: 0.0  # dropout before the head
   drop_path: 0.0  # stochastic depth
   sync_bn: false  # share BatchNorm statistics between CUDA processes

@@ -14,6 +14,8 @@ from errors import UserError, suggestion
 from images import Encoded
 from preprocess import Preprocess
 
+SMALL_SET = 5000  # images
+
 
 @dataclass
 class Classifier:
@@ -114,9 +116,12 @@ def head_parameters(model: Any) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if id(weight) in own}
 
 
-def set_training(model: nn.Module, cfg: Config) -> None:
+def set_training(model: nn.Module, cfg: Config, images: int) -> None:
+    """New BatchNorm statistics change every feature, and a small set has too few steps to recover from that."""
+    fine_tunes_on_little = bool(cfg.pretrained or cfg.init_checkpoint) and images <= SMALL_SET
+    frozen = cfg.freeze_backbone or (fine_tunes_on_little if cfg.freeze_bn_stats == "auto" else cfg.freeze_bn_stats)
     model.train()
-    for module in model.modules() if cfg.freeze_backbone else []:
+    for module in model.modules() if frozen else []:
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
 

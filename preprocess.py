@@ -37,7 +37,8 @@ class Preprocess:
         image = self.in_channels(decode(encoded, shortest_side=2 * max(full_height, full_width)))
         if self.crop_mode != "squash":
             zoom = (max if self.crop_mode == "center" else min)(full_height / image.height, full_width / image.width)
-            full_height, full_width = (max(1, int(side * zoom + 1e-6)) for side in (image.height, image.width))
+            rounding = 1e-6 if self.crop_mode == "center" and height == width else 0.5  # timm's, in each case
+            full_height, full_width = (max(1, int(side * zoom + rounding)) for side in (image.height, image.width))
         # Resampling only the part that is kept is quicker, and a long strip cannot fill the memory.
         kept_height, kept_width = min(height, full_height), min(width, full_width)
         top, left = round((full_height - kept_height) / 2), round((full_width - kept_width) / 2)

@@ -10,8 +10,9 @@ import signal
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -31,12 +32,14 @@ LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if UNDER_TORCHRUN else 0
 LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 MACHINE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CORES = max(1, MACHINE_CORES // LOCAL_WORLD_SIZE)  # this process's share
+PEER_TIMEOUT = timedelta(hours=1)  # another machine may be building its cache
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 
 def log(message: str, every_rank: bool = False) -> None:
     if RANK == 0 or every_rank:
-        with tqdm.external_write_mode(sys.stderr, nolock=True):
+        # A closed pipe or terminal must not cost the run, least of all in the middle of its last save.
+        with suppress(OSError), tqdm.external_write_mode(sys.stderr, nolock=True):
             sys.stderr.write(message + "\n")  # one write, so that lines of several processes never interleave
 
 
@@ -86,8 +89,24 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
     if WORLD_SIZE > 1 and not dist.is_initialized():
         # Flags and counts travel on gloo also beside NCCL, so exchanging them never waits for the GPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=1))
+        dist.init_process_group(backend, store=fresh_store(), rank=RANK, world_size=WORLD_SIZE, timeout=PEER_TIMEOUT)
     return device
+
+
+def fresh_store() -> dist.Store:
+    """torchrun's store outlives a restart, and new ranks would find the dead ones' addresses in it. So each rank
+    asks rank 0, under a name of its own, for a prefix that no earlier start has used."""
+    store, name = next(dist.rendezvous("env://", timeout=PEER_TIMEOUT))[0], uuid.uuid4().hex
+    if RANK > 0:
+        store.set(f"asking/{RANK}", name)
+        name = store.get(f"answer/{name}").decode()
+    deadline = time.monotonic() + PEER_TIMEOUT.total_seconds()
+    store.add(f"joined/{name}", 1)
+    while RANK == 0 and store.add(f"joined/{name}", 0) < WORLD_SIZE and time.monotonic() < deadline:
+        for rank in range(1, WORLD_SIZE):
+            store.set(f"answer/{store.get(f'asking/{rank}').decode()}", name)
+        time.sleep(0.05)
+    return dist.PrefixStore(name, store)
 
 
 def finish() -> None:

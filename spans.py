@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -66,7 +66,8 @@ class Spans:
     def write(self, name: str, begin_us: int, end_us: int) -> None:
         # One short write is atomic on a pipe, so the lines of several processes never interleave.
         event = f"{name}#{self.track}"
-        os.write(2, f"PROFILE\tpid:{os.getpid()}\t{event}_0:{begin_us} {event}_1:{end_us}\n".encode())
+        with suppress(OSError):  # the analyzer may have gone
+            os.write(2, f"PROFILE\tpid:{os.getpid()}\t{event}_0:{begin_us} {event}_1:{end_us}\n".encode())
 
 
 @contextmanager

@@ -20,6 +20,7 @@ import json
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
@@ -124,7 +125,9 @@ def wrap(run: Run) -> nn.Module:
     network: nn.Module = run.model
     if WORLD_SIZE > 1:
         # Each rank keeps its own BatchNorm statistics; rank 0's are the ones that are evaluated and saved.
-        network = DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch 2.9 lacks the newer name of broadcast_buffers
+            network = DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
         # DDP regroups its gradients after the first backward pass, which changes the order of the sums. A rehearsal
         # gets that over with, so that the first step after a resume rounds like any other.
         preprocess = run.classifier.preprocess
@@ -142,7 +145,7 @@ def train_one_epoch(
     length, classes = epoch_length(cfg, loader.source), len(run.classifier.classes)
     class_weights = (loader.source.class_weights() if cfg.balance == "weights" else torch.ones(classes)).to(device)
     dtype = runtime.amp_dtype(cfg.amp, device)
-    models.set_training(run.model, cfg)
+    models.set_training(run.model, cfg, len(loader.source))
     steps.begin_epoch()
     batches = loader.batches(progress.epoch, progress.position, progress.shard_lanes)
 

@@ -1,0 +1,19 @@
+# CIFAR-10 from scratch on a CPU, in minutes. docs/performance.md has the figures.
+#   python train.py --config configs/cifar10.yaml --data-download true
+data: torch/cifar10  # or --data with a folder of the images
+model: plainnet
+pretrained: false
+
+img_size: 32
+crop_pct: 1.0
+scale: [1.0, 1.0]  # no random crop: the images are only shifted and flipped
+ratio: [1.0, 1.0]
+translate: 2
+
+epochs: 6
+batch_size: 256
+opt: muon
+lr: 0.01
+weight_decay: 0.05
+warmup_epochs: 0.2
+ema: true  # gives a good model while the learning rate is still high

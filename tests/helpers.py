@@ -1,0 +1,121 @@
+"""Generated images, and ways to run the real scripts: in this process, or as a user would."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import config
+import evaluate as evaluate_script
+import predict as predict_script
+import train as train_script
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 60), "red": (200, 50, 40)}
+TINY = "--model plainnet --model-kwargs widths=[8,16] --pretrained false --img-size 16 --batch-size 8 --lr 0.02"
+TINY += " --amp false --device cpu --epochs 2"
+# Everything that is random or has state.
+EVENTFUL = f"{TINY} --grad-accum-steps 2 --batch-size 3 --mixup 0.4 --cutmix 1 --drop 0.2 --ema --reprob 0.3"
+EVENTFUL += " --aa rand-m5 --log-interval 2"
+
+
+def picture(colour, rng, size=None):
+    height, width = size or rng.integers(20, 44, 2)
+    return Image.fromarray(np.clip(rng.normal(colour, 30, (height, width, 3)), 0, 255).astype(np.uint8))
+
+
+def draw_set(folder, per_class, seed=0, colours=COLOURS):
+    rng = np.random.default_rng(seed)
+    for name, colour in colours.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for i in range(per_class):
+            picture(colour, rng).save(folder / name / f"{Path(name).name}{seed}_{i}.png")
+    return folder
+
+
+def options(flags="", data="unused"):
+    return config.parse(["--data", str(data), *shlex.split(flags)])
+
+
+def train(data, out, flags=TINY):
+    train_script.main(options(f"{flags} --output-dir '{out}'", data))
+    return out
+
+
+def evaluate(capsys, *words):
+    capsys.readouterr()
+    evaluate_script.main(evaluate_script.parse_args([*map(str, words), "--json", "--device", "cpu"]))
+    return json.loads(capsys.readouterr().out)
+
+
+def predict(capsys, *words):
+    """(exit status, rows)"""
+    capsys.readouterr()
+    status = predict_script.main(predict_script.parse_args([*map(str, words), "--format", "jsonl"]))
+    return status, [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def command(script, words, processes=0, launcher=""):
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    torchrun += shlex.split(launcher or f"--master-addr 127.0.0.1 --master-port {free_port()}")
+    return [sys.executable, *(torchrun if processes else []), str(ROOT / script), *shlex.split(words)]
+
+
+def start(script, words, processes=0, launcher="", **env):
+    env = (
+        os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT)} | env
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command(script, words, processes, launcher), env=env, start_new_session=True, **pipes)
+
+
+def finish(process, status=0):
+    """(stdout, stderr). A status of None accepts any failure."""
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode != 0 if status is None else process.returncode == status, err
+    return out, err
+
+
+def run(script, words, processes=0, status=0, **env):
+    return finish(start(script, words, processes, **env), status)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def history(folder):
+    return [json.loads(line) for line in (folder / "log.txt").read_text().splitlines()]
+
+
+def saved(folder, name="checkpoint.pth"):
+    return torch.load(folder / name, weights_only=True)
+
+
+def assert_same_run(one, other):
+    assert (one / "log.txt").read_text() == (other / "log.txt").read_text()
+    for name in ("checkpoint.pth", "best.pth"):
+        torch.testing.assert_close(saved(one, name)["model"], saved(other, name)["model"], rtol=0, atol=0)
+    live = [saved(folder)["training"]["live_model"] for folder in (one, other)]
+    torch.testing.assert_close(*live, rtol=0, atol=0)

@@ -1,0 +1,126 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from torch.distributed.run import get_args_parser
+
+import config
+import evaluate
+from errors import UserError
+from helpers import ROOT, options
+
+
+def from_file(tmp_path, text, flags=""):
+    (tmp_path / "x.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+    return options(f"--config {tmp_path / 'x.yaml'} {flags}")
+
+
+def test_later_wins(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.yaml").write_text(
+        "ImportConfig: {ModelConfig: b.yaml}\nTrainerConfig: {lr: 1, epochs: 3, patience: 4}"
+    )
+    (tmp_path / "sub/b.yaml").write_text("drop: 0.5\npatience: 9\nExtraEnv: {A: 1}")
+    text = "ImportConfig:\n  TrainerConfig: sub/a.yaml\nlr: 2\nTrainerConfig:\n  epochs: 5\n"
+    text += "ExtraEnv: {B: no}\nExtraPath: [lib]"
+    cfg = from_file(tmp_path, text, "--lr 3")
+    assert (cfg.lr, cfg.epochs, cfg.patience, cfg.drop, cfg.batch_size) == (3, 5, 4, 0.5, 32)
+    assert (cfg.ExtraEnv, cfg.ExtraPath) == ({"A": "1", "B": "no"}, [str(tmp_path / "lib")])
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("", "epochs", 10),
+        ("TrainerConfig:\n# nothing\n", "epochs", 10),
+        ("lr: 1e-3", "lr", 0.001),
+        ("seed: 0", "seed", 0),
+        ("seed: 010", "seed", 10),
+        ("epochs: '7'", "epochs", 7),
+        ("\ufeffema: Yes\r\nlr: 1\r\n", "ema", True),
+        ("TrainerConfig:\n\tepochs:\t3", "epochs", 3),
+        ("Batch-Size: 4", "batch_size", 4),
+        ("val_split: no", "val_split", "no"),
+        ("output_dir: runs\\new", "output_dir", os.path.join("runs", "new")),
+        ("img_size: 32x48", "img_size", [32, 48]),
+        ("crop_mode: Centre", "crop_mode", "center"),
+        ("opt_kwargs: {eps: 1e-6, betas: [0.9, 0.95]}", "opt_kwargs", {"eps": 1e-6, "betas": [0.9, 0.95]}),
+    ],
+)
+def test_files_as_people_type_them(tmp_path, text, key, value):
+    assert getattr(from_file(tmp_path, text), key) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nbatchsize: 3", "line 2.*Did you mean 'batch_size'"),
+        ("TrainerConfg:\n  lr: 1", "Did you mean 'TrainerConfig'"),
+        ("lr: 1\nlr: 2", "line 2.*twice"),
+        ("lr: 1\nTrainerConfig:\n  lr: 2", "line 3.*twice"),
+        ("lr: 0", "above 0"),
+        ("lr: 0,001", "line 1.*number"),
+        ("lr: .nan", "number"),
+        ("epochs: 2.5", "whole number"),
+        ("ema: maybe", "true, false"),
+        ("scale: [1, 0.5]", "smaller first"),
+        ('output_dir: "C:\\new\\table"', "line 1.*single quotes"),
+        ('seed: 1\noutput_dir: "C:\\Users\\me"', "line 2.*single quotes"),
+        ("- a\n- b", "key: value"),
+        ("ImportConfig: {BaseConfig: x.yaml}", "imports itself"),
+        ("ImportConfig: {BaseConfig: gone.yaml}", "gone.yaml"),
+        ("lr: 1".encode("utf-16"), "not UTF-8"),
+        ("aug_splits: 2", "views that differ"),
+        ("aug_splits: 2\naa: v0\nmixup: 1", "loss of its own"),
+        ("freeze_backbone: true\npretrained: false", "random weights"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        from_file(tmp_path, text)
+
+
+def test_flags():
+    cfg = options(
+        "--batch_size 4 --ema --scale 0.5 1 --ratio [1,2] --aa none --model-kwargs depth=2 widths=[1,2] act=gelu"
+    )
+    assert (cfg.batch_size, cfg.ema, cfg.scale, cfg.ratio, cfg.aa) == (4, True, [0.5, 1], [1, 2], None)
+    assert cfg.model_kwargs == {"depth": 2, "widths": [1, 2], "act": "gelu"}
+    with pytest.raises(UserError, match="Did you mean '--epochs'"):
+        options("--epoch 3")
+
+
+def test_saved_options_read_back(tmp_path):
+    cfg = options("--lr 1e-7 --val-split no --img-size 8 9 --opt-kwargs eps=1e-9 name=no5 --amp true --clip-grad 1")
+    assert from_file(tmp_path, config.to_yaml(cfg)) == cfg
+
+
+def test_switched_off_options_are_pointed_out():
+    assert config.idle_options(options("--ema-decay 0.5")) == ["ema_decay has no effect without ema"]
+    assert config.idle_options(options("--ema-decay 0.5 --ema")) == []
+
+
+def test_every_flag_survives_torchrun():
+    keys = [*config.DEFAULTS, "config", *vars(evaluate.parse_args(["model", "data"]))]
+    for flag in map(config.flag, keys):
+        assert get_args_parser().parse_args(["train.py", flag, "1"]).training_script_args == [flag, "1"]
+
+
+@pytest.mark.parametrize(
+    "words", ["train.py --help", "train.py --lr x", "evaluate.py -h", "predict.py -h", "export.py -h"]
+)
+def test_help_and_mistakes_answer_before_torch_is_imported(words):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *words.split()], cwd=ROOT, capture_output=True, text=True
+    )
+    assert "| yaml" in done.stderr.replace("  ", "").replace("|yaml", "| yaml")
+    assert " torch\n" not in done.stderr and "Traceback" not in done.stderr
+    assert "usage:" in done.stdout or (done.returncode == 1 and "error: --lr: lr must be" in done.stderr)
+
+
+def test_extras_are_applied(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.setenv("PLAINFIT_TEST", "")
+    config.apply_extras(from_file(tmp_path, "ExtraPath: lib\nExtraEnv: {PLAINFIT_TEST: 5}"))
+    assert (sys.path, os.environ["PLAINFIT_TEST"]) == ([str(tmp_path / "lib")], "5")

@@ -1,0 +1,65 @@
+"""The ways to get plainfit: a wheel, a git URL, and plain copies."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import pytest
+
+from helpers import ROOT, TINY, free_port, history
+
+SPANS = "PROFILE\tpid:1\tmidp#[bow|0]_0:2000 midp#[bow|0]_1:12000\n"
+
+
+def sh(*words, cwd, stdin=""):
+    done = subprocess.run(list(map(str, words)), cwd=cwd, input=stdin, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("copy")
+    for pattern in ("*.py", "*.yaml", "*.css", "*.toml", "*.txt", "README.md"):
+        for file in ROOT.glob(pattern):
+            shutil.copy(file, folder)
+    shutil.copytree(ROOT / "configs", folder / "configs")
+    return folder
+
+
+def test_installing(copy, data, tmp_path):
+    sh("git", "init", cwd=copy)
+    sh("git", "add", ".", cwd=copy)
+    sh("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Copy", cwd=copy)
+    pip = [sys.executable, "-m", "pip"]
+    sh(*pip, "wheel", "--no-deps", "--no-build-isolation", f"git+{copy.as_uri()}", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == {
+        "plainfit"
+    }
+
+    venv.create(tmp_path / "env")
+    python, plainfit = tmp_path / "env/bin/python", tmp_path / "env/bin/plainfit"
+    sh(*pip, "--python", python, "install", "--no-deps", wheel, cwd=tmp_path)
+    # The new environment borrows torch and the other dependencies, which are gigabytes.
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    torchrun = [python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    sh(*torchrun, "-m", "plainfit", "train", "--data", data, "--output-dir", "run", *TINY.split(), cwd=tmp_path)
+    sh(plainfit, "export", "run", "model.onnx", cwd=tmp_path)
+    scores = json.loads(sh(plainfit, "evaluate", "run", data, "--json", cwd=tmp_path))
+    assert scores["top1"] == history(tmp_path / "run")[-1]["best_top1"]
+    assert len(sh(plainfit, "predict", "model.onnx", data / "val", cwd=tmp_path).splitlines()) == 16
+    assert "bow" in sh(plainfit, "analyze", cwd=tmp_path, stdin=SPANS)
+
+
+def test_copied_scripts(copy, data, tmp_path):
+    sh(sys.executable, copy / "train.py", "--data", data, *TINY.split(), cwd=tmp_path)
+    assert len(history(tmp_path / "runs" / data.name)) == 2
+    shutil.copy(ROOT / "analyze_profile.py", tmp_path)
+    report = sh(sys.executable, "-S", "analyze_profile.py", "--json", cwd=tmp_path, stdin=SPANS)  # -S: no packages
+    assert json.loads(report)["ops"]["bow"]["midp"]["mean_ms"] == 10
