@@ -5,6 +5,7 @@ python evaluate.py runs/pets photos/val --json --output-dir scores
 torchrun --nproc-per-node 2 evaluate.py resnet18.a1_in1k imagenet/val
 """
 
+import gc
 from collections.abc import Sequence
 
 import arguments
@@ -28,6 +29,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 if __name__ == "__main__":
     with explained():
         ARGS = parse_args()
+    gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
 import json
 from functools import partial

@@ -145,7 +145,7 @@ class PlainNet(nn.Module):
         return self.head
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.head(self.drop(self.features(x).mean((2, 3))))
+        return self.head(self.drop(self.features(x).amax((2, 3))))
 
 
 @register_model

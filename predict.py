@@ -4,6 +4,7 @@ python predict.py runs/pets new_photos/ one_more.jpg
 python predict.py runs/pets new_photos/ --topk 3 --format jsonl -o labels.jsonl
 """
 
+import gc
 from collections.abc import Iterator, Sequence
 
 import arguments
@@ -27,6 +28,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 if __name__ == "__main__":
     with explained():
         ARGS = parse_args()
+    gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
 import csv
 import heapq

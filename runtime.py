@@ -70,7 +70,9 @@ def pick_device(name: str) -> torch.device:
 
 def start(device_name: str, deterministic: bool = False) -> torch.device:
     """Choose the device, tune the process for it and join the other ranks."""
-    gc.freeze()  # torch's imports make a million objects that each full collection would visit
+    if not gc.isenabled():
+        gc.freeze()  # no collection needs to visit what the imports made
+        gc.enable()
     device = pick_device(device_name)
     # With several processes torchrun allows each one thread, which leaves a many-core CPU idle.
     threads = CORES if LOCAL_WORLD_SIZE > 1 and os.environ.get("OMP_NUM_THREADS") == "1" else torch.get_num_threads()

@@ -3,7 +3,9 @@
 import hashlib
 import os
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -122,10 +124,14 @@ def identical_images(parts: list[Source]) -> list[list[tuple[int, int]]]:
     """Groups of (part, row) with the same bytes. Only files that share their size with another are read."""
     sizes = Counter(size for part in parts for size in part.stamps[:, 0].tolist())
     groups = defaultdict(list)
-    for number, part in enumerate(parts):
-        for row, size in enumerate(runtime.progress_bar("Looking for copies", len(part), part.stamps[:, 0].tolist())):
-            if size and sizes[size] > 1 and (content := part.content_hash(row)) is not None:
-                groups[content].append((number, row))
+    with ThreadPoolExecutor(8) as pool:  # a cold or remote disk answers several requests as quickly as one
+        for number, part in enumerate(parts):
+            rows = [row for row, size in enumerate(part.stamps[:, 0].tolist()) if size and sizes[size] > 1]
+            chunks = [rows[start : start + 256] for start in range(0, len(rows), 256)]
+            hashes = chain.from_iterable(pool.map(part.content_hashes, chunks))
+            for row, content in zip(runtime.progress_bar("Looking for copies", len(rows), rows), hashes, strict=True):
+                if content is not None:
+                    groups[content].append((number, row))
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -151,6 +157,6 @@ def fingerprint(source: Source) -> str:
     digest = hashlib.sha1(source.labels.tobytes() + source.stamps[:, 0].tobytes())
     for name in source.names:
         digest.update(os.fsencode(composed(os.path.basename(name))))
-    sample = [source.content_hash(row) for row in range(0, len(source), len(source) // 32 + 1)]
+    sample = source.content_hashes(range(0, len(source), len(source) // 32 + 1))
     digest.update(repr(sample).encode())
     return digest.hexdigest()

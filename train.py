@@ -6,6 +6,8 @@
 default.yaml describes every option.
 """
 
+import gc
+
 import config
 from config import Config
 from errors import UserError, explained, suggestion
@@ -14,6 +16,7 @@ if __name__ == "__main__":
     with explained():
         CFG = config.parse(description=__doc__)
         config.apply_extras(CFG)
+    gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
 import importlib
 import json
