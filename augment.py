@@ -56,24 +56,25 @@ def crop_boxes(cfg: Config, sizes: np.ndarray, aspect: np.ndarray, draws: np.nda
     return np.hstack([corner, extent])
 
 
-def resample_together(images: np.ndarray, boxes: np.ndarray, height: int, width: int, mode: str) -> torch.Tensor:
+def resample_together(images: np.ndarray, boxes: np.ndarray, height: int, width: int, mode: str) -> np.ndarray:
     """Crop and enlarge equal-sized images in one call."""
     if images.shape[1:3] == (height, width) and (boxes[:, 2:] == (height, width)).all():
-        return torch.from_numpy(images)
+        return images
     top, left, box_height, box_width = torch.from_numpy(boxes).float().T[:, :, None]
     grid = torch.empty(len(images), height, width, 2)  # pixel centres, from -1 to 1 across the image
     grid[..., 0] = ((left + box_width * (torch.arange(width) + 0.5) / width) * 2 / images.shape[2] - 1)[:, None]
     grid[..., 1] = ((top + box_height * (torch.arange(height) + 0.5) / height) * 2 / images.shape[1] - 1)[..., None]
     source = torch.from_numpy(images).permute(0, 3, 1, 2).float()
     sampled = functional.grid_sample(source, grid, mode, padding_mode="border", align_corners=False)
-    return sampled.clamp_(0, 255).round_().byte().permute(0, 2, 3, 1)
+    planes = sampled.clamp_(0, 255).round_().numpy().astype(np.uint8)
+    return np.stack(list(planes.swapaxes(0, 1)), axis=-1)  # plane by plane is several times as quick as a transpose
 
 
-def shifted(batch: torch.Tensor, reach: int, draws: np.ndarray) -> torch.Tensor:
+def shifted(batch: np.ndarray, reach: int, draws: np.ndarray) -> np.ndarray:
     height, width = batch.shape[1:3]
-    border = np.pad(batch.numpy(), ((0, 0), (reach, reach), (reach, reach), (0, 0)), mode="reflect")
+    border = np.pad(batch, ((0, 0), (reach, reach), (reach, reach), (0, 0)), mode="reflect")
     corners = (draws[:, SHIFT] * (2 * reach + 1)).astype(int).tolist()
-    return torch.from_numpy(np.stack([border[i, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)]))
+    return np.stack([border[i, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])
 
 
 def colour_transform(cfg: Config, preprocess: Preprocess) -> Callable | None:
@@ -104,23 +105,22 @@ class Augment:
         self.cfg, self.preprocess = cfg, preprocess
         self.colour = colour_transform(cfg, preprocess)
 
-    def __call__(self, images: list[np.ndarray], draws: np.ndarray) -> torch.Tensor:
+    def __call__(self, images: list[np.ndarray], draws: np.ndarray) -> np.ndarray:
         """With aug_splits the batch holds that many views of the images, one after another, the clean one first."""
         if self.cfg.no_aug:
-            return torch.from_numpy(np.stack(images))
+            return np.stack(images)
         batch = self.cropped(images, draws)
         if self.cfg.translate:
             batch = shifted(batch, self.cfg.translate, draws)
         for column, probability, axis in ((HFLIP, self.cfg.hflip, 3), (VFLIP, self.cfg.vflip, 2)):
-            chosen = torch.from_numpy(np.flatnonzero(draws[:, column] < probability))
-            batch.index_copy_(
-                0, chosen, batch.index_select(0, chosen).permute(0, 3, 1, 2).flip(axis).permute(0, 2, 3, 1)
-            )
+            chosen = draws[:, column] < probability
+            # torch has a fast path for flipping channels_last images; numpy has none.
+            batch[chosen] = torch.from_numpy(batch[chosen]).permute(0, 3, 1, 2).flip(axis).permute(0, 2, 3, 1).numpy()
         if self.cfg.aug_splits:
-            return torch.cat([batch, *(self.recoloured(batch, draws, view) for view in range(1, self.cfg.aug_splits))])
+            return np.vstack([batch, *(self.recoloured(batch, draws, view) for view in range(1, self.cfg.aug_splits))])
         return self.recoloured(batch, draws, 0)
 
-    def cropped(self, images: list[np.ndarray], draws: np.ndarray) -> torch.Tensor:
+    def cropped(self, images: list[np.ndarray], draws: np.ndarray) -> np.ndarray:
         height, width = self.preprocess.img_size
         if self.preprocess.crop_mode == "pad":
             zooms = [max(image.shape[0] / height, image.shape[1] / width) for image in images]
@@ -135,7 +135,7 @@ class Augment:
         if self.cfg.train_interpolation == "random":
             modes = ["bilinear" if draw < 0.5 else "bicubic" for draw in draws[:, INTERPOLATION]]
 
-        batch = torch.empty(len(images), height, width, len(self.preprocess.mean), dtype=torch.uint8)
+        batch = np.empty((len(images), height, width, len(self.preprocess.mean)), np.uint8)
         small = defaultdict(list)
         for i, (image, (top, left, box_height, box_width)) in enumerate(zip(images, boxes.tolist(), strict=True)):
             if height * width <= SMALL_IMAGE and image.shape[0] <= height and image.shape[1] <= width:
@@ -143,19 +143,18 @@ class Augment:
             else:
                 batch[i] = resized(image[top : top + box_height, left : left + box_width], height, width, modes[i])
         for (_, mode), rows in small.items():
-            together = resample_together(np.stack([images[i] for i in rows]), boxes[rows], height, width, mode)
-            batch.index_copy_(0, torch.tensor(rows), together)
+            batch[rows] = resample_together(np.stack([images[i] for i in rows]), boxes[rows], height, width, mode)
         return batch
 
-    def recoloured(self, batch: torch.Tensor, draws: np.ndarray, view: int) -> torch.Tensor:
+    def recoloured(self, batch: np.ndarray, draws: np.ndarray, view: int) -> np.ndarray:
         if self.colour is None:
             return batch
         results = []
-        for pixels, seed in zip(batch.numpy(), seeds_of(draws), strict=True):
+        for pixels, seed in zip(batch, seeds_of(draws), strict=True):
             runtime.seed_all(seed, view)
             image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
             results.append(np.atleast_3d(np.asarray(self.preprocess.in_channels(self.colour(image)))))
-        return torch.from_numpy(np.stack(results))
+        return np.stack(results)
 
 
 def erase(cfg: Config, inputs: torch.Tensor, seeds: list[int]) -> None:

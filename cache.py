@@ -15,7 +15,6 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +71,7 @@ class Pixels:
     """A source's images after `view`, from the cache if there is one. An unreadable image raises UnreadableImage."""
 
     source: "Source"
-    view: partial[np.ndarray]
+    view: Callable[[images.Encoded], np.ndarray]
     file: Path | None = None  # all pixels, then a table of (offset, height, width, channels)
     mapped: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -82,7 +81,7 @@ class Pixels:
     def __getitem__(self, row: int) -> np.ndarray:
         if self.file:
             if self.mapped is None:
-                content = np.asarray(np.memmap(self.file, np.uint8, "c"))
+                content = np.asarray(np.memmap(self.file, np.uint8, "r"))  # a writable map would have to fit the memory
                 self.mapped = content, content[-32 * len(self.source) :].view(np.int64).reshape(-1, 4)
             offset, height, width, channels = self.mapped[1][row].tolist()
             if height:  # otherwise it was unreadable: try again, which also gives the reason
@@ -99,7 +98,7 @@ class Pixels:
         return b"".join(part.tobytes() for part in parts), [part.shape for part in parts]
 
 
-def cached(source: "Source", view: partial[np.ndarray], cfg: Config) -> Pixels:
+def cached(source: "Source", view: Callable[[images.Encoded], np.ndarray], cfg: Config) -> Pixels:
     pixels = Pixels(source, view)
     if not cfg.cache:
         return pixels

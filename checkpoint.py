@@ -16,11 +16,13 @@ import timm
 import torch
 
 import models
-from errors import UserError, some
+from errors import OUT_OF_MEMORY, UserError, some
 from models import Classifier
 from preprocess import Preprocess
 
 FORMAT_VERSION = 1
+# Arguments that make timm fetch or open a file. They are never stored, and never accepted from a checkpoint.
+FETCHING = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path"}
 
 
 class DamagedCheckpoint(UserError):
@@ -76,18 +78,20 @@ def read(path: str | Path) -> dict[str, Any]:
     path = Path(path, "best.pth") if os.path.isdir(path) else Path(path)
     if not path.is_file():
         raise UserError(f"{path} does not exist")
+    file = io.BytesIO(path.read_bytes())  # first, so that a failing disk is not taken for a damaged file
     try:
         if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        if zipfile.is_zipfile(path):  # torch.load itself does not look at the checksums
-            with zipfile.ZipFile(path) as archive:
+            return safetensors.torch.load(file.getvalue())
+        if zipfile.is_zipfile(file):  # torch.load itself does not look at the checksums
+            with zipfile.ZipFile(file) as archive:
                 if archive.testzip() or any(entry.external_attr for entry in archive.infolist()):
                     raise zipfile.BadZipFile("a checksum is wrong")
+        file.seek(0)
         with torch.serialization.safe_globals([argparse.Namespace]):  # timm stores its flags in one
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except (PermissionError, MemoryError):
-        raise
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+            raise
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
             raise UserError(
                 f"{path} is refused: opening it would run code ({named[1]}). Ask for a plain state dict or safetensors."
@@ -128,7 +132,7 @@ def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, d
     name, kwargs = content["model_name"], content["model_kwargs"]
     if ":" in name or not timm.is_model(name):
         raise UserError(f"{origin} needs the model '{name}', which neither this timm nor models.py has")
-    if fetching := [key for key in kwargs if "pretrained" in key or "checkpoint_path" in key]:
+    if fetching := FETCHING & kwargs.keys():
         raise UserError(f"{origin} is refused: its model arguments name other files ({some(fetching)})")
     return name, kwargs
 

@@ -30,6 +30,7 @@ def for_inference(args: Config, folder_classes: list[str] | None = None) -> Clas
         classifier = onnx_model.load(location)
     elif checkpoint.is_ours(content := checkpoint.read(location)):
         classifier = checkpoint.restore(content, location)
+        classifier.trained_with = content.get("config", {})
     elif args.model:
         return from_architecture(args.model, args, checkpoint.weights_in(content), folder_classes)
     else:
@@ -40,6 +41,8 @@ def for_inference(args: Config, folder_classes: list[str] | None = None) -> Clas
         raise UserError(f"{location} is a {classifier.name}, not a {args.model}. Drop --model.")
     if os.path.exists(location) and args.model_kwargs:
         raise UserError(f"{location} carries its own model arguments. Drop --model-kwargs.")
+    if args.class_map and folder_classes is None and read_class_map(args.class_map) != classifier.classes:
+        raise UserError(f"{location} carries its own class names. Drop --class-map.")
     preprocess = models.resolve_preprocess(given, {}, classifier.preprocess)
     if preprocess != classifier.preprocess:
         if isinstance(classifier.model, onnx_model.OnnxModel):
@@ -110,8 +113,7 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     kwargs |= models.shape_arguments(preprocess, published) | drops | cfg.model_kwargs
     seed_all(cfg.seed)
     model = models.build(cfg.model, kwargs, len(classes), pretrained=cfg.pretrained and not start)
-    # An overlay only says where the first weights come from; a checkpoint must not name other files.
-    stored = {key: value for key, value in kwargs.items() if "pretrained" not in key and key != "checkpoint_path"}
+    stored = {key: value for key, value in kwargs.items() if key not in checkpoint.FETCHING}
     classifier = Classifier(model, architecture, stored, classes, preprocess)
     new_head = start.get("classes") != classes
     if start:

@@ -286,9 +286,11 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
     if cfg.output_dir is None:
         name = Path(os.path.abspath(cfg.data))
         cfg.output_dir = os.path.join("runs", re.sub(r"[^\w.-]+", "_", name.name if name.is_dir() else name.stem))
-    for key in ("data", "test_path", "class_map", "image_dir", "init_checkpoint", "cache_dir"):
-        if getattr(cfg, key) and os.path.exists(getattr(cfg, key)):
-            setattr(cfg, key, os.path.abspath(getattr(cfg, key)))  # so that config.yaml works from any folder
+    for key in (key for key, rule in RULES.items() if rule is path and key in changed(cfg)):
+        name = getattr(cfg, key)
+        inside_data = key.endswith("_split") and os.path.exists(os.path.join(cfg.data, name))
+        if key != "output_dir" and not inside_data and os.path.exists(os.path.dirname(name) if "{" in name else name):
+            setattr(cfg, key, os.path.abspath(name))  # so that config.yaml works from any folder
     return cfg
 
 

@@ -32,7 +32,7 @@ if __name__ == "__main__":
     gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
 import json
-from functools import partial
+import os
 from itertools import takewhile
 from pathlib import Path
 
@@ -43,6 +43,7 @@ import report
 import runtime
 from cache import Pixels
 from checkpoint import write_atomically
+from duplicates import identical_images, report_duplicates
 from errors import UserError
 from models import Classifier
 from sources import read_class_map, with_classes
@@ -92,7 +93,7 @@ def as_table(scores: metrics.Scores) -> str:
     return "\n".join(lines)
 
 
-def write_outputs(folder: Path, scores: metrics.Scores, title: str, options: dict) -> None:
+def write_outputs(folder: Path, scores: metrics.Scores, title: str, options: dict, duplicates: list[list[str]]) -> None:
     names = [safe_text(name) for name in scores.classes]
     confusion: list[list] = [
         ["true \\ predicted", *names],
@@ -102,7 +103,7 @@ def write_outputs(folder: Path, scores: metrics.Scores, title: str, options: dic
         [safe_path(wrong.path), safe_text(wrong.label), safe_text(wrong.predicted), f"{wrong.probability:.6f}"]
         for wrong in scores.mistakes
     ]
-    page = report.page(title, report.scores_sections(scores), skipped=scores.skipped, options=options)
+    page = report.page(title, report.scores_sections(scores), scores.skipped, options, duplicates=duplicates)
     write_atomically(folder / "metrics.json", json.dumps(scores.as_json()).encode())
     write_atomically(folder / "confusion.csv", csv_bytes(confusion))
     write_atomically(folder / "mistakes.csv", csv_bytes([["path", "label", "predicted", "probability"], *mistakes]))
@@ -115,21 +116,24 @@ def main(args: Config) -> None:
         source = with_classes(source, read_class_map(args.class_map), drop_others=True)
     classifier, settings = inference.prepare(classifiers.for_inference(args, source.classes), args, "evaluate")
     source = with_classes(source, classifier.classes)
+    if os.path.abspath(source.location) == classifier.trained_with.get("data"):
+        runtime.log("Warning: the model was trained on these images. Its held-out ones are in the run's val_split.csv.")
     if args.output_dir:
         if Path(args.output_dir, "checkpoint.pth").exists():
             raise UserError(f"{args.output_dir} is a run folder with its own report. Choose another --output-dir.")
         runtime.on_rank_0(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
-    scores = evaluate(classifier, Pixels(source, partial(classifier.preprocess.evaluation_view)), settings)
+    scores = evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings)
     runtime.finish()
     if runtime.RANK == 0:
         for name, reason in scores.skipped.items():
             runtime.log(f"Skipped {name}: {reason}")
         print(json.dumps(scores.as_json()) if args.json else as_table(scores))
         if args.output_dir:
-            options = {
-                key: value for key, value in vars(args).items() if value and value != vars(parse_args(["", ""]))[key]
-            }
-            write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options)
+            defaults = vars(parse_args(["MODEL", "DIR"]))
+            options = {key: value for key, value in vars(args).items() if value != defaults[key]}
+            duplicates = report_duplicates([source], identical_images([source]))
+            title = f"{args.weights} on {source.location}"
+            write_outputs(Path(args.output_dir), scores, title, options, duplicates)
             runtime.log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 
 

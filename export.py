@@ -44,7 +44,6 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -125,10 +124,10 @@ def at_most(source: Source, count: int, seed: int) -> Source:
 
 def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[Source, Source, bool]:
     """Images to calibrate on, images to compare the two files on, and whether those have labels."""
-    stored = checkpoint.read(args.weights).get("config") if os.path.exists(args.weights) else None
-    cfg = Config(**config.DEFAULTS | (stored or {}) | {"test_path": None, "data_download": False, "cache": False})
+    cfg = Config(**config.DEFAULTS | classifier.trained_with | {"data_download": False, "cache": False})
     # A checkpoint may come from anyone, so a URL or `pipe:` command in it is never opened.
-    is_local = bool(stored) and not any(":" in (part or "")[2:] for part in (cfg.data, cfg.train_split, cfg.val_split))
+    parts = (cfg.data, cfg.train_split, cfg.val_split, cfg.test_path)
+    is_local = cfg.data and not any(":" in os.path.splitdrive(part or "")[1] for part in parts)
     try:
         if not is_local:
             raise UserError("the model names no training images on this machine")
@@ -180,7 +179,7 @@ def measure(path: Path, source: Source) -> tuple[np.ndarray, np.ndarray, float]:
     classifier = onnx_model.load(str(path))
     settings, pixels = (
         inference.default_settings(classifier, CPU),
-        Pixels(source, partial(classifier.preprocess.evaluation_view)),
+        Pixels(source, classifier.preprocess.evaluation_view),
     )
     predicted, rows, began = [], [], time.perf_counter()
     for result in inference.run(

@@ -5,7 +5,6 @@ One forward pass gives a good model already, and fine-tuning then starts without
 
 import copy
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -58,7 +57,7 @@ def fit_head(run: Run, source: Source) -> bool:
     """Sets the head's weights on every rank. Returns False, and says why, where that cannot be done."""
     cfg, classifier = run.cfg, run.classifier
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-    settings.dtype = runtime.amp_dtype(cfg.amp, run.device)
+    settings.dtype = run.dtype
     head = getattr(classifier.model, "get_classifier", lambda: None)()
     if not isinstance(head, nn.Linear) or head.bias is None:
         runtime.log(f"No head fit: the head of {classifier.name} is not one linear layer")
@@ -70,7 +69,7 @@ def fit_head(run: Run, source: Source) -> bool:
     backbone = copy.deepcopy(classifier.model)
     backbone.set_submodule(next(name for name, part in classifier.model.named_modules() if part is head), nn.Identity())
     extractor = inference.optimized(replace(classifier, model=backbone), settings.device)
-    pixels = Pixels(sample, partial(classifier.preprocess.evaluation_view))
+    pixels = Pixels(sample, classifier.preprocess.evaluation_view)
     batches = inference.own_batches(len(sample), settings.batch_size)
     results = inference.run(extractor, batches, pixels.__getitem__, settings)
     found = [

@@ -35,6 +35,8 @@ def is_image(path: str) -> bool:
     """By extension, or else by content: scrapers save images under any name."""
     if os.path.splitext(path)[1].lower() in EXTENSIONS:
         return True
+    if not os.path.isfile(path):  # reading a pipe would hang
+        return False
     try:
         open_file(path).close()
     except Exception as error:

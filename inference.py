@@ -1,6 +1,6 @@
 """Images to logits: the one path behind validation, evaluate.py, predict.py and export.py.
 
-Threads decode and run the model, since both release the GIL. On a CPU each thread has one core to itself, which is
+Threads decode, which releases the GIL. On a CPU each also runs the model, on one core of its own: that is
 quicker than sharing each convolution, and makes the numbers independent of the core count.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -108,7 +109,6 @@ def run(
 ) -> Iterator[Result]:
     """Results in the order of `batches`, with only a few in memory. `load` gives one key's evaluation view."""
     device = settings.device
-    turn = nullcontext() if device.type == "cpu" else threading.Lock()
     local, numbers = threading.local(), count()
 
     def begin_thread() -> None:
@@ -116,7 +116,17 @@ def run(
             torch.cuda.set_device(device)
         local.spans = Spans(bool(settings.profile), settings.profile or "", next(numbers), device)
 
-    def work(keys: list) -> Result:
+    def forward(keys: list, errors: dict, pixels: list[np.ndarray], spans: Spans) -> Result:
+        if not pixels:
+            return Result(keys, errors, [], torch.empty(0, len(classifier.classes)))
+        with spans("transfer", on_device=True):
+            stacked = torch.from_numpy(np.stack(pixels)).to(device)
+        with spans("forward", on_device=True):
+            logits = logits_of(classifier, stacked, settings)
+        spans.flush()
+        return Result(keys, errors, pixels, logits)
+
+    def work(keys: list) -> Result | partial[Result]:
         pixels, errors = [], {}
         with local.spans("decode"):
             for key in keys:
@@ -124,28 +134,25 @@ def run(
                     pixels.append(load(key))
                 except UnreadableImage as reason:
                     errors[key] = str(reason)
-        if not pixels:
-            return Result(keys, errors, [], torch.empty(0, len(classifier.classes)))
-        stacked = torch.from_numpy(np.stack(pixels))
-        with turn:
-            with local.spans("transfer", on_device=True):
-                stacked = stacked.to(device)
-            with local.spans("forward", on_device=True):
-                logits = logits_of(classifier, stacked, settings)
-            local.spans.flush()
-        return Result(keys, errors, pixels, logits)
+        rest = partial(forward, keys, errors, pixels, local.spans)
+        # Only the calling thread drives a GPU: MPS is not thread-safe, and cuDNN tunes anew in each thread.
+        return rest() if device.type == "cpu" else rest
 
+    def oldest() -> Result:
+        outcome = pending.popleft().result()
+        return outcome if isinstance(outcome, Result) else outcome()
+
+    pending: deque[Future] = deque()
     threads_before = torch.get_num_threads()
     torch.set_num_threads(1)
     pool = ThreadPoolExecutor(settings.threads, initializer=begin_thread)
     try:
-        pending: deque[Future[Result]] = deque()
         for keys in batches:
             pending.append(pool.submit(work, keys))
             if len(pending) > settings.threads + 1:
-                yield pending.popleft().result()
+                yield oldest()
         while pending:
-            yield pending.popleft().result()
+            yield oldest()
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads_before)

@@ -105,7 +105,7 @@ def load_batch(cfg: Config, pixels: cache.Pixels, transform: augment.Augment, re
     if readable < 2:  # BatchNorm refuses a single image; two of it have the same mean loss
         images, draws, labels = images * 2, draws.repeat(2, axis=0), labels.repeat(2)
     with spans("augment"):
-        batch = transform(images, draws)
+        batch = torch.from_numpy(transform(images, draws))
     return Batch(request, batch, torch.from_numpy(labels), augment.seeds_of(draws), readable, skipped, error)
 
 
@@ -127,7 +127,7 @@ class TrainLoader:
     def __init__(self, cfg: Config, source: Source, preprocess: Preprocess, device: torch.device) -> None:
         transform = augment.Augment(cfg, preprocess)
         view = partial(preprocess.training_view, scale=cfg.decode_scale)
-        pixels = cache.cached(source, partial(preprocess.evaluation_view) if cfg.no_aug else view, cfg)
+        pixels = cache.cached(source, preprocess.evaluation_view if cfg.no_aug else view, cfg)
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
         self.workers = cfg.workers
         if self.workers is None and device.type == "cpu":  # workers would take their cores from the model
@@ -148,11 +148,13 @@ class TrainLoader:
         )
         self.skipped: dict[str, str] = {}
 
-    def shard_lanes(self) -> list[int] | None:
+    def shard_lanes(self, stored: list[int] | None, resuming: bool) -> list[int] | None:
         """What shapes the order of streamed shards. A run stores it, so that a resume keeps the order."""
         streams, workers = runtime.largest(self.streams_shards, max(1, self.workers))
-        if not streams:
-            return None
+        if stored or not streams:
+            return stored
+        if resuming:
+            raise UserError("this run reads its shards in random order, which needs the cache. Set --cache true.")
         if self.cfg.balance == "sampling" or self.cfg.aug_repeats > 1:
             raise UserError("balance: sampling and aug_repeats need random access. With shards, set --cache true.")
         if np.mean(np.diff(self.source.labels) == 0) > 0.5 + np.sum((self.source.counts() / len(self.source)) ** 2) / 2:

@@ -1,6 +1,6 @@
 """Build a timm model by name. To add your own, register it here, as `plainnet` does at the end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import timm
@@ -28,6 +28,7 @@ class Classifier:
     preprocess: Preprocess
     temperature: float = 1.0
     descriptions: list[str] | None = None  # for classes that are ids, such as ImageNet's
+    trained_with: dict[str, Any] = field(default_factory=dict)  # the options of its run, where known
 
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:
         """From uint8 (batch, height, width, channels)."""
@@ -145,7 +146,7 @@ class PlainNet(nn.Module):
         return self.head
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.head(self.drop(self.features(x).amax((2, 3))))
+        return self.head(self.drop(self.features(x).mean((2, 3))))
 
 
 @register_model

@@ -1,6 +1,7 @@
 """The fixed part of pixels to model input: how a model sees an image when nothing is random."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,6 +11,8 @@ from PIL import Image
 from torch.nn import functional
 
 from images import Encoded, decode
+
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # cached pixels are only ever read
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ class Preprocess:
         image = self.in_channels(decode(encoded, shortest_side=2 * max(full_height, full_width)))
         if self.crop_mode != "squash":
             zoom = (max if self.crop_mode == "center" else min)(full_height / image.height, full_width / image.width)
-            rounding = 1e-6 if self.crop_mode == "center" and height == width else 0.5  # timm's, in each case
-            full_height, full_width = (max(1, int(side * zoom + rounding)) for side in (image.height, image.width))
+            sides = [image.height * zoom, image.width * zoom]
+            truncates = self.crop_mode == "center" and height == width  # as timm does; otherwise it rounds
+            full_height, full_width = (max(1, int(side + 1e-6) if truncates else round(side)) for side in sides)
         # Resampling only the part that is kept is quicker, and a long strip cannot fill the memory.
         kept_height, kept_width = min(height, full_height), min(width, full_width)
         top, left = round((full_height - kept_height) / 2), round((full_width - kept_width) / 2)
@@ -59,7 +63,7 @@ class Preprocess:
         zoom = scale * (min if self.crop_mode == "pad" else max)(height / image.height, width / image.width)
         if zoom >= 1:
             return pixels
-        return resized(pixels, max(1, round(image.height * zoom)), max(1, round(image.width * zoom)), "bicubic").numpy()
+        return resized(pixels, max(1, round(image.height * zoom)), max(1, round(image.width * zoom)), "bicubic")
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         """uint8 (batch, height, width, channels) to the model's float input, which is then channels_last."""
@@ -73,12 +77,11 @@ def channel_constants(mean_and_std: tuple[float, ...], device: torch.device) -> 
     return 255 * torch.tensor(mean_and_std, device=device).view(2, -1, 1, 1)
 
 
-def resized(pixels: np.ndarray, height: int, width: int, mode: str) -> torch.Tensor:
+def resized(pixels: np.ndarray, height: int, width: int, mode: str) -> np.ndarray:
     """On channels_last uint8, torch gives Pillow's result several times as fast."""
     image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-    if mode == "nearest":
-        return functional.interpolate(image, (height, width), mode="nearest-exact")[0].permute(1, 2, 0)
-    return functional.interpolate(image, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0)
+    options: dict = {"mode": "nearest-exact"} if mode == "nearest" else {"mode": mode, "antialias": True}
+    return functional.interpolate(image, (height, width), **options)[0].permute(1, 2, 0).numpy()
 
 
 def padded(pixels: np.ndarray, height: int, width: int, fill: tuple[int, ...]) -> np.ndarray:

@@ -27,6 +27,7 @@ from runtime import log
 from splits import Splits
 from tables import csv_bytes, safe_text
 
+DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
 # These may differ on a resume. Where the data lies is among them, because its content is compared instead.
 FREE_OPTIONS = {
@@ -62,6 +63,7 @@ class Progress:
 class Run:
     cfg: Config
     device: torch.device
+    dtype: torch.dtype | None  # of mixed precision
     classifier: Classifier  # its model is the one that is evaluated and shipped: the moving average, if there is one
     model: nn.Module  # the one that learns
     ema: ModelEmaV3 | None
@@ -127,9 +129,11 @@ def start_afresh(folder: Path | str) -> str:
     return f"To start afresh, choose another --output-dir or delete {folder}."
 
 
-def check_resumable(cfg: Config, saved: dict[str, Any], classes: list[str], data: list[str]) -> None:
+def check_resumable(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
     """Refuse what would make this another run. Options that the first start resolved keep their values."""
-    before = config.DEFAULTS | saved["config"]
+    before, classes = config.DEFAULTS | saved["config"], splits.train.classes
+    if cfg.init_checkpoint and Path(cfg.init_checkpoint).name == Path(before["init_checkpoint"] or "").name:
+        cfg.init_checkpoint = before["init_checkpoint"]  # it is not read again, so it may have moved or gone
     if cfg.init_checkpoint and cfg.model == config.DEFAULTS["model"]:
         cfg.model = before["model"]
     vars(cfg).update({key: before[key] for key in [*saved["preprocess"], "in_chans"] if getattr(cfg, key) is None})
@@ -147,7 +151,7 @@ def check_resumable(cfg: Config, saved: dict[str, Any], classes: list[str], data
     ]
     if classes != saved["classes"]:
         changes.append(f"classes ({some(saved['classes'], 5)} are now {some(classes, 5)})")
-    elif data != saved["training"]["progress"]["data"]:
+    elif splits.fingerprints != saved["training"]["progress"]["data"]:
         changes.append(f"data (the images or labels are no longer those of {before['data']} at the start)")
     if changes:
         raise UserError(
@@ -208,7 +212,7 @@ def save_state(run: Run, numbered: bool = False) -> None:
     content = shipped(run, len(run.progress.history)) | {"training": on_cpu(training)}
     # The last step can spoil the weights after its own loss was fine.
     if not all(tensor.isfinite().all() for tensor in run.model.state_dict().values()):
-        raise UserError(f"the weights are not finite after step {run.progress.step}, and were not saved. Lower lr.")
+        raise UserError(f"the weights are not finite after step {run.progress.step}, and were not saved. {DIVERGED}")
     if numbered:
         checkpoint.save(content, run.folder / f"checkpoint{content['epoch']:04d}.pth")
     checkpoint.save(content, run.folder / "checkpoint.pth", keep_old_as=run.folder / "checkpoint.prev.pth")

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import random
@@ -205,8 +206,17 @@ def share_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
 def deferred_signals() -> Iterator[list[int]]:
     """Collect stop signals in a list instead of dying, so that the loop can save first."""
     received: list[int] = []
+    first_at = math.inf
+
+    def collect(number: int, _frame: object) -> None:
+        nonlocal first_at
+        if number == signal.SIGINT and time.monotonic() > first_at + 10:
+            raise KeyboardInterrupt  # the loop is stuck. An immediate repeat is only torchrun passing the first one on.
+        first_at = min(first_at, time.monotonic())
+        received.append(number)
+
     watched = [number for number in STOP_SIGNALS if number.name != "SIGHUP" or signal.getsignal(number) == 0]  # nohup
-    before = [signal.signal(number, lambda number, _: received.append(number)) for number in watched]
+    before = [signal.signal(number, collect) for number in watched]
     try:
         yield received
     finally:

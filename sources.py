@@ -89,16 +89,14 @@ class Source:
         where = os.fsencode(os.path.abspath(self.location))
         return hashlib.sha1(where + self.names.buffer + self.stamps.tobytes()).hexdigest()
 
-    def content_hashes(self, rows: Iterable[int]) -> list[int | None]:
-        return [file_hash(self.names[row]) if self.store is None else int(self.stamps[row, 1]) for row in rows]
-
-
-def file_hash(path: str) -> int | None:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return shards.content_stamp(file.read())[1]
-    except OSError:
-        return None  # it is named when it is decoded
+    def content_hash(self, row: int, most_bytes: int = -1) -> int | None:
+        if self.store is not None:
+            return int(self.stamps[row, 1])
+        try:
+            with open(self.names[row], "rb") as file:
+                return shards.content_stamp(file.read(most_bytes))[1]
+        except OSError:
+            return None  # it is named when it is decoded
 
 
 def open_source(location: str, cfg: Config, training: bool = False) -> Source:

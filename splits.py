@@ -2,10 +2,8 @@
 
 import hashlib
 import os
-from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
+from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +11,7 @@ import cache
 import folders
 import runtime
 from config import DEFAULTS, Config
+from duplicates import identical_images, report_duplicates
 from errors import UserError, some
 from runtime import log
 from sources import LAYOUT, Source, composed, open_source, read_class_map, with_classes
@@ -28,6 +27,10 @@ class Splits:
     test: Source | None
     held_out: bool  # val was cut from the training images
     duplicates: list[list[str]]  # identical files in two splits, or under two labels
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        return [fingerprint(self.train), fingerprint(self.val)]
 
 
 def find_part(data: str, names: list[str], avoid: str | None = None) -> str | None:
@@ -53,7 +56,7 @@ def named_part(data: str, part: str) -> str:
 
 
 def open_for_evaluation(data: str, cfg: Config) -> Source:
-    """Given the root of a whole set, this takes the part that training would validate on."""
+    """Given a folder with train/ and a validation part, this takes that part."""
     location = find_part(data, VAL_NAMES) if find_part(data, TRAIN_NAMES) else None
     if location:
         log(f"Taking {location}")
@@ -85,7 +88,7 @@ def open_splits(cfg: Config) -> Splits:
         for part in (val_part, cfg.test_path)
     )
     parts = [part for part in (train, val, test) if part is not None]
-    if len(set(runtime.gather(tuple(map(fingerprint, parts))))) > 1:
+    if runtime.WORLD_SIZE > 1 and len(set(runtime.gather(tuple(map(fingerprint, parts))))) > 1:
         raise UserError(f"the machines of this job see different images in {cfg.data}. Give each the same copy.")
     key = ("copies", [part.version() for part in parts])
     copies = runtime.on_rank_0(lambda: cache.remembered(cfg, key, lambda: identical_images(parts)))
@@ -120,43 +123,11 @@ def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray
     return held_out
 
 
-def identical_images(parts: list[Source]) -> list[list[tuple[int, int]]]:
-    """Groups of (part, row) with the same bytes. Only files that share their size with another are read."""
-    sizes = Counter(size for part in parts for size in part.stamps[:, 0].tolist())
-    groups = defaultdict(list)
-    with ThreadPoolExecutor(8) as pool:  # a cold or remote disk answers several requests as quickly as one
-        for number, part in enumerate(parts):
-            rows = [row for row, size in enumerate(part.stamps[:, 0].tolist()) if size and sizes[size] > 1]
-            chunks = [rows[start : start + 256] for start in range(0, len(rows), 256)]
-            hashes = chain.from_iterable(pool.map(part.content_hashes, chunks))
-            for row, content in zip(runtime.progress_bar("Looking for copies", len(rows), rows), hashes, strict=True):
-                if content is not None:
-                    groups[content].append((number, row))
-    return [group for group in groups.values() if len(group) > 1]
-
-
-def report_duplicates(parts: list[Source], copies: list[list[tuple[int, int]]]) -> list[list[str]]:
-    duplicates = []
-    for group in copies:
-        names = [parts[part].names[row] for part, row in group]
-        in_parts = {
-            (part, os.path.normpath(os.path.abspath(name))) for (part, _), name in zip(group, names, strict=True)
-        }
-        if len(in_parts) > len({path for _, path in in_parts}):
-            raise UserError(f"{names[0]} is in two of training, validation and test. These must be separate sets.")
-        if len({(part, parts[part].labels[row]) for part, row in group}) > 1:
-            duplicates.append(names)
-    if duplicates:
-        log(f"Warning: {len(duplicates)} images have identical copies in another split or under another label:")
-        log("\n".join("  " + " = ".join(names[:4]) for names in duplicates[:10]))
-    return duplicates
-
-
 def fingerprint(source: Source) -> str:
     """The same for a copy of the data in another place: file names, labels, sizes, and the bytes of a sample."""
     digest = hashlib.sha1(source.labels.tobytes() + source.stamps[:, 0].tobytes())
     for name in source.names:
         digest.update(os.fsencode(composed(os.path.basename(name))))
-    sample = source.content_hashes(range(0, len(source), len(source) // 32 + 1))
+    sample = [source.content_hash(row) for row in range(0, len(source), len(source) // 32 + 1)]
     digest.update(repr(sample).encode())
     return digest.hexdigest()

@@ -17,7 +17,7 @@ import runtime
 from config import Config
 from errors import UserError, optional_import
 from metrics import Scores
-from run_folder import Progress
+from run_folder import DIVERGED, Progress
 
 
 class StepLog:
@@ -71,7 +71,7 @@ class StepLog:
             if not math.isfinite(loss):
                 raise UserError(
                     f"the loss became {loss} at step {run_step} (epoch {self.progress.epoch}); no checkpoint holds it. "
-                    "Lower lr, lengthen warmup_epochs, set clip_grad, or use --amp false."
+                    + DIVERGED
                 )
             self.progress.loss_sum += loss
             self.progress.images_seen += images

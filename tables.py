@@ -80,15 +80,17 @@ def read_labels(file: str, cfg: Config) -> list[tuple[str, str]]:
     lost = [i for i, (path, _) in enumerate(rows) if not os.path.isfile(path)]
     # Kaggle's tables give a bare name or id, and keep the images in some folder beside the table.
     by_ending = defaultdict(list)
-    for path in walk(folder, Counter()) if lost else []:
+    # A table that gives whole paths means them: another file of the same name is no stand-in for a missing one.
+    for path in walk(folder, Counter()) if len(lost) >= len(rows) / 2 else []:
         for name in {os.path.basename(path), os.path.splitext(os.path.basename(path))[0]}:
             by_ending[name].append(path)
-    table_name = os.path.splitext(os.path.basename(file))[0]
+    # train.csv means train/7.jpg or train_images/7.jpg, and never test/7.jpg, not even when the first is missing.
+    own = os.path.join(folder, os.path.splitext(os.path.basename(file))[0])
+    has_own = any(path.startswith(own) for i in lost for path in by_ending[os.path.basename(rows[i][0])])
     for i in lost:
         parent, name = os.path.split(os.path.relpath(rows[i][0], folder))
         matches = [path for path in by_ending[name] if not parent or os.path.dirname(path).endswith(os.sep + parent)]
-        if len(matches) > 1:  # train.csv means train/7.jpg rather than test/7.jpg
-            matches = [path for path in matches if os.path.relpath(path, folder).startswith(table_name)] or matches
+        matches = [path for path in matches if path.startswith(own) or not has_own]
         if len(matches) > 1:
             raise UserError(f"{file}: '{name}' could be {some(matches, 3)}. Give whole paths, or --image-dir.")
         rows[i] = (matches[0] if matches else rows[i][0], rows[i][1])

@@ -72,7 +72,7 @@ def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> flo
     return peak
 
 
-def build_optimizer(cfg: Config, model: nn.Module, device: torch.device) -> torch.optim.Optimizer:
+def build_optimizer(cfg: Config, model: nn.Module, device: torch.device, skips_steps: bool) -> torch.optim.Optimizer:
     name = cfg.opt.lower().removeprefix("lookahead_")
     if name not in list_optimizers():  # timm would read "typo_adamw" as adamw
         raise UserError(f"unknown optimizer '{cfg.opt}'.{suggestion(name, map(str, list_optimizers()))}")
@@ -83,7 +83,9 @@ def build_optimizer(cfg: Config, model: nn.Module, device: torch.device) -> torc
     if "muon" in name and device.type == "cpu" and not runtime.has_fast_bf16(device):
         muon = importlib.import_module("timm.optim.muon")  # it has no option for this, and emulated bf16 is slow
         vars(muon)["zeropower_via_newtonschulz"] = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
-    kwargs = ({"fused": True} if name in ("adamw", "adam", "sgd") else {}) | cfg.opt_kwargs
+    # Fused SGD leaves its momentum uninitialised if the fp16 scaler skips the first step.
+    fused = name in ("adamw", "adam") or (name == "sgd" and not skips_steps)
+    kwargs = ({"fused": True} if fused else {}) | cfg.opt_kwargs
     try:
         return create_optimizer_v2(
             model, cfg.opt, cfg.lr, cfg.weight_decay, cfg.momentum, layer_decay=cfg.layer_decay, **kwargs
@@ -119,8 +121,10 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     model = model.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema else None
     classifier.model = ema.module if ema else model
-    scaler = torch.amp.GradScaler(device.type, enabled=runtime.amp_dtype(cfg.amp, device) == torch.float16)
-    return Run(cfg, device, classifier, model, ema, build_optimizer(cfg, model, device), scaler, progress)
+    dtype = runtime.amp_dtype(cfg.amp, device)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    optimizer = build_optimizer(cfg, model, device, scaler.is_enabled())
+    return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress)
 
 
 def wrap(run: Run) -> nn.Module:
@@ -147,7 +151,6 @@ def train_one_epoch(
     cfg, device, progress = run.cfg, run.device, run.progress
     length, classes = epoch_length(cfg, loader.source), len(run.classifier.classes)
     class_weights = (loader.source.class_weights() if cfg.balance == "weights" else torch.ones(classes)).to(device)
-    dtype = runtime.amp_dtype(cfg.amp, device)
     models.set_training(run.model, cfg, len(loader.source))
     steps.begin_epoch()
     batches = loader.batches(progress.epoch, progress.position, progress.shard_lanes)
@@ -163,7 +166,7 @@ def train_one_epoch(
 
         with nullcontext() if request.ends_step or WORLD_SIZE == 1 else network.no_sync():  # type: ignore[operator]
             with spans("forward", on_device=True):
-                with torch.autocast(device.type, dtype) if dtype else nullcontext():
+                with torch.autocast(device.type, run.dtype) if run.dtype else nullcontext():
                     logits = network(inputs)
                 loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights)
             with spans("backward", on_device=True):
@@ -211,9 +214,8 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
     """Train and validate until the run is finished, or a signal stops it."""
     cfg, progress = run.cfg, run.progress
     loader = TrainLoader(cfg, splits.train, run.classifier.preprocess, run.device)
-    val_pixels = cache.cached(splits.val, partial(run.classifier.preprocess.evaluation_view), cfg)
-    if progress.step == 0:
-        progress.shard_lanes = loader.shard_lanes()
+    val_pixels = cache.cached(splits.val, run.classifier.preprocess.evaluation_view, cfg)
+    progress.shard_lanes = loader.shard_lanes(progress.shard_lanes, resuming=progress.step > 0)
     steps = StepLog(cfg, progress, run.device, epoch_length(cfg, splits.train))
     spans = Spans(cfg.profile, "train", device=run.device)
     if cfg.profile:
@@ -270,13 +272,11 @@ def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> None:
     result: dict = on_rank_0(lambda: json.loads(path.read_text()) if path.exists() else {})
     if not about.items() <= result.items():
         classifier = inference.optimized(checkpoint.restore(best, cfg.output_dir), device)
-        pixels = cache.Pixels(splits.test, partial(classifier.preprocess.evaluation_view))
+        pixels = cache.Pixels(splits.test, classifier.preprocess.evaluation_view)
         settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
         result = about | evaluate(classifier, pixels, settings).as_json()
         on_rank_0(lambda: checkpoint.write_atomically(path, json.dumps(result).encode()))
-    log(
-        f"Test set  top-1: {result['top1']:.2f}% on {result['count']} images, {len(result['skipped'])} skipped ({path})"
-    )
+    log(f"Test set  top-1: {result['top1']:.2f}% of {result['count']} images, {len(result['skipped'])} skipped: {path}")
 
 
 def main(cfg: Config) -> None:
@@ -289,20 +289,16 @@ def main(cfg: Config) -> None:
     if cfg.preview:
         return save_preview(cfg, splits)
 
-    folder, classes, data = (
-        Path(cfg.output_dir),
-        splits.train.classes,
-        [fingerprint(splits.train), fingerprint(splits.val)],
-    )
+    folder = Path(cfg.output_dir)
     with run_folder.lock(folder):
         saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))
         if saved:
-            run_folder.check_resumable(cfg, saved, classes, data)
+            run_folder.check_resumable(cfg, saved, splits)
             classifier, new_head = checkpoint.restore(saved, folder), False
         else:
-            classifier, new_head = classifiers.for_training(cfg, classes)
+            classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
         vars(cfg).update(vars(classifier.preprocess), in_chans=len(classifier.preprocess.mean))  # for config.yaml
-        run = build_run(cfg, classifier, Progress(data), device)
+        run = build_run(cfg, classifier, Progress(splits.fingerprints), device)
         if saved:
             run_folder.restore(run, saved)
         del saved  # a second copy of all the weights
@@ -311,7 +307,7 @@ def main(cfg: Config) -> None:
         if is_finished(cfg, progress):
             log(f"{folder} is finished. Raise --epochs (or --patience, if it stopped early) to extend it.")
         else:
-            precision = str(runtime.amp_dtype(cfg.amp, device) or torch.float32).removeprefix("torch.")
+            precision = str(run.dtype or torch.float32).removeprefix("torch.")
             log(f"Model: {classifier.name}, {run.parameter_count:,} parameters, input {cfg.img_size}")
             log(f"Device: {device.type}, {precision}, {WORLD_SIZE} process{'es' * (WORLD_SIZE > 1)}")
             run_folder.begin(run, splits)

@@ -99,30 +99,30 @@ def training(args: argparse.Namespace, work: Path) -> None:
         show(f"Same training, amp {amp}, against --channels-last {flags}", ours, theirs, note)
 
 
-def race(name: str, ours: Timed, theirs: Timed, goals: list[float]) -> None:
+def race(name: str, ours: Timed, peer: str, timm_folder: Path, goals: list[float]) -> None:
     """Each of our scores is printed after its model is saved."""
     scores = ours.numbers(OUR_TOP1)
-    print(f"{name}: timm's best {theirs.last(TIMM_TOP1):.1f}% in {theirs.seconds:.0f} s")
-    print("  ours: " + ", ".join(f"{top1:.1f}% at {at:.0f} s" for at, top1 in scores))
-    for goal in goals:
-        reached = next((at for at, top1 in scores if top1 >= goal), None)
-        print(
-            f"  {goal:.1f}%: " + (f"in {reached / theirs.seconds:.2f} of timm's time" if reached else "not reached"),
-            flush=True,
-        )
+    print(f"{name}: ours " + ", ".join(f"{top1:.1f}% at {at:.0f} s" for at, top1 in scores))
+    for flags in ["", f"--opt-kwargs fused=True {BF16}"]:
+        theirs = timed(f"{peer} {flags}", timm_folder)
+        print(f"  timm --channels-last {flags}: at best {theirs.last(TIMM_TOP1):.1f}%, in {theirs.seconds:.0f} s")
+        for goal in goals:
+            reached = next((f"{at / theirs.seconds:.2f}" for at, top1 in scores if top1 >= goal), "never")
+            print(f"    we reach {goal}% in this share of that time: {reached}", flush=True)
 
 
 def ants(args: argparse.Namespace, work: Path) -> None:
-    flags = f"--model {MODEL} --pretrained --num-classes 2 --epochs 4 -b 32 --lr 1e-3 --opt-kwargs fused=True {BF16}"
-    theirs = timed(f"{TIMM_TRAIN} {flags} --data-dir {args.ants} --val-split val --output {work}", args.timm)
-    race("Ants and bees", our_training(f"--data {args.ants}", work), theirs, [94])
+    peer = f"{TIMM_TRAIN} --model {MODEL} --pretrained --num-classes 2 --epochs 4 -b 32 --lr 1e-3"
+    peer += f" --data-dir {args.ants} --val-split val --output {work}"
+    race("Ants and bees", our_training(f"--data {args.ants}", work), peer, args.timm, [94])
 
 
 def cifar(args: argparse.Namespace, work: Path) -> None:
-    flags = "--model resnet10t --img-size 32 --num-classes 10 --epochs 2 -b 128 --lr 2e-3 --weight-decay 0.05"
-    flags += f" --scale 0.8 1 --color-jitter 0 --crop-pct 1 --sched-on-updates --opt-kwargs fused=True {BF16}"
-    theirs = timed(f"{TIMM_TRAIN} {flags} --data-dir {args.cifar} --val-split test --output {work}", args.timm)
-    race("CIFAR-10", our_training(f"--config configs/cifar10.yaml --data {args.cifar}", work), theirs, [70.9, 85])
+    peer = f"{TIMM_TRAIN} --model resnet10t --img-size 32 --num-classes 10 --epochs 2 -b 128 --lr 2e-3"
+    peer += " --weight-decay 0.05 --scale 0.8 1 --color-jitter 0 --crop-pct 1 --sched-on-updates"
+    peer += f" --data-dir {args.cifar} --val-split test --output {work}"
+    ours = our_training(f"--config configs/cifar10.yaml --data {args.cifar}", work)
+    race("CIFAR-10", ours, peer, args.timm, [70.9, 85])
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ scale: [1.0, 1.0]  # no random crop: the images are only shifted and flipped
 ratio: [1.0, 1.0]
 translate: 2
 
-epochs: 6
+epochs: 9
 batch_size: 256
 opt: muon
 lr: 0.01
-weight_decay: 0.05
+weight_decay: 0.3
 warmup_epochs: 0.2
 ema: true  # gives a good model while the learning rate is still high

@@ -7,5 +7,6 @@ model_kwargs: { widths: [128, 384, 512] }
 epochs: 30
 batch_size: 512
 translate: 4
+weight_decay: 0.1
 smoothing: 0.2
 validation_batch_size: 1000

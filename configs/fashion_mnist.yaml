@@ -11,3 +11,4 @@ in_chans: 1
 mean: 0.286
 std: 0.353
 translate: 1
+epochs: 8

@@ -29,7 +29,7 @@ def smooth(height, width):
 
 def augmented(flags, image, size=32, count=4, crop_mode="center"):
     preprocess = Preprocess([size, size], [0.5] * 3, [0.5] * 3, 1.0, crop_mode, "bicubic")
-    return augment.Augment(options(flags), preprocess)([image] * count, augment.draws_at(0, 1, 0, count)).numpy()
+    return augment.Augment(options(flags), preprocess)([image] * count, augment.draws_at(0, 1, 0, count))
 
 
 def test_draws_depend_on_the_position_alone():

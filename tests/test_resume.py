@@ -187,10 +187,12 @@ def test_a_diverged_run_stops_and_saves_nothing_bad(data, tmp_path, saving):
         assert all(tensor.isfinite().all() for tensor in saved(tmp_path, path.name)["model"].values())
 
 
-def test_steps_that_the_fp16_scaler_skips_are_normal(data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_steps_that_the_fp16_scaler_skips_are_normal(data, tmp_path, monkeypatch, request, optimizer):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **kwargs: scaler(*args, init_scale=2.0**22, **kwargs))
-    train(data, tmp_path, f"{TINY} --amp fp16 --clip-grad 1")
+    train(data, tmp_path, f"{TINY} --amp fp16 --clip-grad 1 --opt {optimizer} --deterministic")  # unset memory is NaN
     assert saved(tmp_path)["training"]["scaler"]["scale"] < 2**22 and len(history(tmp_path)) == 2
 
 
@@ -198,3 +200,18 @@ def test_out_of_memory_names_the_options(capsys):
     with pytest.raises(SystemExit), errors.explained():
         torch.empty(2**60, dtype=torch.uint8)
     assert "halve batch_size and double grad_accum_steps" in capsys.readouterr().err
+
+
+def test_a_resume_does_not_need_the_initial_weights(data, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(trained / "best.pth", "start.pth")
+    train(data, tmp_path / "out", f"{TINY} --init-checkpoint start.pth")
+    os.remove("start.pth")
+    assert len(history(train(data, tmp_path / "out", f"{TINY} --init-checkpoint start.pth --epochs 3"))) == 3
+
+
+def test_a_failing_disk_is_not_taken_for_damage(data, finished, monkeypatch):
+    on_call(monkeypatch, type(finished), "read_bytes", 1, raising(OSError(errno.EIO, "Input/output error")))
+    with pytest.raises(OSError, match="Input/output"):
+        train(data, finished, EVENTFUL)
+    assert not list(finished.glob("*.damaged"))

@@ -15,6 +15,7 @@ import pytest
 import webdataset
 
 import cache
+import evaluate as evaluate_script
 import loaders
 import shards
 import tables
@@ -56,6 +57,8 @@ def test_class_folders_alone_get_a_recorded_stratified_split(tmp_path, capsys):
     assert labelled(splits.val) == labelled(splits_of(data).val) != labelled(splits_of(data, "--seed 1").val)
     out = train(data, tmp_path / "out", f"{TINY} --batch-size 64")
     assert evaluate(capsys, out / "checkpoint.pth", out / "val_split.csv")["loss"] == history(out)[-1]["test_loss"]
+    evaluate_script.main(evaluate_script.parse_args([str(out), str(data)]))
+    assert "was trained on these images" in capsys.readouterr().err
 
 
 def test_clutter_links_and_names(tmp_path, capsys):
@@ -279,3 +282,33 @@ def test_the_cache(tmp_path, monkeypatch, capsys):
     assert pixels(options(f"--cache-dir {folder} --cache true")).file
     with pytest.raises(UserError, match="inside the data folder"):
         pixels(options(f"--cache-dir {data / 'c'}", data))
+
+
+def test_a_cache_larger_than_the_memory_opens(data, tmp_path):
+    source = open_source(str(data / "val"), options())
+    with (tmp_path / "sparse").open("wb") as file:
+        file.seek(2**39)
+        file.write(np.array([[0, 2, 2, 3]] * len(source), np.int64).tobytes())
+    assert cache.Pixels(source, VIEW, tmp_path / "sparse")[0].shape == (2, 2, 3)
+
+
+@pytest.mark.parametrize("prefix", ["", "val/red/"])
+def test_a_missing_csv_image_gets_no_stand_in(tmp_path, prefix):
+    for split in ("train/val", "val"):
+        draw_set(tmp_path / split, 3)
+    (tmp_path / "val/red/red0_0.png").unlink()
+    (tmp_path / "val.csv").write_text("id,label\n" + "".join(f"{prefix}red0_{i}.png,red\n" for i in range(3)))
+    names = open_source(str(tmp_path / "val.csv"), options()).names
+    assert [os.path.isfile(name) for name in names] == [False, True, True]
+
+
+def test_a_link_to_the_training_folder_is_no_validation_set(tmp_path):
+    (tmp_path / "val").symlink_to(draw_set(tmp_path / "train", 2))
+    with pytest.raises(UserError, match="must be separate"):
+        splits_of(tmp_path)
+
+
+def test_shards_that_began_from_the_cache_need_it(packed, tmp_path):
+    train(packed / "train-*.tar", tmp_path, f"{TINY} --epochs 1")
+    with pytest.raises(UserError, match="--cache true"):
+        train(packed / "train-*.tar", tmp_path, f"{TINY} --cache false")

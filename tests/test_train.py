@@ -117,7 +117,7 @@ def test_schedules(monkeypatch):
 
 
 def test_weight_decay_spares_norms_and_biases():
-    groups = train_script.build_optimizer(options(), timm.create_model("plainnet"), CPU).param_groups
+    groups = train_script.build_optimizer(options(), timm.create_model("plainnet"), CPU, False).param_groups
     assert {(weight.ndim > 1, group["weight_decay"]) for group in groups for weight in group["params"]} == {
         (True, 0.05),
         (False, 0),
