@@ -315,7 +315,7 @@ def check_combinations(cfg: Config) -> None:
             (cfg.freeze_backbone or cfg.freeze_bn_stats is True) and not has_weights
         ),
         "layer_decay has no layers to act on with freeze_backbone: drop one": cfg.freeze_backbone and cfg.layer_decay,
-        "min_lr must not be above lr": cfg.min_lr > cfg.lr,
+        "min_lr needs an lr that is at least as high": cfg.min_lr > (cfg.lr or 0),
     }
     for message, refused in refusals.items():
         if refused:

@@ -91,7 +91,7 @@ TrainerConfig:
   validation_batch_size: null  # null is 8 on a CPU (more for small images) and 64 on a GPU
   opt: adamw  # any timm optimizer: sgd, lamb, muon, lion, ...
   opt_kwargs: {}  # further arguments of the optimizer; as a flag: --opt-kwargs eps=1e-6
-  lr: 3.0e-4  # the peak learning rate
+  lr: null  # the peak rate; null suits adamw: 1e-3 from scratch or frozen, else 3e-4, or 5e-5 on up to 5,000 images
   lr_scaling: none  # multiply lr by the number of processes (linear), by its root (sqrt), or none
   layer_decay: null  # each layer learns at this share of the next one's rate
   momentum: 0.9  # for the optimizers that have it

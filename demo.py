@@ -42,7 +42,7 @@ def run(command: str) -> None:
 
 if __name__ == "__main__":
     draw_set(Path("data/shapes"))
-    run(f"train.py --data data/shapes --model plainnet --pretrained false --img-size {SIZE} --lr 3e-3 --epochs 8")
+    run(f"train.py --data data/shapes --model plainnet --pretrained false --img-size {SIZE} --lr 3e-3 --epochs 10")
     run("evaluate.py runs/shapes data/shapes/val")
     run("predict.py runs/shapes data/shapes/new")
     print("\nOpen runs/shapes/report.html to see the curves and the mistakes.")

@@ -131,7 +131,7 @@ class TrainLoader:
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
         self.workers = cfg.workers
         if self.workers is None and device.type == "cpu":  # workers would take their cores from the model
-            self.workers = 0 if pixels.file and not transform.colour else min(8, max(1, runtime.CORES // 4))
+            self.workers = 0 if pixels.file and not transform.colour else min(8, runtime.CORES // 4)
         elif self.workers is None:
             self.workers = min(16, max(1, runtime.CORES - 1))
         self.streams_shards = isinstance(source.store, Shards) and pixels.file is None

@@ -58,6 +58,14 @@ from splits import Splits, fingerprint, open_splits
 from step_log import StepLog
 
 
+def default_lr(cfg: Config, images: int) -> float:
+    if cfg.opt != "adamw":
+        log(f"Note: lr is not set, and its default suits adamw. {cfg.opt} may need quite another.")
+    if cfg.freeze_backbone or not (cfg.pretrained or cfg.init_checkpoint):
+        return 1e-3
+    return 5e-5 if images <= models.SMALL_SET else 3e-4  # a small set cannot teach back what large steps undo
+
+
 def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> float:
     """The rate of the step that runs between these two points of the run."""
     scaling = {"none": 1, "linear": WORLD_SIZE, "sqrt": math.sqrt(WORLD_SIZE)}[cfg.lr_scaling]
@@ -289,6 +297,7 @@ def main(cfg: Config) -> None:
     if cfg.preview:
         return save_preview(cfg, splits)
 
+    cfg.lr = cfg.lr or default_lr(cfg, len(splits.train))
     folder = Path(cfg.output_dir)
     with run_folder.lock(folder):
         saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))

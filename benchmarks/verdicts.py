@@ -32,7 +32,7 @@ def train_with_fault(fault: str) -> None:
     import train
 
     owner, name, seconds = {
-        "loader": (train.cache.Pixels, "__getitem__", 0.003),
+        "loader": (train.cache.Pixels, "__getitem__", 0.005),
         "rank": (train, "compute_loss", 0.06 * train.RANK),
         "checkpoint": (train.checkpoint, "save", 1.5),
     }[fault]
@@ -42,7 +42,8 @@ def train_with_fault(fault: str) -> None:
 
 def analyzed(work: Path, flags: str, fault: str = "", launcher: str = "") -> dict[str, Any]:
     script, out = __file__ if fault else "train.py", tempfile.mkdtemp(dir=work)
-    run = timed(f"{launcher} {script} --data {work}/data --output-dir {out} {FLAGS} --profile {flags}", PLANT=fault)
+    words = f"{launcher} {script} --data {work}/data --output-dir {out} {FLAGS} --profile {flags}"
+    run = timed(words, PLANT=fault, OMP_NUM_THREADS="1")  # the advice assumes that the model leaves the workers a core
     (work / "log").write_text(run.text)
     report = json.loads(timed(f"analyze_profile.py {work}/log --json").text)["run"]
     print(
@@ -68,7 +69,7 @@ def overhead(work: Path) -> None:
 
 
 def main(work: Path) -> None:
-    noise_set(work / "data", 2560, 32)
+    noise_set(work / "data", 1920, 32)
     assert analyzed(work, "--workers 1")["verdict"]["kind"] == "compute-bound"
     verdict = analyzed(work, "--workers 1", "loader")["verdict"]
     assert verdict["kind"] == "input-bound"

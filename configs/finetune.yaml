@@ -3,6 +3,7 @@
 model: resnet50.a1_in1k
 epochs: 20
 lr: 5.0e-4
+freeze_bn_stats: false
 layer_decay: 0.8  # the early layers' features are general, so they change least
 warmup_epochs: 1
 drop_path: 0.05

@@ -116,8 +116,13 @@ def test_schedules(monkeypatch):
     assert [rate(f"--sched constant --lr-scaling {kind}", 5) for kind in ("none", "linear", "sqrt")] == [1, 4, 2]
 
 
+def test_the_default_rate_follows_the_task():
+    cases = [("--pretrained false", 99), ("--freeze-backbone", 99), ("", 99), ("", 99_999)]
+    assert [train_script.default_lr(options(flags), images) for flags, images in cases] == [1e-3, 1e-3, 5e-5, 3e-4]
+
+
 def test_weight_decay_spares_norms_and_biases():
-    groups = train_script.build_optimizer(options(), timm.create_model("plainnet"), CPU, False).param_groups
+    groups = train_script.build_optimizer(options("--lr 1"), timm.create_model("plainnet"), CPU, False).param_groups
     assert {(weight.ndim > 1, group["weight_decay"]) for group in groups for weight in group["params"]} == {
         (True, 0.05),
         (False, 0),
