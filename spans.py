@@ -88,7 +88,15 @@ def trace_window(steps: list[int] | None, steps_done: int, folder: Path) -> Iter
     warmup = min(1, before)
     active = steps[1] - steps_done - before
     schedule = torch.profiler.schedule(wait=before - warmup, warmup=warmup, active=active, repeat=1)
+
+    def mark_step() -> None:
+        if profiler.step_num + 1 == before + active and torch.distributed.is_initialized():
+            # gloo's thread notes the end of DDP's sum after it has handed the result over. Stopping the profiler
+            # first would have it write to freed memory. A barrier waits for that thread.
+            torch.distributed.barrier()
+        profiler.step()
+
     with torch.profiler.profile(schedule=schedule, on_trace_ready=save) as profiler:
-        yield profiler.step
+        yield mark_step
         if profiler.step_num < before:
             runtime.log(f"trace_steps: the run ended before step {steps[0]}, so nothing was recorded")
