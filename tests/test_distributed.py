@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 import torch
 
+import runtime
 from helpers import (
     EVENTFUL,
     TINY,
@@ -109,11 +110,12 @@ def test_three_processes_finish_by_themselves_after_a_kill(jobs, data, tmp_path)
 
 def test_two_machines_without_a_shared_disk_survive_a_killed_rank(jobs, data, tmp_path):
     launcher = f"--nnodes 2 --max-restarts 3 --master-addr 127.0.0.1 --master-port {free_port()}"
-    fault = {"FAULT": "kill 1 7", "FAULT_MARK": str(tmp_path / "mark")}
+    env = {"FAULT": "kill 1 7", "FAULT_MARK": str(tmp_path / "mark")}
+    env["OMP_NUM_THREADS"] = str(max(1, runtime.MACHINE_CORES // 2))  # the unbroken job's, to round alike
     agents = []
     for node in (0, 1):
         words = job(shutil.copytree(data, tmp_path / f"data{node}"), tmp_path / f"out{node}", SURVIVOR)
-        agents.append(start("tests/jobs.py", words, 1, f"{launcher} --node-rank {node}", **fault))
+        agents.append(start("tests/jobs.py", words, 1, f"{launcher} --node-rank {node}", **env))
     try:
         errors = [finish(agent)[1] for agent in agents]
     finally:
