@@ -340,6 +340,7 @@ def idle_options(cfg: Config) -> list[str]:
         "without pretrained or init_checkpoint": (not (cfg.pretrained or cfg.init_checkpoint), ["head_fit_images"]),
         "without ema": (not cfg.ema, ["ema_decay"]),
         "without bce_loss": (not cfg.bce_loss, ["bce_target_thresh"]),
+        "without mixing or smoothing": (cfg.bce_loss and not (mixes(cfg) or cfg.smoothing), ["bce_target_thresh"]),
     }
     given = changed(cfg)
     return [

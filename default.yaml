@@ -101,7 +101,7 @@ TrainerConfig:
   min_lr: 0.0  # where the cosine ends
   decay_epochs: 30.0  # the step schedule drops after every this many epochs
   decay_rate: 0.1  # and multiplies the rate by this
-  smoothing: 0.1  # label smoothing
+  smoothing: 0.0  # label smoothing; 0.1 suits long runs, but undoes the head fit on a small set
   bce_loss: false  # binary cross-entropy instead of softmax cross-entropy
   bce_target_thresh: null  # mixed targets above this count as 1, the others as 0
   clip_grad: null  # largest gradient norm

@@ -52,9 +52,8 @@ def resnet(args: argparse.Namespace, work: Path) -> None:
     data = repeated_photos(args.imagenet, work / "data", args.steps * args.batch_size)
     dtype = "float16" if args.device == "cuda" and torch.cuda.get_device_capability()[0] < 8 else "bfloat16"
     same = f"--model {args.model} --img-size 224 --batch-size {args.batch_size} --epochs {EPOCHS} --opt sgd --lr 0.01"
-    same += (
-        f" --scale 0.08 1 --color-jitter 0 --train-interpolation bilinear --device {args.device} --log-interval 9999"
-    )
+    same += " --scale 0.08 1 --color-jitter 0 --train-interpolation bilinear --smoothing 0.1"
+    same += f" --device {args.device} --log-interval 9999"
     peer = f"train.py {same} --data-dir {data} --val-split val --num-classes 10 --channels-last --pin-mem --amp"
     peer += f" --amp-dtype {dtype} -j {min(16, len(os.sched_getaffinity(0)))} --opt-kwargs fused=True --output {work}"
     for compiled in [False] if args.no_compile else [False, True]:

@@ -90,7 +90,7 @@ def training(args: argparse.Namespace, work: Path) -> None:
     linked_subset(args.cifar / "train", work / "data/train", 1000)
     linked_subset(args.cifar / "test", work / "data/val", 100)
     same = "--model resnet10t --img-size 32 --batch-size 128 --epochs 2 --lr 1e-3 --weight-decay 0.05 --scale 0.35 1"
-    same += " --color-jitter 0 --train-interpolation bilinear"
+    same += " --color-jitter 0 --train-interpolation bilinear --smoothing 0.1"
     peer = f"{TIMM_TRAIN} {same} --data-dir {work}/data --val-split val --num-classes 10 --output {work}/timm"
     for amp, flags in [("false", ""), ("auto", f"--opt-kwargs fused=True {BF16}")]:
         ours = our_training(f"{same} --data {work}/data --pretrained false --warmup-epochs 0 --amp {amp}", work)

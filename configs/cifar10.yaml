@@ -16,4 +16,5 @@ opt: muon
 lr: 0.01
 weight_decay: 0.3
 warmup_epochs: 0.2
+smoothing: 0.1
 ema: true  # gives a good model while the learning rate is still high

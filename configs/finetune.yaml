@@ -6,6 +6,7 @@ lr: 5.0e-4
 freeze_bn_stats: false
 layer_decay: 0.8  # the early layers' features are general, so they change least
 warmup_epochs: 1
+smoothing: 0.1
 drop_path: 0.05
 aa: rand-m7-mstd0.5-inc1
 reprob: 0.1

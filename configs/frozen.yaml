@@ -3,5 +3,4 @@
 freeze_backbone: true
 epochs: 3  # the head fit before the first epoch does most of the work
 lr: 1.0e-3
-smoothing: 0.0
 scale: [0.6, 1.0]

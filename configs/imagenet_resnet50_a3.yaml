@@ -20,6 +20,5 @@ train_interpolation: random
 aa: rand-m6-mstd0.5-inc1
 mixup: 0.1
 cutmix: 1.0
-smoothing: 0.0
 bce_loss: true
 bce_target_thresh: 0.2

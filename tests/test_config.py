@@ -99,6 +99,9 @@ def test_saved_options_read_back(tmp_path):
 def test_switched_off_options_are_pointed_out():
     assert config.idle_options(options("--ema-decay 0.5")) == ["ema_decay has no effect without ema"]
     assert config.idle_options(options("--ema-decay 0.5 --ema")) == []
+    assert config.idle_options(options("--bce-loss --bce-target-thresh 0.2")) == [
+        "bce_target_thresh has no effect without mixing or smoothing"
+    ]
 
 
 def test_every_flag_survives_torchrun():

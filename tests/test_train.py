@@ -72,7 +72,7 @@ def weights_after(data, tmp_path_factory):
 ALONE = """
 --seed 1 --no-aug --scale 0.1 0.2 --ratio 2 3 --hflip 0 --vflip 0.5 --translate 2 --color-jitter 0.4 --aa rand-m9
 --aa original --aa augmix-m5 --aa trivial --train-interpolation random --train-interpolation nearest --reprob 0.5
---mixup 1 --cutmix 1 --cutmix-minmax 0.3 0.6 --smoothing 0 --aug-repeats 3 --epoch-repeats 2 --mean 0.1 --std 0.9
+--mixup 1 --cutmix 1 --cutmix-minmax 0.3 0.6 --smoothing 0.1 --aug-repeats 3 --epoch-repeats 2 --mean 0.1 --std 0.9
 --img-size 16 24 --in-chans 1 --crop-mode pad --crop-mode squash --decode-scale 1 --drop 0.5 --bce-loss
 --balance sampling --opt sgd --opt muon --opt-kwargs eps=0.1 --weight-decay 0.5 --clip-grad 0.001 --sched constant
 --warmup-epochs 0 --min-lr 0.01 --ema --amp bf16 --grad-accum-steps 2
@@ -82,7 +82,7 @@ ON_TOP = {
     "--mixup 1 --cutmix 1": ["--mixup-prob 0.1", "--mixup-switch-prob 1", "--mixup-mode elem"],
     "--aa augmix-m5": ["--aug-splits 2"],
     "--no-aug": ["--crop-pct 0.5", "--interpolation nearest"],
-    "--bce-loss": ["--bce-target-thresh 0.2"],
+    "--bce-loss --mixup 1": ["--bce-target-thresh 0.2"],
     "--opt sgd": ["--momentum 0.5"],
     "--ema": ["--ema-decay 0.01"],
     "--sched step --decay-epochs 0.6": ["--decay-rate 0.9", "--decay-epochs 5"],
