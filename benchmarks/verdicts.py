@@ -53,6 +53,13 @@ def analyzed(work: Path, flags: str, fault: str = "", launcher: str = "") -> dic
     return report
 
 
+def advice_error(work: Path) -> float:
+    verdict = analyzed(work, "--workers 1", "loader")["verdict"]
+    assert verdict["kind"] == "input-bound"
+    followed = analyzed(work, f"--workers {verdict['workers']}", "loader")
+    return followed["images_per_s"] / verdict["expected_images_per_s"] - 1
+
+
 def overhead(work: Path) -> None:
     """Machine noise is larger than the effect, so the spans of a step are also timed alone."""
     runs: dict[str, list[float]] = {"true": [], "false": []}
@@ -71,12 +78,8 @@ def overhead(work: Path) -> None:
 def main(work: Path) -> None:
     noise_set(work / "data", 1920, 32)
     assert analyzed(work, "--workers 1")["verdict"]["kind"] == "compute-bound"
-    verdict = analyzed(work, "--workers 1", "loader")["verdict"]
-    assert verdict["kind"] == "input-bound"
-    followed = analyzed(work, f"--workers {verdict['workers']}", "loader")["images_per_s"]
-    print(
-        f"Following the advice gave {100 * (followed / verdict['expected_images_per_s'] - 1):+.1f}% on the prediction"
-    )
+    errors = [advice_error(work) for _ in range(3)]
+    print(f"Following the advice, against the prediction: {', '.join(f'{error:+.1%}' for error in errors)}")
     verdict = analyzed(work, "--workers 0", "rank", f"{TORCHRUN} 2")["verdict"]
     assert (verdict["kind"], verdict["rank"]) == ("slow-rank", 1)
     assert analyzed(work, "--workers 1", "checkpoint")["verdict"]["kind"] == "checkpoint-bound"
