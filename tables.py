@@ -77,6 +77,8 @@ def read_labels(file: str, cfg: Config) -> list[tuple[str, str]]:
         rows = [(os.path.join(folder, image.replace("\\", "/")), label) for image, label in labelled_rows(file, cfg)]
     except csv.Error as error:
         raise UserError(f"{file} is not valid CSV ({error}). Look for a quote that is never closed.") from None
+    if not rows:
+        raise UserError(f"{file} has no rows below its header")
     lost = [i for i, (path, _) in enumerate(rows) if not os.path.isfile(path)]
     # Kaggle's tables give a bare name or id, and keep the images in some folder beside the table.
     by_ending = defaultdict(list)

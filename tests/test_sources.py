@@ -155,6 +155,7 @@ def test_csv_files_as_people_save_them(data, tmp_path, text, flags):
         ('id,label\nred0_0,"red\nred0_1,red\n', "one image and one label"),
         ("id,label\nred0_0,red\nred0_1,Red", "letter case"),
         ("id,label\nnope,red", "not there"),
+        ("id,label\n\n", "no rows"),
     ],
 )
 def test_ambiguous_csv_files_name_the_cause(data, tmp_path, text, message):
