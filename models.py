@@ -127,20 +127,27 @@ def set_training(model: nn.Module, cfg: Config, images: int) -> None:
             module.eval()
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
 class PlainNet(nn.Module):
     """Three blocks of two convolutions, for images of about 32 pixels. Pooling straight after each block's first
-    convolution leaves the rest of the block a quarter of the work."""
+    convolution leaves the rest of the block a quarter of the work, and widening is cheap on the last small map."""
 
     def __init__(self, num_classes: int, in_chans: int, widths: list[int], drop_rate: float) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for before, width in zip([in_chans, *widths], widths, strict=False):
-            layers += [nn.Conv2d(before, width, 3, padding=1, bias=False), nn.MaxPool2d(2)]
-            layers += [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
-            layers += [nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+            layers += [nn.Conv2d(before, width, 3, padding=1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(width)]
+            second = nn.Conv2d(width, width, 3, padding=1, bias=False)
+            layers += [nn.SiLU(), Residual(second, nn.BatchNorm2d(width), nn.SiLU())]
+        wide = 3 * widths[-1]
+        layers += [nn.Conv2d(widths[-1], wide, 1, bias=False), nn.BatchNorm2d(wide), nn.SiLU()]
         self.features = nn.Sequential(*layers)
         self.drop = nn.Dropout(drop_rate)
-        self.head = nn.Linear(widths[-1], num_classes)
+        self.head = nn.Linear(wide, num_classes)
 
     def get_classifier(self) -> nn.Module:  # needed for a new head and for freeze_backbone
         return self.head

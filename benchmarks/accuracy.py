@@ -30,7 +30,7 @@ def over_seeds(name: str, flags: str, key: str, work: Path) -> None:
 def balance(args: argparse.Namespace, work: Path) -> None:
     linked_subset(args.cifar / "train", work / "data/train", [1000, 50] * 5)
     linked_subset(args.cifar / "test", work / "data/val", 200)
-    flags = f"--config configs/cifar10.yaml --data {work}/data --epochs 3 --batch-size 128"
+    flags = f"--config configs/cifar10.yaml --data {work}/data --epochs 3"
     for kind in ("none", "weights", "sampling"):
         over_seeds(f"CIFAR-10 skewed 20:1, balance {kind}", f"{flags} --balance {kind}", "test_balanced_accuracy", work)
 

@@ -8,13 +8,13 @@ img_size: 32
 crop_pct: 1.0
 scale: [1.0, 1.0]  # no random crop: the images are only shifted and flipped
 ratio: [1.0, 1.0]
-translate: 2
+translate: 1
 
-epochs: 9
-batch_size: 256
+epochs: 5
+batch_size: 128
 opt: muon
 lr: 0.01
-weight_decay: 0.3
+weight_decay: 0.2
 warmup_epochs: 0.2
 smoothing: 0.1
 ema: true  # gives a good model while the learning rate is still high

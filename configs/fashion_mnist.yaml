@@ -10,5 +10,4 @@ img_size: 28
 in_chans: 1
 mean: 0.286
 std: 0.353
-translate: 1
-epochs: 8
+epochs: 6

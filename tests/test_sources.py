@@ -194,7 +194,7 @@ def packed(data, tmp_path_factory):
 def test_every_source_learns_and_scores_alike(packed, data, trained, tmp_path, capsys, train_part, val_part):
     train(packed / train_part, tmp_path, f"{TINY} --epochs 4 --val-split {val_part} --cache false")
     assert history(tmp_path)[-1]["test_top1"] == 100
-    model = [trained, "--mean", 0.9]  # so that it makes mistakes
+    model = [trained, "--mean", 0.9, 0.1, 0.4]  # so that it makes mistakes
     confusion = evaluate(capsys, model[0], data / "val", *model[1:])["confusion"]
     assert evaluate(capsys, model[0], packed / val_part, *model[1:])["confusion"] == confusion
     assert np.trace(confusion) < 15
