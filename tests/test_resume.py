@@ -215,3 +215,14 @@ def test_a_failing_disk_is_not_taken_for_damage(data, finished, monkeypatch):
     with pytest.raises(OSError, match="Input/output"):
         train(data, finished, EVENTFUL)
     assert not list(finished.glob("*.damaged"))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "muon", "lamb", "lookahead_adamw"])
+def test_other_optimizers_resume_exactly(data, tmp_path, optimizer):
+    flags = f"{TINY} --opt {optimizer} --ema --checkpoint-freq 1"
+    whole = train(data, tmp_path / "whole", flags)
+    (tmp_path / "resumed").mkdir()
+    shutil.copy(whole / "checkpoint0001.pth", tmp_path / "resumed/checkpoint.pth")
+    resumed = train(data, tmp_path / "resumed", flags)
+    assert not (resumed / "checkpoint0001.pth").exists()  # or it began afresh
+    torch.testing.assert_close(saved(whole)["model"], saved(resumed)["model"], rtol=0, atol=0)
