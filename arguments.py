@@ -7,8 +7,9 @@ import config
 from config import Config, as_argument
 
 MODEL_OPTIONS = ["model_kwargs", "class_map", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode"]
-MODEL_OPTIONS += ["interpolation"]
+MODEL_OPTIONS += ["interpolation", "pixel_range"]
 SOURCE_OPTIONS = ["path_column", "label_column", "image_dir", "data_root", "data_download", "cache_dir"]
+SOURCE_OPTIONS += ["label_pattern", "multi_label", "exclude"]
 
 
 def model_parser(description: str | None) -> argparse.ArgumentParser:
@@ -40,5 +41,5 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Config
     """The parser's own arguments, with those from default.yaml checked and filled in."""
     args = parser.parse_args(config.with_dashes(argv))
     shared = [*MODEL_OPTIONS, *SOURCE_OPTIONS]
-    defaults = {key: config.DEFAULTS[key] for key in [*shared, "cache"]}
+    defaults = {key: config.DEFAULTS[key] for key in [*shared, "cache", "group_column", "group_pattern"]}
     return Config(**vars(args) | defaults | config.given_flags(args, [key for key in shared if key in args]))

@@ -7,16 +7,13 @@ An entry holds exactly what decoding gives, so results are the same with and wit
 """
 
 import argparse
-import hashlib
-import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import PIL
@@ -26,51 +23,20 @@ from torch.utils.data import DataLoader
 import images
 import preprocess
 import runtime
+from cache_entries import cache_folder, download_lock, entry_path, remembered  # noqa: F401 (released here)
 from config import Config
 from errors import UserError, explained
-
-if TYPE_CHECKING:
-    from sources import Source
+from sources import Source
 
 FREE_DISK_SHARE = 0.25
 ENTRY = re.compile(r"[0-9a-f]{40}\.(pixels|json)(\.part|\.lock)?")
-
-
-def cache_folder(cache_dir: str | None) -> Path:
-    return Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plainfit"))
-
-
-def entry_path(cfg: Config, key: object, suffix: str) -> Path:
-    folder = cache_folder(cfg.cache_dir)
-    if cfg.cache_dir and folder.resolve().is_relative_to(Path(cfg.data).resolve()):
-        raise UserError(f"cache_dir {folder} is inside the data folder. Choose a place outside it.")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / (hashlib.sha1(ascii(key).encode()).hexdigest() + suffix)
-
-
-def download_lock(cfg: Config) -> AbstractContextManager:
-    """The ranks of a machine take turns, so that one downloads and the others find it there."""
-    return FileLock(os.path.join(cfg.data_root, ".lock")) if cfg.data_download else nullcontext()
-
-
-def remembered(cfg: Config, key: object, compute: Callable[[], Any]) -> Any:
-    """Keep the result of a slow pass over the data, as JSON."""
-    with suppress(OSError, ValueError):  # without a usable cache folder, the pass is simply made again
-        if cfg.cache:
-            path = entry_path(cfg, key, ".json")
-            with FileLock(f"{path}.lock"):
-                if not path.exists():
-                    Path(f"{path}.part").write_text(json.dumps(compute()))
-                    os.replace(f"{path}.part", path)
-            return json.loads(path.read_text())
-    return compute()
 
 
 @dataclass
 class Pixels:
     """A source's images after `view`, from the cache if there is one. An unreadable image raises UnreadableImage."""
 
-    source: "Source"
+    source: Source
     view: Callable[[images.Encoded], np.ndarray]
     file: Path | None = None  # all pixels, then a table of (offset, height, width, channels)
     mapped: tuple[np.ndarray, np.ndarray] | None = None
@@ -98,7 +64,7 @@ class Pixels:
         return b"".join(part.tobytes() for part in parts), [part.shape for part in parts]
 
 
-def cached(source: "Source", view: Callable[[images.Encoded], np.ndarray], cfg: Config) -> Pixels:
+def cached(source: Source, view: Callable[[images.Encoded], np.ndarray], cfg: Config) -> Pixels:
     pixels = Pixels(source, view)
     if not cfg.cache:
         return pixels

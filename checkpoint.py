@@ -6,7 +6,6 @@ import os
 import pickle
 import re
 import zipfile
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 
 import models
 from errors import OUT_OF_MEMORY, UserError, some
+from files import write_atomically
 from models import Classifier
 from preprocess import Preprocess
 
@@ -27,31 +27,6 @@ FETCHING = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoin
 
 class DamagedCheckpoint(UserError):
     pass
-
-
-def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:
-    """Write aside, sync, rename: whenever the process dies, the old file or the new one is there, whole."""
-    aside = path.with_name(f".{path.name}.part")
-    try:
-        with aside.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if keep_old_as and path.exists():
-            os.replace(path, keep_old_as)
-        os.replace(aside, path)
-    except OSError as error:
-        with suppress(OSError):
-            aside.unlink()
-        raise UserError(
-            f"cannot write {path}: {error.strerror}. Earlier files are intact; mend this and run the same command."
-        ) from None
-    with suppress(OSError):  # makes the rename survive a power cut, where folders can be synced
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def describe(classifier: Classifier) -> dict[str, Any]:

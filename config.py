@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -80,6 +81,17 @@ def path(raw: Any) -> str:
     return name if os.sep == "\\" or os.path.exists(name) else name.replace("\\", "/")
 
 
+def pattern(raw: Any) -> str:
+    with suppress(re.error):
+        if re.compile(text(raw)).groups:
+            return raw
+    raise ValueError(r"a regular expression with a group in brackets, such as '^([a-z]+)_\d+'")
+
+
+def several(each: Rule) -> Rule:
+    return lambda raw: [each(item) for item in (raw if isinstance(raw, list) else [raw])]
+
+
 def keywords(raw: Any) -> dict:
     """Arguments for someone else's function. Their types are unknown, so they are read as YAML reads them."""
 
@@ -133,6 +145,10 @@ RULES: dict[str, Rule] = {
     "mean": numbers(share, 1, 3),
     "std": numbers(positive_share, 1, 3),
     "crop_mode": crop_mode,
+    "pixel_range": numbers(number(float, -math.inf), 2, rising=True),
+    "exclude": several(text),
+    **dict.fromkeys(["label_pattern", "group_pattern"], pattern),
+    **dict.fromkeys(["path_column", "label_column", "group_column", "aa"], text),
     "interpolation": choice("nearest", "bilinear", "bicubic"),
     "scale": numbers(positive_share, 2, rising=True),
     "ratio": numbers(positive, 2, rising=True),
@@ -261,7 +277,7 @@ def given_flags(args: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]
             raise UserError(f"{flag(key)} needs a value")
         if words is not None:
             raw = [word.strip("[], ") for word in words] if len(words) > 1 else (words or ["true"])[0]
-            given[key] = convert(key, words if isinstance(DEFAULTS[key], dict) else raw, flag(key))
+            given[key] = convert(key, words if isinstance(DEFAULTS[key], dict) or key == "exclude" else raw, flag(key))
     return given
 
 

@@ -30,6 +30,11 @@ DatasetConfig:
   path_column: null  # CSV column of the images; null finds path, filename, image, id and the like
   label_column: null  # CSV column of the classes; null finds label, class, category and the like
   image_dir: null  # folder of a CSV's images; null looks beside and below the file
+  label_pattern: null  # regular expression; its first group, found in a file's name, is the label
+  multi_label: false  # an image has any number of labels: a table with a list in one cell, or a 0/1 column for each
+  exclude: []  # files to leave out: patterns such as '*_mask.png', or files that list paths, as audit.py writes
+  group_column: null  # table column of the patient, lesion or the like; a group's images stay on one side
+  group_pattern: null  # likewise, by the first group of a regular expression, searched in the path below data
   data_root: data  # where torch/<name> sets are stored
   data_download: false  # download a torch/<name> set that is not there yet
   workers: null  # loader processes for each training process; null chooses
@@ -46,6 +51,7 @@ DatasetConfig:
   crop_pct: null  # share of the resized image that evaluation keeps; with squash and pad, null is 1
   crop_mode: null  # center, squash or pad; the last two keep all of a tall or wide image
   interpolation: null  # for evaluation: nearest, bilinear or bicubic
+  pixel_range: null  # the values that are black and white in 16-bit and float images; null guesses for each file
 
   # Augmentation and sampling, under timm's names.
   no_aug: false  # train on the evaluation view: no crops, flips, colour changes, erasing or mixing

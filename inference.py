@@ -21,6 +21,7 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 import runtime
+from cache import Pixels
 from config import Config
 from errors import UserError
 from images import UnreadableImage
@@ -44,6 +45,10 @@ class Result(NamedTuple):
     errors: dict[Any, str]  # those that could not be read; `pixels` and `logits` have a row for each of the others
     pixels: list[np.ndarray]
     logits: torch.Tensor
+
+    @property
+    def readable(self) -> list:
+        return [key for key in self.keys if key not in self.errors]
 
 
 def default_settings(classifier: Classifier, device: torch.device, batch_size: int | None = None) -> Settings:
@@ -156,3 +161,12 @@ def run(
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads_before)
+
+
+def over_set(classifier: Classifier, pixels: Pixels, settings: Settings, title: str) -> Iterator[Result]:
+    """This rank's share of a set, with a progress bar. The keys are rows."""
+    count = len(pixels.source)
+    with runtime.progress_bar(title, count // runtime.WORLD_SIZE, unit="img") as bar:
+        for result in run(classifier, own_batches(count, settings.batch_size), pixels.__getitem__, settings):
+            bar.update(len(result.keys))
+            yield result

@@ -9,6 +9,7 @@ from timm.data import resolve_data_config
 from timm.models import load_model_config_from_hf, parse_model_name, register_model
 from torch import nn
 
+import dinov2
 from config import Config
 from errors import UserError, suggestion
 from images import Encoded
@@ -45,7 +46,7 @@ class Classifier:
 
 def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """(registry name, pretrained configuration, model arguments) for what a user may type as a model."""
-    hub, identifier = parse_model_name(name)
+    hub, identifier = parse_model_name(dinov2.ARCHITECTURE if name in dinov2.NAMES[2:] else name)
     try:
         if hub == "hf-hub":
             published, architecture, kwargs = load_model_config_from_hf(identifier)
@@ -80,7 +81,11 @@ def resolve_preprocess(given: dict[str, Any], published: dict[str, Any], base: P
 def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bool = False) -> nn.Module:
     """With `classes` None, the model keeps its published head."""
     try:
+        if name in dinov2.NAMES:
+            makers = {"state_dict": dinov2.published_weights(kwargs.get("depth"))} if pretrained else {}
+            name, kwargs = dinov2.ARCHITECTURE, {"pretrained_cfg_overlay": makers} | kwargs
         model = timm.create_model(name, pretrained=pretrained, num_classes=classes, **kwargs)
+        getattr(model, "pretrained_cfg", {}).pop("state_dict", None)  # or every copy of the model would hold two
     except (TypeError, AssertionError, KeyError) as error:
         raise UserError(f"{name} cannot be built with the arguments {kwargs}: {error}") from None
     except Exception as error:  # the hub client raises many kinds

@@ -66,9 +66,15 @@ class Preprocess:
         return resized(pixels, max(1, round(image.height * zoom)), max(1, round(image.width * zoom)), "bicubic")
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        """uint8 (batch, height, width, channels) to the model's float input, which is then channels_last."""
+        """uint8 (batch, height, width, channels) to the model's float input, in the device's `memory_format`."""
         mean, std = channel_constants((*self.mean, *self.std), pixels.device)
-        return pixels.permute(0, 3, 1, 2).float().sub_(mean).div_(std)
+        inputs = pixels.permute(0, 3, 1, 2).float().sub_(mean).div_(std)
+        return inputs.contiguous() if memory_format(pixels.device) == torch.contiguous_format else inputs
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    """Of a model and its input. On MPS, BatchNorm's backward pass is wrong with channels_last (pytorch#175189)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 @cache

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torchvision import datasets
 
-import cache
+import cache_entries
 import folders
 import shards
 from config import Config
@@ -183,7 +183,7 @@ def from_shards(location: str, cfg: Config) -> Source:
     on_disk = [
         (os.path.abspath(url), os.path.getsize(url), os.path.getmtime(url)) for url in urls if os.path.exists(url)
     ]
-    found = cache.remembered(cfg, ("shards", urls, on_disk), lambda: shards.index(urls))
+    found = cache_entries.remembered(cfg, ("shards", urls, on_disk), lambda: shards.index(urls))
     stamps, places = (np.array(found[key], np.int64).reshape(-1, 2) for key in ("stamps", "places"))
     store = shards.Shards(urls, places, stamps[:, 0])
     return Source(location, Names(found["names"]), *numbered(found["labels"]), stamps, store)
@@ -196,7 +196,7 @@ def from_torchvision(name: str, cfg: Config, training: bool) -> Source:
             f"unknown set '{name}'. These work: {some(TORCHVISION_SETS)}.{suggestion(key, TORCHVISION_SETS)}"
         )
     try:
-        with cache.download_lock(cfg):
+        with cache_entries.download_lock(cfg):
             dataset = TORCHVISION_SETS[key](cfg.data_root, train=training, download=cfg.data_download)
     except (RuntimeError, OSError) as error:
         fix = f"The download failed: {error}" if cfg.data_download else "Add --data-download true."
