@@ -4,7 +4,9 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = {name: name for name in ("train", "evaluate", "predict", "export", "cache")} | {"analyze": "analyze_profile"}
+SCRIPTS = {name: name for name in ("train", "evaluate", "predict", "export", "audit", "unfamiliar", "cache")} | {
+    "analyze": "analyze_profile"
+}
 USAGE = f"usage: plainfit {'|'.join(SCRIPTS)} ...  (each has --help)"
 
 

@@ -1,10 +1,12 @@
 """The command-line options that evaluate.py, predict.py and export.py share. Never imports torch."""
 
 import argparse
+import unicodedata
 from collections.abc import Sequence
 
 import config
 from config import Config, as_argument
+from errors import UserError, some, suggestion
 
 MODEL_OPTIONS = ["model_kwargs", "class_map", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode"]
 MODEL_OPTIONS += ["interpolation", "pixel_range"]
@@ -43,3 +45,22 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Config
     shared = [*MODEL_OPTIONS, *SOURCE_OPTIONS]
     defaults = {key: config.DEFAULTS[key] for key in [*shared, "cache", "group_column", "group_pattern"]}
     return Config(**vars(args) | defaults | config.given_flags(args, [key for key in shared if key in args]))
+
+
+def class_and_number(rule: config.Rule) -> config.Rule:
+    """An argparse `type` for CLASS=NUMBER."""
+
+    def convert(raw: str) -> tuple[str, float]:
+        name, _, number = raw.rpartition("=")
+        if not name:
+            raise ValueError("a class, an equals sign and a number")
+        return name, rule(number)
+
+    return as_argument(convert)
+
+
+def class_number(name: str, classes: list[str]) -> int:
+    name = unicodedata.normalize("NFC", name)
+    if name not in classes:
+        raise UserError(f"the model has no class '{name}'. Its classes are {some(classes)}.{suggestion(name, classes)}")
+    return classes.index(name)

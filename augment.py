@@ -7,18 +7,19 @@ that row. So neither workers, nor batch boundaries, nor a restart can change it.
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from PIL import Image
 from timm.data import Mixup
-from timm.data.mixup import mixup_target
+from timm.data.mixup import cutmix_bbox_and_lam
 from timm.data.random_erasing import RandomErasing
 from timm.data.transforms_factory import transforms_imagenet_train
 from torch.nn import functional
 from torchvision.transforms import InterpolationMode, TrivialAugmentWide
 
+import label_kinds
 import runtime
 from config import Config, mixes
 from errors import UserError
@@ -157,37 +158,90 @@ class Augment:
         return np.stack(results)
 
 
+class Erasures:
+    """The boxes that random erasing fills in a batch, and their values. A loader worker draws them, since the noise
+    is slow to make. For that, this stands in for the image that timm's eraser expects, and notes what it is given."""
+
+    dtype = torch.float32
+
+    def __init__(self, cfg: Config, shape: tuple[int, ...], seeds: list[int]) -> None:
+        """`shape` is the batch's (images, channels, height, width)."""
+        self.image_shape = shape[1:]
+        self.boxes: list[tuple[int, slice, slice, torch.Size]] = []  # image, rows, columns, shape of the values
+        self.fills = [torch.empty(0)]
+        eraser = RandomErasing(1.0, mode=cfg.remode, max_count=cfg.recount, device="cpu")
+        spared = shape[0] // (cfg.aug_splits or 2) if cfg.resplit else 0
+        for self.image in range(spared, shape[0]):
+            view, image = divmod(self.image, len(seeds))
+            if random.Random(seeds[image] + view).random() < cfg.reprob:
+                runtime.seed_all(seeds[image], view, 1)
+                eraser(self)
+
+    def size(self) -> tuple[int, ...]:
+        return self.image_shape
+
+    def __setitem__(self, box: tuple[slice, slice, slice], values: torch.Tensor) -> None:
+        self.boxes.append((self.image, box[1], box[2], values.shape))
+        self.fills.append(values.flatten())
+
+
+def draw_erasures(cfg: Config, shape: tuple[int, ...], seeds: list[int]) -> tuple[list, torch.Tensor | None]:
+    """(boxes, all their values in a row), for `fill_boxes`."""
+    if not cfg.reprob or cfg.no_aug:
+        return [], None
+    erasures = Erasures(cfg, shape, seeds)
+    return erasures.boxes, torch.cat(erasures.fills)
+
+
+def fill_boxes(inputs: torch.Tensor, boxes: Sequence[tuple], values: torch.Tensor | None) -> None:
+    if values is not None and boxes:
+        fills = values.to(inputs.device).split([math.prod(shape) for *_, shape in boxes])
+        for (image, rows, columns, shape), fill in zip(boxes, fills, strict=True):
+            inputs[image, :, rows, columns] = fill.view(shape)
+
+
 def erase(cfg: Config, inputs: torch.Tensor, seeds: list[int]) -> None:
     """timm's random erasing on normalised inputs, in place."""
-    if not cfg.reprob or cfg.no_aug:
-        return
-    eraser = RandomErasing(1.0, mode=cfg.remode, max_count=cfg.recount, device=inputs.device)
-    spared = len(inputs) // (cfg.aug_splits or 2) if cfg.resplit else 0
-    for i in range(spared, len(inputs)):
-        view, image = divmod(i, len(seeds))
-        if random.Random(seeds[image] + view).random() < cfg.reprob:
-            runtime.seed_all(seeds[image], view, 1, device=inputs.device)
-            eraser(inputs[i])
+    fill_boxes(inputs, *draw_erasures(cfg, inputs.shape, seeds))
 
 
 def mix(cfg: Config, inputs: torch.Tensor, labels: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """timm's mixup and cutmix, if on. Returns the inputs and a row of smoothed class shares for each."""
+    targets = label_kinds.targets(labels, classes, cfg.smoothing)
     if not mixes(cfg):
-        return inputs, mixup_target(labels, classes, 1.0, cfg.smoothing)
-    mixer = Mixup(
-        mixup_alpha=cfg.mixup,
-        cutmix_alpha=cfg.cutmix,
-        cutmix_minmax=cfg.cutmix_minmax,
-        prob=cfg.mixup_prob,
-        switch_prob=cfg.mixup_switch_prob,
-        mode=cfg.mixup_mode,
-        label_smoothing=cfg.smoothing,
-        num_classes=classes,
-    )
+        return inputs, targets
     if len(inputs) % 2 == 0:
-        return mixer(inputs, labels)
+        return mix_pairs(cfg, inputs, targets)
     # timm pairs the two ends of an even batch. The middle image of an odd one is paired with a copy of itself.
     middle = len(inputs) // 2
-    mixed = mixer(*(torch.cat([rows[: middle + 1], rows[middle:]]) for rows in (inputs, labels)))
+    mixed = mix_pairs(cfg, *(torch.cat([rows[: middle + 1], rows[middle:]]) for rows in (inputs, targets)))
     inputs, targets = (torch.cat([rows[:middle], rows[middle + 1 :]]) for rows in mixed)
     return inputs, targets
+
+
+def mix_pairs(cfg: Config, inputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    mixer = Mixup(cfg.mixup, cfg.cutmix, cfg.cutmix_minmax, cfg.mixup_prob, cfg.mixup_switch_prob)
+    if cfg.mixup_mode == "batch":
+        own_share = mixer._mix_batch(inputs)
+    else:
+        inputs, own_share = mix_each(mixer, inputs, both_ways=cfg.mixup_mode == "pair")
+    return inputs, targets * own_share + targets.flip(0) * (1 - own_share)
+
+
+def mix_each(mixer: Mixup, inputs: torch.Tensor, both_ways: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The draws and results of timm's elem and pair modes, which would make the host wait for the GPU at each step."""
+    shares, is_cut = mixer._params_per_elem(len(inputs) // 2 if both_ways else len(inputs))
+    blend, boxes = np.where(is_cut, np.float32(1), shares), {}
+    for image in np.flatnonzero(is_cut & (shares != 1)).tolist():
+        boxes[image], shares[image] = cutmix_bbox_and_lam(inputs.shape, shares[image], mixer.cutmix_minmax, True)
+    if both_ways:
+        blend, shares = (np.concatenate([half, half[::-1]]) for half in (blend, shares))
+        boxes |= {len(inputs) - 1 - image: box for image, box in boxes.items()}
+    on_host = torch.from_numpy(np.stack([blend, shares]))
+    on_host = on_host.pin_memory() if inputs.is_cuda else on_host
+    own_pixels, own_share = on_host.to(inputs.device, non_blocking=inputs.device.type != "mps")
+    partners, own_pixels = inputs.flip(0), own_pixels.view(-1, 1, 1, 1)
+    inputs.mul_(own_pixels).add_(partners * (1 - own_pixels))
+    for image, (top, bottom, left, right) in boxes.items():
+        inputs[image, :, top:bottom, left:right] = partners[image, :, top:bottom, left:right]
+    return inputs, own_share[:, None]

@@ -26,10 +26,12 @@ import runtime
 from cache_entries import cache_folder, download_lock, entry_path, remembered  # noqa: F401 (released here)
 from config import Config
 from errors import UserError, explained
+from files import written_aside
 from sources import Source
 
 FREE_DISK_SHARE = 0.25
-ENTRY = re.compile(r"[0-9a-f]{40}\.(pixels|json)(\.part|\.lock)?")
+ENTRY = re.compile(r"\.?[0-9a-f]{40}\.(pixels|json)(\.part|\.lock)?")
+PROBED_FILES = 200  # when a file has gone, this many others show whether the whole set is going
 
 
 @dataclass
@@ -45,14 +47,21 @@ class Pixels:
         return vars(self) | {"mapped": None}  # a spawned worker maps the file itself
 
     def __getitem__(self, row: int) -> np.ndarray:
-        if self.file:
-            if self.mapped is None:
-                content = np.asarray(np.memmap(self.file, np.uint8, "r"))  # a writable map would have to fit the memory
-                self.mapped = content, content[-32 * len(self.source) :].view(np.int64).reshape(-1, 4)
-            offset, height, width, channels = self.mapped[1][row].tolist()
-            if height:  # otherwise it was unreadable: try again, which also gives the reason
-                return np.ndarray((height, width, channels), np.uint8, self.mapped[0], offset)
-        return self.view(self.source.read(row))
+        try:
+            if self.file:
+                self.mapped = self.mapped or mapped(self.file, len(self.source))
+                offset, height, width, channels = self.mapped[1][row].tolist()
+                if height:  # otherwise it was unreadable: try again, which also gives the reason
+                    return np.ndarray((height, width, channels), np.uint8, self.mapped[0], offset)
+        except (OSError, ValueError, TypeError):
+            runtime.log(f"The cache entry {self.file} has been cleared or cut, so images are decoded afresh")
+            self.file = None
+        try:
+            return self.view(self.source.read(row))
+        except images.UnreadableImage:
+            if has_gone(self.source, row):
+                refuse_if_many_have_gone(self.source, row)
+        return self.view(self.source.read(row))  # raises again, unless the disk was away for only a moment
 
     def flattened(self, rows: Iterable[int]) -> tuple[bytes, list[tuple[int, ...]]]:
         parts = []
@@ -64,28 +73,68 @@ class Pixels:
         return b"".join(part.tobytes() for part in parts), [part.shape for part in parts]
 
 
+def mapped(file: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
+    content = np.asarray(np.memmap(file, np.uint8, "r"))  # a writable map would have to fit the memory
+    return content, content[-32 * count :].view(np.int64).reshape(count, 4)
+
+
+def is_whole(file: Path, count: int) -> bool:
+    try:
+        content, table = mapped(file, count)
+    except (FileNotFoundError, ValueError):
+        return False
+    ends = np.cumsum(table[:, 1:].prod(axis=1))
+    return np.array_equal(table[:, 0], [0, *ends[:-1]]) and ends[-1] + table.nbytes == len(content)
+
+
+def has_gone(source: Source, row: int) -> bool:
+    """Whether a file that was there when the set was listed is now missing, changed or out of reach."""
+    if source.store is not None or not source.stamps[row, 0]:
+        return False
+    try:
+        status = os.stat(source.names[row])
+        if os.access(source.names[row], os.R_OK):  # a file that we never might read is just skipped
+            with open(source.names[row], "rb") as file:
+                file.read(1)
+    except OSError:
+        return True
+    return [status.st_size, status.st_mtime_ns] != source.stamps[row].tolist()
+
+
+def refuse_if_many_have_gone(source: Source, row: int) -> None:
+    """One deleted file is skipped. Steps and scores without many of their images would be wrong, and be saved."""
+    probed = {row, *range(0, len(source), len(source) // PROBED_FILES + 1)}
+    gone = sum(has_gone(source, other) for other in probed)
+    if gone >= min(len(probed), max(2, len(probed) // 50)):
+        raise UserError(
+            f"{gone} of {len(probed)} files checked in {source.location} were there at the start and are now missing or "
+            f"changed, such as {source.names[row]}. Is its disk still there? Once they are back, the same command resumes."
+        )
+
+
 def cached(source: Source, view: Callable[[images.Encoded], np.ndarray], cfg: Config) -> Pixels:
     pixels = Pixels(source, view)
-    if not cfg.cache:
+    if not cfg.cache or not len(source):
         return pixels
     # People edit these scripts, so the decoding code is part of the key.
     code = [Path(str(module.__file__)).read_bytes() for module in (images, preprocess)]
     try:
         file = entry_path(cfg, (source.version(), view, code, PIL.__version__, images.FORMATS), ".pixels")
         with FileLock(f"{file}.lock"):  # on each machine one rank builds, and the others wait here
-            if not file.exists():
+            if not is_whole(file, len(source)):
                 build(pixels, file, share=FREE_DISK_SHARE if cfg.cache == "auto" else 1)
+            return Pixels(source, view, file, mapped(file, len(source)))  # a map outlives `cache.py --clear`
     except OSError as error:
         if cfg.cache is True:
             raise UserError(f"cannot build the cache: {error}. Choose another --cache-dir, or --cache false.") from None
         runtime.log(f"Decoding {source.location} afresh in every epoch, with no cache: {error}")
         return pixels
-    return Pixels(source, view, file)
 
 
 def build(pixels: Pixels, file: Path, share: float) -> None:
-    count, unfinished = len(pixels.source), Path(f"{file}.part")
-    unfinished.unlink(missing_ok=True)  # left by a killed build
+    count = len(pixels.source)
+    for unfinished in file.parent.glob(f"*{file.name}.part"):  # left by a killed build
+        unfinished.unlink()
     sample = range(0, count, count // 8 + 1) if pixels.source.store is None else range(min(count, 8))
     needed, free = len(pixels.flattened(sample)[0]) * count / len(sample), shutil.disk_usage(file.parent).free
     if needed > share * free:
@@ -97,26 +146,20 @@ def build(pixels: Pixels, file: Path, share: float) -> None:
     workers = min(runtime.MACHINE_CORES, 16) if len(chunks) > 4 and pixels.source.store is None else 0
     decoded = DataLoader(chunks, None, collate_fn=pixels.flattened, num_workers=workers)
     shapes = np.zeros((count, 3), np.int64)
-    try:
-        with unfinished.open("wb") as out, runtime.progress_bar("Caching", count, unit="img") as bar:
-            for rows, (content, chunk_shapes) in zip(chunks, decoded, strict=True):
-                out.write(content)
-                shapes[rows] = chunk_shapes
-                bar.update(len(rows))
-                if out.tell() > share * free:
-                    raise OSError(f"it needs over {share:.0%} of the {free / 2**30:.1f} GiB free")
-            sizes = shapes.prod(axis=1)
-            out.write(np.column_stack([np.cumsum(sizes) - sizes, shapes]).tobytes())
-            out.flush()
-            os.fsync(out.fileno())
-        os.replace(unfinished, file)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with written_aside(file) as out, runtime.progress_bar("Caching", count, unit="img") as bar:
+        for rows, (content, chunk_shapes) in zip(chunks, decoded, strict=True):
+            out.write(content)
+            shapes[rows] = chunk_shapes
+            bar.update(len(rows))
+            if out.tell() > share * free:
+                raise OSError(f"it needs over {share:.0%} of the {free / 2**30:.1f} GiB free")
+        sizes = shapes.prod(axis=1)
+        out.write(np.column_stack([np.cumsum(sizes) - sizes, shapes]).tobytes())
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--clear", action="store_true", help="delete every entry; not while a run is using one")
+    parser.add_argument("--clear", action="store_true", help="delete every entry")
     parser.add_argument("--cache-dir", help="as given to train.py")
     args = parser.parse_args(argv)
     folder = cache_folder(args.cache_dir)

@@ -1,63 +1,130 @@
 """What a user names as a model, to a Classifier: for inference, and as the start of a training run."""
 
+import json
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.utils import natural_key
 
+import arguments
 import checkpoint
+import config
+import dinov2
+import foreign_weights
+import inference
 import models
 import onnx_model
-from config import DEFAULTS, Config
-from errors import UserError, suggestion
+import runtime
+from config import Config
+from errors import UserError, read_text, suggestion
 from models import Classifier
 from preprocess import Preprocess
 from runtime import log, seed_all
 from sources import read_class_map
 
 
+def for_application(weights: str | os.PathLike, device: Any, options: dict[str, Any]) -> Classifier:
+    """What `plainfit.load` gives. Unlike a script, it changes no setting of the process."""
+    given = {key: config.DEFAULTS[key] for key in arguments.MODEL_OPTIONS} | {"model": None}
+    if unknown := options.keys() - given.keys():
+        raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are {', '.join(given)}.")
+    given |= {key: config.from_python(key, value) for key, value in options.items()}
+    classifier = for_inference(Config(weights=os.fspath(weights), **given))
+    is_onnx = isinstance(classifier.model, onnx_model.OnnxModel)
+    if is_onnx and str(device) not in ("auto", "cpu"):
+        raise UserError("an ONNX file runs on the CPU, as it was exported. Drop the device.")
+    return classifier if is_onnx else inference.optimized(classifier, runtime.pick_device(str(device)))
+
+
 def for_inference(args: Config, folder_classes: list[str] | None = None) -> Classifier:
-    """`args.weights` is a checkpoint, a run folder, an ONNX file, a state dict or a pretrained timm model's name."""
-    given, location = vars(args), args.weights
-    if not os.path.exists(location):
-        if not timm.is_model(location) and not location.startswith("hf-hub:"):
-            hint = suggestion(location, timm.list_pretrained()) if os.sep not in location else ""
-            raise UserError(f"'{location}' is not a file, a run folder or the name of a timm model.{hint}")
-        classifier = from_architecture(location, args, None, folder_classes)
-    elif location.lower().endswith(".onnx"):
-        classifier = onnx_model.load(location)
-    elif checkpoint.is_ours(content := checkpoint.read(location)):
-        classifier = checkpoint.restore(content, location)
-        classifier.trained_with = content.get("config", {})
-    elif args.model:
-        return from_architecture(args.model, args, checkpoint.weights_in(content), folder_classes)
-    else:
+    """`args.weights` is a checkpoint, a run folder, an ONNX file, a state dict or a pretrained timm model."""
+    classifier = saved_by_us(args) or from_elsewhere(args, folder_classes)
+    if args.class_map and folder_classes is None and read_class_map(args.class_map) != classifier.classes:
         raise UserError(
-            f"{location} holds weights alone. Name their architecture with --model, such as --model resnet50."
+            f"{args.weights} has {len(classifier.classes)} classes, and not these. Mend or drop --class-map."
         )
+    return classifier
+
+
+def saved_by_us(args: Config) -> Classifier | None:
+    """None for other people's weights, which may need to know a set's classes first."""
+    location = args.weights
+    if not os.path.exists(location) or checkpoint.is_hub_folder(location):
+        return None
+    if location.lower().endswith(".onnx"):
+        return with_overrides(onnx_model.load(location), args)
+    content = checkpoint.read(location)
+    return with_overrides(checkpoint.restore(content, location), args) if checkpoint.is_ours(content) else None
+
+
+def from_elsewhere(args: Config, folder_classes: list[str] | None) -> Classifier:
+    location = args.weights
+    if os.path.exists(location) and not checkpoint.is_hub_folder(location):
+        if not args.model:
+            raise UserError(
+                f"{location} holds weights alone. Name their architecture with --model, such as --model resnet50."
+            )
+        return from_architecture(args.model, args, checkpoint.read(location), folder_classes)
+    name = hub_model(location) if os.path.exists(location) else location
+    if not timm.is_model(name) and not name.startswith(("hf-hub:", "local-dir:")) and name not in dinov2.NAMES:
+        hint = suggestion(name, timm.list_pretrained()) if os.sep not in name else ""
+        raise UserError(f"'{name}' is not a file, a run folder or the name of a timm model.{hint}")
+    classifier = from_architecture(name, args, None, folder_classes)
+    refuse_other_model(classifier, args)
+    return classifier
+
+
+def hub_model(folder: str) -> str:
+    """The model in a folder that was downloaded from the hub."""
+    try:
+        about = dict(json.loads(read_text(Path(folder, "config.json"))))
+    except (ValueError, TypeError):
+        raise UserError(f"{folder}/config.json is not a model's description. Download it again.") from None
+    if about.get("model_type") == "dinov2" and about.get("hidden_size") == 384:
+        return dinov2.ARCHITECTURE
+    if "architecture" not in about:
+        raise UserError(f"{folder} holds a model of Transformers', and only timm's load here: look for timm's copy.")
+    return f"local-dir:{folder}"
+
+
+def refuse_other_model(classifier: Classifier, args: Config) -> None:
+    location = args.weights
     if args.model and args.model.split(".")[0] != classifier.name.split(".")[0]:
         raise UserError(f"{location} is a {classifier.name}, not a {args.model}. Drop --model.")
-    if os.path.exists(location) and args.model_kwargs:
-        raise UserError(f"{location} carries its own model arguments. Drop --model-kwargs.")
-    if args.class_map and folder_classes is None and read_class_map(args.class_map) != classifier.classes:
-        raise UserError(f"{location} carries its own class names. Drop --class-map.")
-    preprocess = models.resolve_preprocess(given, {}, classifier.preprocess)
-    if preprocess != classifier.preprocess:
-        if isinstance(classifier.model, onnx_model.OnnxModel):
-            raise UserError(f"the preprocessing of {location} is fixed. Export it again with these options.")
-        classifier = replace(classifier, preprocess=preprocess)
-        models.check_runs(classifier)
+
+
+def with_overrides(classifier: Classifier, args: Config) -> Classifier:
+    refuse_other_model(classifier, args)
+    if args.model_kwargs:
+        raise UserError(f"{args.weights} carries its own model arguments. Drop --model-kwargs.")
+    old, preprocess = classifier.preprocess, models.resolve_preprocess(vars(args), {}, classifier.preprocess)
+    if preprocess == old:
+        return classifier
+    if isinstance(classifier.model, onnx_model.OnnxModel):
+        raise UserError(f"the preprocessing of {args.weights} is fixed. Export it again with these options.")
+    weights = classifier.model.state_dict()
+    kwargs = classifier.kwargs | models.shape_arguments(
+        preprocess, {"fixed_input_size": "img_size" in classifier.kwargs}
+    )
+    model = models.build(classifier.name, kwargs, len(classifier.classes)).eval()
+    classifier = replace(classifier, model=model, kwargs=kwargs, preprocess=preprocess, familiar=None)
+    checkpoint.load_weights(classifier, foreign_weights.adapted(weights, model, old.img_size), args.weights)
+    models.check_runs(classifier)
     return classifier
 
 
 def from_architecture(name: str, args: Config, weights: dict | None, folder_classes: list[str] | None) -> Classifier:
-    """Published or bare weights, which bring no class names of ours."""
+    """Published weights, or the content of a file of bare ones. Neither brings class names of ours."""
     architecture, published, kwargs = models.published_config(name)
     preprocess = models.resolve_preprocess(vars(args), published)
     kwargs |= models.shape_arguments(preprocess, published) | args.model_kwargs
     model = models.build(name, kwargs, None, pretrained=weights is None)
+    by_timm = weights is not None and "arch" in weights  # its training script sorts classes in a way of its own
+    weights = None if weights is None else foreign_weights.find(weights, model, args.weights)
     head = next(iter(models.head_parameters(model)), None)
     if head is None:
         raise UserError(f"{name} has no classification head. Train one: python train.py --model {name} --data DIR")
@@ -69,14 +136,10 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
         classes = listed
     elif weights is None and published.get("label_names"):
         classes = list(published["label_names"])
-    elif (
-        folder_classes
-        and weights is not None
-        and len(folder_classes) == count
-        and sorted(folder_classes) == folder_classes
-    ):
-        classes = folder_classes
-        log("These weights name no classes: assuming the set's own, in sorted order. --class-map FILE names them.")
+    elif weights is not None and (assumed := order_of_outputs(folder_classes or [], count, by_timm)):
+        classes = assumed
+        order = "timm's order" if by_timm else "sorted order"
+        log(f"These weights name no classes: assuming the set's own, in {order}. --class-map FILE names them.")
     elif subset:
         info = ImageNetInfo(subset)
         classes = info.label_names()
@@ -90,35 +153,65 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
     classifier = Classifier(model.eval(), architecture, kwargs, classes, preprocess, 1.0, descriptions)
     if weights is not None:
         classifier.model = models.build(name, kwargs, count).eval()
-        checkpoint.load_weights(classifier, weights, args.weights)
+        checkpoint.load_weights(classifier, foreign_weights.adapted(weights, classifier.model), args.weights)
     if any(vars(args).get(key) for key in vars(preprocess)) or args.model_kwargs:
         models.check_runs(classifier)
     return classifier
 
 
+def order_of_outputs(classes: list[str], outputs: int, by_timm: bool) -> list[str] | None:
+    """timm sorts without letter case, and 2 before 10. Others differ on the second, so then there is no telling."""
+    if len(classes) != outputs:
+        return None
+    return sorted(classes, key=natural_key) if by_timm else classes if sorted(classes) == classes else None
+
+
+def imagenet_ids(classes: list[str], classifier: Classifier) -> list[str]:
+    """ImageNetV2 and others name their folders by ImageNet's class numbers, from 0."""
+    are_numbers = all(name.isdecimal() and int(name) < len(classifier.classes) for name in classes)
+    return [classifier.classes[int(name)] for name in classes] if classifier.descriptions and are_numbers else classes
+
+
+def starting_point(cfg: Config) -> tuple[str, dict[str, Any], Preprocess]:
+    """(the model's name, the content of init_checkpoint, the preprocessing) of a new run."""
+    start: dict[str, Any] = checkpoint.read(cfg.init_checkpoint) if cfg.init_checkpoint else {}
+    name, base = cfg.model, None
+    if checkpoint.is_ours(start):
+        base = Preprocess(**start["preprocess"])
+    if start and cfg.model == config.DEFAULTS["model"]:
+        if base:
+            name = checkpoint.architecture_in(start, cfg.init_checkpoint)[0]
+        elif checkpoint.is_hub_folder(cfg.init_checkpoint):
+            name = hub_model(cfg.init_checkpoint)
+    return name, start, models.resolve_preprocess(vars(cfg), models.published_config(name)[1], base)
+
+
+def model_options(cfg: Config) -> dict[str, Any]:
+    """The options that follow from the model, where the user gave none."""
+    name, _, preprocess = starting_point(cfg)
+    return {"model": name, "in_chans": len(preprocess.mean), **vars(preprocess)}
+
+
 def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     """The model that a new run starts from, and whether it has trained features under an untrained head."""
-    start: dict[str, Any] = checkpoint.read(cfg.init_checkpoint) if cfg.init_checkpoint else {}
-    inherited: dict[str, Any] = {}
-    base = None
-    if checkpoint.is_ours(start):
-        name, inherited = checkpoint.architecture_in(start, cfg.init_checkpoint)
-        base = Preprocess(**start["preprocess"])
-        if cfg.model == DEFAULTS["model"]:
-            cfg.model = name
-    architecture, published, kwargs = models.published_config(cfg.model)
-    preprocess = models.resolve_preprocess(vars(cfg), published, base)
+    name, start, preprocess = starting_point(cfg)
+    architecture, published, kwargs = models.published_config(name)
+    is_ours = checkpoint.is_ours(start)
+    inherited = checkpoint.architecture_in(start, cfg.init_checkpoint)[1] if is_ours else {}
     drops = {key: rate for key, rate in (("drop_rate", cfg.drop), ("drop_path_rate", cfg.drop_path)) if rate}
     kwargs |= {key: value for key, value in inherited.items() if key not in ("drop_rate", "drop_path_rate")}
     kwargs |= models.shape_arguments(preprocess, published) | drops | cfg.model_kwargs
     seed_all(cfg.seed)
-    model = models.build(cfg.model, kwargs, len(classes), pretrained=cfg.pretrained and not start)
+    model = models.build(name, kwargs, len(classes), pretrained=cfg.pretrained and not start)
     stored = {key: value for key, value in kwargs.items() if key not in checkpoint.FETCHING}
     classifier = Classifier(model, architecture, stored, classes, preprocess)
-    new_head = start.get("classes") != classes
+    classifier.thresholds = [0.5] * len(classes) if cfg.multi_label else None
+    new_head = start.get("classes") != classes or bool(start.get("thresholds")) != cfg.multi_label
     if start:
+        weights = start["model"] if is_ours else foreign_weights.find(start, model, cfg.init_checkpoint)
         head = models.head_parameters(model) if new_head else {}
-        checkpoint.load_weights(classifier, checkpoint.weights_in(start) | head, cfg.init_checkpoint)
+        weights = foreign_weights.adapted(weights | head, model, start["preprocess"]["img_size"] if is_ours else None)
+        checkpoint.load_weights(classifier, weights | head, cfg.init_checkpoint)
         log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if new_head else ""))
     models.check_runs(classifier)
     return classifier, new_head and bool(start or cfg.pretrained)

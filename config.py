@@ -18,11 +18,24 @@ import yaml
 
 from errors import UserError, read_text, suggestion
 
-Config = SimpleNamespace
 Rule = Callable[[Any], Any]  # text, or a list or mapping of texts, to a value; raises ValueError with what it wants
+EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")  # 1e-3, which PyYAML would take for text
 
+
+class Config(SimpleNamespace):
+    """Options as attributes. `typed`, which is no option, names those that came from a flag or the user's file."""
+
+    __slots__ = ("typed",)
+    typed: set[str]
+
+
+class ValueLoader(yaml.SafeLoader):
+    pass
+
+
+ValueLoader.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT_FORM, list("-+.0123456789"))
 DEFAULT_TEXT = read_text(Path(__file__).with_name("default.yaml"))
-SECTIONS = {name: keys for name, keys in yaml.safe_load(DEFAULT_TEXT).items() if keys}
+SECTIONS = {name: keys for name, keys in yaml.load(DEFAULT_TEXT, ValueLoader).items() if keys}
 DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
 HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraPath", "ExtraEnv"]}
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
@@ -31,7 +44,8 @@ NULLS = ("", "~", "null", "none")
 
 def number(kind: type, low: float = 0, high: float = math.inf, above: bool = False) -> Rule:
     """`above` excludes `low` itself."""
-    wanted = f"a {'whole ' if kind is int else ''}number {'above' if above else 'of at least'} {low}"
+    wanted = "a whole number" if kind is int else "a number"
+    wanted += f" {'above' if above else 'of at least'} {low}" if low > -math.inf else ""
     wanted += f" and at most {high}" if high < math.inf else ""
 
     def convert(raw: Any) -> Any:
@@ -92,28 +106,34 @@ def several(each: Rule) -> Rule:
     return lambda raw: [each(item) for item in (raw if isinstance(raw, list) else [raw])]
 
 
+def as_yaml_reads(raw: Any) -> Any:
+    """For values of unknown type: a number, true, false or null where it looks like one, and otherwise the text."""
+    if isinstance(raw, dict):
+        return {key: as_yaml_reads(item) for key, item in raw.items()}
+    if isinstance(raw, list):
+        return [as_yaml_reads(item) for item in raw]
+    with suppress(yaml.YAMLError, ValueError):
+        value = None if raw == "None" else yaml.load(raw, ValueLoader)
+        if isinstance(value, bool | int | float | None) or raw.startswith("["):
+            return value
+    return raw
+
+
+def pairs_as_yaml(pairs: str) -> str:
+    """'depth=2 widths=(1,2)' becomes '{depth: 2, widths: [1,2]}'."""
+    name_and_equals = r"[\s,]*(\w+)="
+    mapping = re.sub(name_and_equals, r", \1: ", pairs).lstrip(", ")
+    mapping = mapping.replace("(", "[").replace(")", "]")
+    return mapping if mapping.startswith("{") else "{" + mapping + "}"
+
+
 def keywords(raw: Any) -> dict:
-    """Arguments for someone else's function. Their types are unknown, so they are read as YAML reads them."""
-
-    def typed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: typed(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [typed(item) for item in value]
-        if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", value):
-            return float(value)
-        parsed = None if value == "None" else yaml.load(value, yaml.SafeLoader)
-        return parsed if isinstance(parsed, bool | int | float | None) else value
-
-    try:
+    """Arguments for someone else's function."""
+    with suppress(yaml.YAMLError):
         if not isinstance(raw, dict):
-            words = " ".join(raw) if isinstance(raw, list) else raw
-            words = re.sub(r"[\s,]*(\w+)=", r", \1: ", words).lstrip(", ").replace("(", "[").replace(")", "]")
-            raw = yaml.load(words if words.startswith("{") else f"{{{words}}}", yaml.BaseLoader)
+            raw = yaml.load(pairs_as_yaml(" ".join(raw) if isinstance(raw, list) else raw), yaml.BaseLoader)
         if "" not in raw.values():
-            return typed(raw)
-    except yaml.YAMLError:
-        pass
+            return as_yaml_reads(raw)
     raise ValueError("a mapping, or name=value pairs")
 
 
@@ -131,13 +151,18 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["epochs", "batch_size", "validation_batch_size", "grad_accum_steps", "log_interval"], count),
     **dict.fromkeys(["hflip", "vflip", "reprob", "mixup_prob", "mixup_switch_prob", "bce_target_thresh"], share),
     **dict.fromkeys(["smoothing", "drop", "drop_path", "momentum", "ema_decay"], number(float, 0, 0.999999)),
-    **dict.fromkeys(["lr", "clip_grad", "decay_epochs", "checkpoint_minutes"], positive),
+    **dict.fromkeys(["lr", "clip_grad", "decay_epochs", "checkpoint_minutes", "head_penalty"], positive),
     **dict.fromkeys(["crop_pct", "layer_decay", "decay_rate"], positive_share),
     **dict.fromkeys(["cache", "freeze_bn_stats"], choice("auto", True, False)),
+    **dict.fromkeys(["checkpoint_freq", "translate", "aug_repeats", "aug_splits", "epoch_repeats"], number(int)),
+    **dict.fromkeys(["head_fit_images", "patience"], number(int)),
+    **dict.fromkeys(["color_jitter", "mixup", "cutmix", "weight_decay", "warmup_epochs", "min_lr"], number(float)),
+    "folds": number(int, 0, 100),
+    "fold": count,
     "seed": number(int, 0, 2**32 - 1),
     "amp": choice("auto", True, False, "bf16", "fp16", bfloat16="bf16", float16="fp16"),
     "trace_steps": numbers(count, 2, rising=True),
-    "val_fraction": number(float, 0, 0.9, above=True),
+    "val_fraction": number(float, 0, 0.9),
     "workers": number(int, 0, 512),
     "decode_scale": number(float, 1),
     "img_size": image_size,
@@ -160,9 +185,23 @@ RULES: dict[str, Rule] = {
     "balance": choice("none", "weights", "sampling"),
     "lr_scaling": choice("none", "linear", "sqrt"),
     "sched": choice("cosine", "step", "constant"),
-    "eval_metric": choice("top1", "balanced_accuracy", "macro_f1", "loss"),
+    "eval_metric": choice("top1", "balanced_accuracy", "macro_f1", "loss", "map", "micro_f1"),
 }
-RULE_OF_TYPE: dict[type, Rule] = {bool: boolean, int: number(int), float: number(float), dict: keywords}
+RULE_OF_TYPE: dict[type, Rule] = {
+    bool: boolean,
+    int: number(int, -math.inf),
+    float: number(float, -math.inf),
+    str: text,
+    dict: keywords,
+}
+
+
+def rule_like(default: Any) -> Rule:
+    """For an option without a rule. A list may have any length, and its items are like the default's first."""
+    if not isinstance(default, list):
+        return RULE_OF_TYPE.get(type(default), as_yaml_reads)
+    each = several(rule_like(default[0] if default else None))
+    return lambda raw: each(raw if isinstance(raw, list) else re.findall(r"[^\s,\[\]]+", str(raw)))
 
 
 def convert(key: str, raw: Any, where: str) -> Any:
@@ -171,9 +210,16 @@ def convert(key: str, raw: Any, where: str) -> Any:
     if DEFAULTS[key] is None and str(raw).lower() in NULLS:
         return None
     try:
-        return RULES.get(key, RULE_OF_TYPE.get(type(DEFAULTS[key]), text))(raw)
+        return (RULES.get(key) or rule_like(DEFAULTS[key]))(raw)
     except ValueError as wanted:
         raise UserError(f"{where}: {key} must be {wanted}, not {raw!r}") from None
+
+
+def from_python(key: str, value: Any) -> Any:
+    """An option that a program gives as an argument, checked like a flag."""
+    if isinstance(value, dict):
+        return value
+    return convert(key, list(map(str, value)) if isinstance(value, list | tuple) else str(value), key)
 
 
 def entries(node: yaml.Node | None, file: Path) -> Iterator[tuple[str, yaml.Node, str]]:
@@ -195,6 +241,19 @@ def plain(node: yaml.Node, file: Path) -> Any:
     if isinstance(node, yaml.MappingNode):
         return {key: plain(value, file) for key, value, _ in entries(node, file)}
     return [plain(item, file) for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
+
+
+def environment(node: yaml.Node, file: Path) -> dict[str, str]:
+    variables = {}
+    for name, value_node, where in entries(node, file):
+        value = plain(value_node, file)
+        has_no_value = value_node.start_mark.index == value_node.end_mark.index
+        if isinstance(value, dict) or (has_no_value and getattr(node, "flow_style", False)):
+            raise UserError(
+                f"{where}: '{name}' needs one value. In braces a comma ends a value: quote it, as in '0,1'."
+            )
+        variables[name] = ",".join(map(str, value)) if isinstance(value, list) else value
+    return variables
 
 
 def read_file(file: Path, parents: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -222,7 +281,7 @@ def read_file(file: Path, parents: tuple[Path, ...] = ()) -> dict[str, Any]:
             folders = [folders] if isinstance(folders, str) else folders
             own[heading] = [os.path.abspath(file.parent / str(name)) for name in folders if name not in NULLS]
         elif heading == "ExtraEnv":
-            own[heading] = {key: str(plain(value, file)) for key, value, _ in entries(node, file)}
+            own[heading] = environment(node, file)
         else:
             for typed_key, value, place in entries(node, file) if heading else [(name, node, where)]:
                 key = typed_key.lower().replace("-", "_")
@@ -245,9 +304,11 @@ def flag(key: str) -> str:
 
 def with_dashes(argv: Sequence[str] | None) -> list[str]:
     """The command line, with --batch_size read as --batch-size."""
-    return [
+    words = [
         re.sub(r"^--([\w-]+)", lambda name: flag(name[1]), word) for word in (sys.argv[1:] if argv is None else argv)
     ]
+    # argparse would take -1e-3 for a flag, but not with a space in front.
+    return [" " + word if word.startswith("-") and EXPONENT_FORM.match(word) else word for word in words]
 
 
 def as_argument(rule: Rule) -> Rule:
@@ -265,20 +326,25 @@ def as_argument(rule: Rule) -> Rule:
 def add_flags(parser: Any, keys: Sequence[str]) -> None:
     """Declare options of default.yaml as flags, with its comments as help. `given_flags` reads them."""
     for key in keys:
-        default, comment = re.findall(rf"^  {key}: (.*?)(?: +# (.*))?$", DEFAULT_TEXT, re.MULTILINE)[0]
-        parser.add_argument(flag(key), nargs="*", metavar="V", help=f"{comment} [{default}]".replace("%", "%%"))
+        line = re.search(rf"^ +{key}: *(?P<default>.*?)(?: +# *(?P<comment>.*))?$", DEFAULT_TEXT, re.MULTILINE)
+        about = f"{line['comment'] or ''} [{line['default']}]" if line else ""
+        parser.add_argument(flag(key), nargs="*", metavar="V", help=about.replace("%", "%%"))
+
+
+def flag_value(key: str, words: list[str]) -> Any:
+    """The words after a flag, in the form that a file would give."""
+    if not words and isinstance(DEFAULTS[key], bool):
+        return "true"  # a bare --ema
+    if not words:
+        raise UserError(f"{flag(key)} needs a value")
+    if isinstance(DEFAULTS[key], dict) or key == "exclude":  # there, brackets and commas have a meaning
+        return words
+    return words[0] if len(words) == 1 else [word.strip("[], ") for word in words]
 
 
 def given_flags(args: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]:
-    given = {}
-    for key in keys:
-        words = getattr(args, key)
-        if words == [] and not isinstance(DEFAULTS[key], bool):
-            raise UserError(f"{flag(key)} needs a value")
-        if words is not None:
-            raw = [word.strip("[], ") for word in words] if len(words) > 1 else (words or ["true"])[0]
-            given[key] = convert(key, words if isinstance(DEFAULTS[key], dict) or key == "exclude" else raw, flag(key))
-    return given
+    words = {key: getattr(args, key) for key in keys if getattr(args, key) is not None}
+    return {key: convert(key, flag_value(key, words[key]), flag(key)) for key in words}
 
 
 def parse(argv: Sequence[str] | None = None, description: str | None = None) -> Config:
@@ -297,17 +363,36 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
         hint = suggestion(unknown[0].split("=")[0], map(flag, DEFAULTS)) if unknown[0].startswith("-") else ""
         raise UserError(f"unknown option '{unknown[0]}'.{hint or ' --help lists the options; data goes after --data.'}")
     from_file = read_file(Path(args.config)) if args.config else {}
-    cfg = Config(**merge(DEFAULTS, from_file, given_flags(args, list(DEFAULTS))))
+    from_flags = given_flags(args, list(DEFAULTS))
+    cfg = Config(**merge(DEFAULTS, from_file, from_flags))
+    cfg.typed = {*from_file, *from_flags}
     check_combinations(cfg)
     if cfg.output_dir is None:
         name = Path(os.path.abspath(cfg.data))
         cfg.output_dir = os.path.join("runs", re.sub(r"[^\w.-]+", "_", name.name if name.is_dir() else name.stem))
+        cfg.output_dir += f"_fold{cfg.fold}" if cfg.folds else ""
     for key in (key for key, rule in RULES.items() if rule is path and key in changed(cfg)):
         name = getattr(cfg, key)
         inside_data = key.endswith("_split") and os.path.exists(os.path.join(cfg.data, name))
         if key != "output_dir" and not inside_data and os.path.exists(os.path.dirname(name) if "{" in name else name):
             setattr(cfg, key, os.path.abspath(name))  # so that config.yaml works from any folder
+    cfg.exclude = [os.path.abspath(entry) if is_list_file(entry) else entry for entry in cfg.exclude]
     return cfg
+
+
+def is_list_file(name: str) -> bool:
+    return name.lower().endswith((".csv", ".tsv", ".txt", ".jsonl")) and os.path.isfile(name)
+
+
+def chosen_by_user(cfg: Config) -> dict[str, Any]:
+    """The options that the user gave a value, even if it is the default's."""
+    keys = {*changed(cfg), *getattr(cfg, "typed", ())}
+    return {key: getattr(cfg, key) for key in DEFAULTS if key in keys and getattr(cfg, key) is not None}
+
+
+def updated(cfg: Config, **options: Any) -> Config:
+    """A copy: options are never changed in place."""
+    return Config(**vars(cfg) | options)
 
 
 def mixes(cfg: Config) -> bool:
@@ -331,6 +416,22 @@ def check_combinations(cfg: Config) -> None:
             (cfg.freeze_backbone or cfg.freeze_bn_stats is True) and not has_weights
         ),
         "layer_decay has no layers to act on with freeze_backbone: drop one": cfg.freeze_backbone and cfg.layer_decay,
+        "folds must be at least 2, and fold one of 1 to folds": cfg.folds == 1 or cfg.fold > max(1, cfg.folds),
+        "folds and val_fraction: 0 exclude each other": cfg.folds and not cfg.val_fraction,
+        "patience needs a validation split, and val_fraction is 0": cfg.patience and not cfg.val_fraction,
+        "give group_column or group_pattern, not both": cfg.group_column and cfg.group_pattern,
+        "pixel_range needs two different values": cfg.pixel_range and len(set(cfg.pixel_range)) == 1,
+        "model: auto compares pretrained models: drop pretrained: false, init_checkpoint and model_kwargs": (
+            cfg.model == "auto" and (not cfg.pretrained or cfg.init_checkpoint or cfg.model_kwargs)
+        ),
+        "multi_label does not work with aug_splits or balance: sampling. Use balance: weights": (
+            cfg.multi_label and (cfg.aug_splits or cfg.balance == "sampling")
+        ),
+        "with multi_label, eval_metric is one of map, micro_f1, macro_f1 and loss": (
+            cfg.multi_label and chosen_by_user(cfg).get("eval_metric") in ("top1", "balanced_accuracy")
+        ),
+        f"eval_metric: {cfg.eval_metric} needs multi_label": cfg.eval_metric in ("map", "micro_f1")
+        and not cfg.multi_label,
         "min_lr needs an lr that is at least as high": cfg.min_lr > (cfg.lr or 0),
     }
     for message, refused in refusals.items():
@@ -354,8 +455,12 @@ def idle_options(cfg: Config) -> list[str]:
         "without sched: cosine": (cfg.sched != "cosine", ["min_lr"]),
         "with freeze_backbone": (cfg.freeze_backbone, ["freeze_bn_stats"]),
         "without pretrained or init_checkpoint": (not (cfg.pretrained or cfg.init_checkpoint), ["head_fit_images"]),
+        "without a head fit": (not (cfg.head_fit_images and (cfg.pretrained or cfg.init_checkpoint)), ["head_penalty"]),
+        "with folds": (cfg.folds, ["val_fraction"]),
+        "without a validation split": (not cfg.val_fraction, ["eval_metric"]),
+        "with multi_label, which always uses it": (cfg.multi_label, ["bce_loss"]),
         "without ema": (not cfg.ema, ["ema_decay"]),
-        "without bce_loss": (not cfg.bce_loss, ["bce_target_thresh"]),
+        "without bce_loss": (not (cfg.bce_loss or cfg.multi_label), ["bce_target_thresh"]),
         "without mixing or smoothing": (cfg.bce_loss and not (mixes(cfg) or cfg.smoothing), ["bce_target_thresh"]),
     }
     given = changed(cfg)

@@ -24,7 +24,9 @@ DatasetConfig:
   data: null  # a folder, a CSV file, tar shards ('train-{000..099}.tar') or torch/<name>
   train_split: null  # the training part, inside data or as a path; null finds train/
   val_split: null  # the validation part, inside data or as a path; null finds val/, valid/, validation/ or test/
-  val_fraction: 0.2  # share of each class held out when there is no validation part
+  val_fraction: 0.2  # share of each class held out when there is no validation part; 0 trains on everything
+  folds: 0  # for cross-validation, cut the training images into this many parts; 0 is off
+  fold: 1  # and hold out this one
   test_path: null  # a further set, on which the best model is scored once at the end
   class_map: null  # text file with one class a line; fixes their order, or picks a subset
   path_column: null  # CSV column of the images; null finds path, filename, image, id and the like
@@ -79,11 +81,12 @@ DatasetConfig:
   balance: none  # for skewed sets: none, weights (in the loss) or sampling (each class equally often)
 
 ModelConfig:
-  model: resnet18.a1_in1k  # any timm model, or one registered in models.py
+  model: resnet18.a1_in1k  # any timm model, one registered in models.py, or auto, which compares a few
   pretrained: true  # start from the model's published weights
   model_kwargs: {}  # further arguments of the model; as a flag: --model-kwargs act_layer=gelu
   init_checkpoint: null  # start from this checkpoint, run folder or state dict; other classes get a new head
   head_fit_images: 5000  # first fit a new head on the frozen features of up to this many images; 0 is off
+  head_penalty: 1.0  # strength of that fit's L2 penalty
   freeze_backbone: false  # train the head alone; BatchNorm statistics stay fixed too
   freeze_bn_stats: auto  # keep BatchNorm's statistics: auto (when fine-tuning on up to 5,000 images), true or false
   drop: 0.0  # dropout before the head
@@ -113,5 +116,5 @@ TrainerConfig:
   clip_grad: null  # largest gradient norm
   ema: false  # evaluate and save a moving average of the weights
   ema_decay: 0.9998  # reached gradually, so that short runs gain too
-  eval_metric: top1  # what picks best.pth: top1, balanced_accuracy, macro_f1 or loss
+  eval_metric: top1  # what picks best.pth: top1, balanced_accuracy, macro_f1 or loss; with multi_label, map or micro_f1
   patience: 0  # stop after this many epochs without a better model; 0 never stops early

@@ -1,4 +1,4 @@
-"""Find byte-identical images, and report those that sit in two splits or under two labels."""
+"""Find byte-identical images, and report the copies that sit in two splits or under two labels."""
 
 import os
 from collections import defaultdict
@@ -20,6 +20,18 @@ def groups_of(keyed: Iterable[tuple[Hashable, Place]]) -> list[list[Place]]:
     for key, place in keyed:
         groups[key].append(place)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def joined_groups(groups: list) -> list[list]:
+    """Merge the groups that share a member."""
+    group_of: dict = {}
+    for members in groups:
+        touched = {id(group): group for group in (group_of.setdefault(member, [member]) for member in members)}
+        largest, *others = sorted(touched.values(), key=len, reverse=True)
+        for other in others:
+            largest += other
+            group_of.update(dict.fromkeys(other, largest))
+    return sorted(sorted(group) for group in {id(group): group for group in group_of.values()}.values())
 
 
 def identical_images(parts: list[Source]) -> list[list[Place]]:
@@ -48,9 +60,9 @@ def report_duplicates(parts: list[Source], copies: list[list[Place]]) -> list[li
         paths = [(os.path.realpath(os.path.dirname(name)), os.path.basename(name)) for name in names]
         if len({(part, path) for (part, _), path in zip(group, paths, strict=True)}) > len(set(paths)):
             raise UserError(f"{names[0]} is in two of training, validation and test. These must be separate sets.")
-        if len({(part, parts[part].labels[row]) for part, row in group}) > 1:
+        if len({(part, parts[part].labels[row].tobytes()) for part, row in group}) > 1:
             duplicates.append(names)
     if duplicates:
-        log(f"Warning: {len(duplicates)} images have identical copies in another split or under another label:")
+        log(f"Warning: {sum(map(len, duplicates))} images have a copy in another split or under another label:")
         log("\n".join("  " + " = ".join(names[:4]) for names in duplicates[:10]))
     return duplicates

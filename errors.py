@@ -6,13 +6,16 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+LOST_WORKER = re.compile(r"DataLoader worker.*(killed by signal|exited unexpectedly)|Pin memory thread exited")
+NO_SHARED_MEMORY = re.compile(r"shared memory|unable to (write|mmap).*</torch_|Bus error", re.IGNORECASE)
+WORKER_KILLED = "a loader worker was killed, probably for lack of memory. Lower --workers. The same command resumes."
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited")
 
 
@@ -30,6 +33,8 @@ def fail(message: str) -> NoReturn:
 @contextmanager
 def explained() -> Iterator[None]:
     """Wrap a script's work. Faults in the code keep their traceback."""
+    if hasattr(sys.stdout, "reconfigure"):  # a name from the disk need not be valid text, or fit the terminal's
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
         sys.stdout.flush()
@@ -39,8 +44,14 @@ def explained() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(130)
     except (UserError, OSError) as error:
-        fail(str(error))
+        fail(str(error).rsplit("UserError: ", 1)[-1].strip())  # a loader worker's error comes with its traceback
     except (MemoryError, RuntimeError) as error:
+        if NO_SHARED_MEMORY.search(str(error)):
+            fail(
+                "/dev/shm is full. Enlarge it (docker run --shm-size 8g) or lower --workers. The same command resumes."
+            )
+        if LOST_WORKER.search(str(error)):
+            fail(WORKER_KILLED)
         if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
             fail(
                 "out of memory. Lower batch_size. In training, halve batch_size and double grad_accum_steps: "
@@ -49,6 +60,16 @@ def explained() -> Iterator[None]:
         if LOST_PEER.search(str(error)):
             fail("another process of this job has stopped; its own log says why. The same command resumes.")
         raise
+
+
+@contextmanager
+def by_product(name: str) -> Iterator[None]:
+    """For work that a run can do without. Whatever goes wrong in it is a warning."""
+    try:
+        yield
+    except Exception as error:
+        with suppress(OSError):
+            sys.stderr.write(f"Warning: {name} failed, and the run goes on: {type(error).__name__}: {error}\n")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -21,6 +21,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument(
         "--output-dir", metavar="DIR", help="write metrics.json, confusion.csv, mistakes.csv, report.html"
     )
+    parser.add_argument(
+        "--target-recall",
+        metavar="CLASS=PERCENT",
+        type=arguments.class_and_number(config.number(float, 1, 100, above=True)),
+        help="find the threshold that catches this share of a class, and say what it costs",
+    )
     arguments.add_inference_flags(parser)
     config.add_flags(parser.add_argument_group("the data"), arguments.SOURCE_OPTIONS)
     return arguments.parse(parser, argv)
@@ -33,108 +39,168 @@ if __name__ == "__main__":
 
 import json
 import os
-from itertools import takewhile
+import shlex
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import classifiers
+import explain
 import inference
 import metrics
 import report
 import runtime
 from cache import Pixels
-from checkpoint import write_atomically
 from duplicates import identical_images, report_duplicates
 from errors import UserError
+from files import write_output
+from label_kinds import AnyScores
+from layouts import open_for_evaluation
 from models import Classifier
-from sources import read_class_map, with_classes
-from splits import open_for_evaluation
+from multi_label_metrics import MultiLabelScores
+from scoring import evaluate
+from sources import Source, read_class_map, with_classes
 from tables import csv_bytes, safe_path, safe_text
 
-
-def evaluate(
-    classifier: Classifier,
-    pixels: Pixels,
-    settings: inference.Settings,
-    temperatures: Sequence[float] | None = None,
-    signals: Sequence[int] = (),
-) -> metrics.Scores:
-    """Every rank scores its share and gets the whole result. Given `temperatures`, the best of them is fitted.
-    If `signals` fills meanwhile, all ranks raise InterruptedError."""
-    source = pixels.source
-    tally = metrics.Tally(temperatures or [classifier.temperature])
-    batches = takewhile(lambda _: not signals, inference.own_batches(len(source), settings.batch_size))
-    with runtime.progress_bar("Evaluating", len(source) // runtime.WORLD_SIZE, unit="img") as bar:
-        for result in inference.run(classifier, batches, pixels.__getitem__, settings):
-            tally.skipped |= {source.names[row]: reason for row, reason in result.errors.items()}
-            if rows := [row for row in result.keys if row not in result.errors]:
-                tally.add(rows, source.labels[rows], result.logits, result.pixels)
-            bar.update(len(result.keys))
-    if runtime.largest(bool(signals))[0]:
-        raise InterruptedError
-    return metrics.combine(runtime.gather(tally), source.names, source.labels, classifier.classes)
+COLUMNS = ["precision", "recall", "f1", "support", "specificity", "auc", "recall_interval"]
+COLUMNS += ["average_precision", "threshold"]
+TITLES = {"support": "images", "recall_interval": "recall, 95% interval", "average_precision": "average precision"}
 
 
-def as_table(scores: metrics.Scores) -> str:
-    present = {name: row for name, row in scores.per_class.items() if row["support"]}
-    width = max(len("class"), *map(len, present))
-    lines = [f"{'class':{width}}  precision  recall      f1  images"]
-    for name, row in present.items():
-        lines.append(
-            f"{name:{width}}  {row['precision']:9.2f}  {row['recall']:6.2f}  {row['f1']:6.2f}  {row['support']:6}"
-        )
+def open_set(args: Config, own: Classifier | None) -> Source:
+    """A table is read with the run's column names. Its image folder and label pattern serve if nothing else does,
+    since a test table's ids may well fit the training images too."""
+    run = own.trained_with if own else {}
+    args = config.updated(args, multi_label=own.multi_label if own else args.multi_label)
+
+    def inherited(*keys: str) -> dict[str, Any]:
+        return {key: run[key] for key in keys if run.get(key) and not getattr(args, key)}
+
+    columns = inherited("path_column", "label_column") if os.path.isfile(args.data) else {}
+    fallbacks = inherited("image_dir", "label_pattern")
+    attempts = [columns, columns | fallbacks, {}, fallbacks]
+    problems = []
+    for options in (options for i, options in enumerate(attempts) if options not in attempts[:i]):
+        try:
+            source = open_for_evaluation(args.data, config.updated(args, **options))
+        except UserError as problem:
+            problems.append(problem)
+            continue
+        if options:
+            runtime.log(f"As in the run: {', '.join(f'{key} {value}' for key, value in options.items())}")
+        return with_classes(source, read_class_map(args.class_map), drop_others=True) if args.class_map else source
+    raise problems[0]
+
+
+def as_table(scores: AnyScores) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, list):
+            return "{:.1f} to {:.1f}".format(*value)
+        return f"{value:.2f}" if isinstance(value, float) else "-" if value is None else str(value)
+
+    keys = [key for key in COLUMNS if key in scores.per_class[scores.classes[0]]]
+    rows = [["class", *(TITLES.get(key, key) for key in keys)]]
+    rows += [[name, *(cell(row[key]) for key in keys)] for name, row in scores.per_class.items() if row["support"]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines.append(f"\n{scores.count} images" + (f", and {len(scores.skipped)} skipped" if scores.skipped else ""))
+    return "\n".join(lines + summary(scores))
+
+
+def summary(scores: AnyScores) -> list[str]:
+    if isinstance(scores, MultiLabelScores):
+        return [
+            f"mean average precision {scores.map:.2f}%; guessing gives {scores.baseline_map:.2f}%",
+            f"micro F1 {scores.micro_f1:.2f}%, macro F1 {scores.macro_f1:.2f}%, loss {scores.loss:.4f}",
+        ]
     low, high = metrics.interval(scores.top1, scores.count)
     top5 = f", top-5 {scores.top5:.2f}%" if scores.top5 is not None else ""
-    lines += [
-        f"\n{scores.count} images" + (f", and {len(scores.skipped)} skipped" if scores.skipped else ""),
+    auc = f", AUC {scores.auc:.2f}%" if scores.auc is not None else ""
+    return [
         f"top-1 {scores.top1:.2f}% (95% interval {low:.1f} to {high:.1f}){top5}",
-        f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%, loss {scores.loss:.4f}",
+        f"always guessing the commonest class gives {scores.baseline_top1:.2f}%",
+        f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%{auc}, loss {scores.loss:.4f}",
         f"expected calibration error {scores.ece:.2f} points at temperature {scores.temperature:.2f}",
+        *([threshold_advice(scores.target_recall)] if scores.target_recall else []),
     ]
-    return "\n".join(lines)
 
 
-def write_outputs(folder: Path, scores: metrics.Scores, title: str, options: dict, duplicates: list[list[str]]) -> None:
+def threshold_advice(found: dict[str, Any]) -> str:
+    flag = shlex.quote(f"{found['class']}={found['threshold']}")
+    specificity = "" if found["specificity"] is None else f", specificity {found['specificity']:.2f}%"
+    return (
+        f"\nFor a recall of {found['target']:g}%: predict.py --threshold {flag}\n"
+        "That gives recall {:.2f}% (95% interval {:.1f} to {:.1f})".format(found["recall"], *found["recall_interval"])
+        + f", precision {found['precision']:.2f}%{specificity} and top-1 {found['top1']:.2f}%.\n"
+        "The threshold was chosen on these images, so expect a lower recall on others."
+    )
+
+
+def confusion_rows(scores: metrics.Scores) -> list[list]:
     names = [safe_text(name) for name in scores.classes]
-    confusion: list[list] = [
-        ["true \\ predicted", *names],
-        *([name, *row] for name, row in zip(names, scores.confusion(), strict=True)),
-    ]
-    mistakes = [
+    if len(names) > metrics.MOST_DENSE_CLASSES:
+        return [["true", "predicted", "images"], *([names[a], names[b], n] for a, b, n in scores.confused_pairs())]
+    return [["true \\ predicted", *names], *([name, *row] for name, row in zip(names, scores.confusion(), strict=True))]
+
+
+def write_outputs(
+    folder: Path, scores: AnyScores, title: str, options: dict, duplicates: list[list[str]], heat_maps: Sequence = ()
+) -> None:
+    mistakes: list[list] = [["path", "label", "predicted", "probability"]]
+    mistakes += [
         [safe_path(wrong.path), safe_text(wrong.label), safe_text(wrong.predicted), f"{wrong.probability:.6f}"]
         for wrong in scores.mistakes
     ]
-    page = report.page(title, report.scores_sections(scores), scores.skipped, options, duplicates=duplicates)
-    write_atomically(folder / "metrics.json", json.dumps(scores.as_json()).encode())
-    write_atomically(folder / "confusion.csv", csv_bytes(confusion))
-    write_atomically(folder / "mistakes.csv", csv_bytes([["path", "label", "predicted", "probability"], *mistakes]))
-    write_atomically(folder / "report.html", page)
+    page = report.page(title, report.scores_sections(scores, "", heat_maps), scores.skipped, options, (), duplicates)
+    write_output(folder / "metrics.json", json.dumps(scores.as_json()).encode(), rb'\{"count": \d+, "skipped": ')
+    if isinstance(scores, metrics.Scores):
+        write_output(folder / "confusion.csv", csv_bytes(confusion_rows(scores)), rb"true( \\ |,)predicted,")
+    write_output(folder / "mistakes.csv", csv_bytes(mistakes), rb"path,label,predicted,probability\r")
+    write_output(folder / "report.html", page, report.OWN_PAGE)
+
+
+def write_folder(args: Config, classifier: Classifier, source: Source, scores: AnyScores) -> None:
+    defaults = vars(parse_args(["MODEL", "DIR"]))
+    options = {key: value for key, value in vars(args).items() if value != defaults[key]}
+    duplicates = report_duplicates([source], identical_images([source]))
+    heat_maps = []
+    with suppress(UserError):  # an ONNX file, for one, has none
+        heat_maps = explain.for_mistakes(classifier, report.pictured_mistakes(scores))
+    write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, duplicates, heat_maps)
+    runtime.log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 
 
 def main(args: Config) -> None:
-    source = open_for_evaluation(args.data, args)
-    if args.class_map:
-        source = with_classes(source, read_class_map(args.class_map), drop_others=True)
-    classifier, settings = inference.prepare(classifiers.for_inference(args, source.classes), args, "evaluate")
+    own = classifiers.saved_by_us(args)
+    source = open_set(args, own)
+    classifier, settings = inference.prepare(own or classifiers.from_elsewhere(args, source.classes), args, "evaluate")
+    if args.multi_label and not classifier.multi_label:
+        raise UserError(f"{args.weights} gives one label an image. Drop --multi-label, or train a model with it.")
+    if args.target_recall and classifier.multi_label:
+        raise UserError(
+            "--target-recall does not work with several labels an image. The table has each label's threshold."
+        )
+    source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
     source = with_classes(source, classifier.classes)
+    watched = arguments.class_number(args.target_recall[0], classifier.classes) if args.target_recall else None
     if os.path.abspath(source.location) == classifier.trained_with.get("data"):
         runtime.log("Warning: the model was trained on these images. Its held-out ones are in the run's val_split.csv.")
     if args.output_dir:
         if Path(args.output_dir, "checkpoint.pth").exists():
             raise UserError(f"{args.output_dir} is a run folder with its own report. Choose another --output-dir.")
         runtime.on_rank_0(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
-    scores = evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings)
+    scores = evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, watched=watched)
     runtime.finish()
-    if runtime.RANK == 0:
-        for name, reason in scores.skipped.items():
-            runtime.log(f"Skipped {name}: {reason}")
-        print(json.dumps(scores.as_json()) if args.json else as_table(scores))
-        if args.output_dir:
-            defaults = vars(parse_args(["MODEL", "DIR"]))
-            options = {key: value for key, value in vars(args).items() if value != defaults[key]}
-            duplicates = report_duplicates([source], identical_images([source]))
-            title = f"{args.weights} on {source.location}"
-            write_outputs(Path(args.output_dir), scores, title, options, duplicates)
-            runtime.log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
+    if runtime.RANK != 0:
+        return
+    for name, reason in scores.skipped.items():
+        runtime.log(f"Skipped {name}: {reason}")
+    if isinstance(scores, metrics.Scores) and watched is not None:
+        scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1])
+    print(json.dumps(scores.as_json()) if args.json else as_table(scores))
+    if args.output_dir:
+        write_folder(args, classifier, source, scores)
 
 
 if __name__ == "__main__":

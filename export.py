@@ -44,6 +44,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,18 +52,19 @@ import numpy as np
 import torch
 from torch import nn
 
-import checkpoint
 import classifiers
 import folders
 import inference
+import label_kinds
 import onnx_model
 import runtime
 from cache import Pixels
+from files import keep_as_backup, write_atomically
 from images import UnreadableImage
 from models import Classifier
 from runtime import log
 from sources import Source, composed, from_files, with_classes
-from splits import open_splits
+from splits import splits_of_run
 
 MOST_CALIBRATION_IMAGES = 512  # the ranges have settled long before
 MOST_COMPARED_IMAGES = 1000
@@ -74,12 +76,13 @@ class Deployed(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         self.model, self.temperature = classifier.model, classifier.temperature
+        self.multi_label = classifier.multi_label
         self.mean = nn.Buffer(255 * torch.tensor(classifier.preprocess.mean).view(-1, 1, 1))
         self.std = nn.Buffer(255 * torch.tensor(classifier.preprocess.std).view(-1, 1, 1))
 
     def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         logits = self.model((pixels.permute(0, 3, 1, 2).contiguous().float() - self.mean) / self.std)
-        return logits, (logits / self.temperature).softmax(1)
+        return logits, label_kinds.probabilities(logits / self.temperature, self.multi_label)
 
 
 def random_pixels(classifier: Classifier, count: int) -> torch.Tensor:
@@ -124,14 +127,9 @@ def at_most(source: Source, count: int, seed: int) -> Source:
 
 def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[Source, Source, bool]:
     """Images to calibrate on, images to compare the two files on, and whether those have labels."""
-    cfg = Config(**config.DEFAULTS | classifier.trained_with | {"data_download": False, "cache": False})
-    # A checkpoint may come from anyone, so a URL or `pipe:` command in it is never opened.
-    parts = (cfg.data, cfg.train_split, cfg.val_split, cfg.test_path)
-    is_local = cfg.data and not any(":" in os.path.splitdrive(part or "")[1] for part in parts)
+    seed = classifier.trained_with.get("seed", 0)
     try:
-        if not is_local:
-            raise UserError("the model names no training images on this machine")
-        splits = open_splits(cfg)
+        splits = splits_of_run(classifier.trained_with)
     except UserError as error:
         if not args.quantization_path:
             raise UserError(f"--int8 needs images to calibrate on: give --quantization-path DIR ({error})") from None
@@ -139,13 +137,14 @@ def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[So
     if args.quantization_path:
         paths = folders.walk(args.quantization_path, Counter())
         images = from_files(args.quantization_path, ((path, composed(Path(path).parent.name)) for path in paths))
-        calibration = at_most(images, MOST_CALIBRATION_IMAGES, cfg.seed)
+        calibration = at_most(images, MOST_CALIBRATION_IMAGES, seed)
     else:
         assert splits is not None
         share = round(len(splits.train) * (args.quantization_split or 0.1))
-        calibration = at_most(splits.train, min(max(1, share), MOST_CALIBRATION_IMAGES), cfg.seed)
-    comparison = at_most(splits.val if splits else images, MOST_COMPARED_IMAGES, cfg.seed)
+        calibration = at_most(splits.train, min(max(1, share), MOST_CALIBRATION_IMAGES), seed)
+    comparison = at_most((splits.val or splits.train) if splits else images, MOST_COMPARED_IMAGES, seed)
     labelled = len(comparison) > 0 and set(comparison.classes) <= set(classifier.classes)
+    labelled &= classifier.multi_label == (comparison.labels.ndim == 2)
     return calibration, with_classes(comparison, classifier.classes) if labelled else comparison, labelled
 
 
@@ -200,6 +199,12 @@ def print_comparison(float_path: Path, int8_path: Path, source: Source, labelled
         print(f"{name:8} {path.stat().st_size / 1e6:8.1f} {speed:7.0f} {top1:>10}   {same:.2f}")
 
 
+def is_our_export(path: str) -> bool:
+    with suppress(UserError):
+        return bool(onnx_model.load(path))
+    return False
+
+
 def main(args: Config) -> None:
     for package in onnx_model.PACKAGES.split():
         optional_import(package, onnx_model.PACKAGES)
@@ -216,7 +221,9 @@ def main(args: Config) -> None:
             final_path = Path(scratch, "int8.onnx")
             quantise(classifier, images[0], float_path, final_path)
             print_comparison(float_path, final_path, *images[1:])
-        checkpoint.write_atomically(Path(args.output), final_path.read_bytes())
+        if os.path.exists(args.output) and not is_our_export(args.output):
+            keep_as_backup(Path(args.output))
+        write_atomically(Path(args.output), final_path.read_bytes())
     print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB)")
 
 

@@ -1,9 +1,11 @@
 """Write a file whole or not at all, and never over one that the user made."""
 
 import os
+import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -67,3 +69,58 @@ def keep_as_backup(path: Path) -> None:
     backup = next(name for name in names if not os.path.lexists(name))
     shutil.copy2(path, backup)
     log(f"{path} was not written by plainfit, or has been edited. It is kept as {backup}")
+
+
+def protect(path: Path, own_start: bytes) -> None:
+    """Keep the file at `path`, unless it begins like our own output, for which `own_start` is a regular expression."""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4096)
+        if start and not re.match(own_start, start):
+            keep_as_backup(path)
+
+
+def write_output(path: Path, content: bytes, own_start: bytes) -> None:
+    protect(path, own_start)
+    write_atomically(path, content)
+
+
+class Writer:
+    """Does writing jobs one at a time, in order: at once, or within `in_background` on a thread."""
+
+    def __init__(self) -> None:
+        self.thread: ThreadPoolExecutor | None = None
+        self.latest: Future | None = None
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """However this ends, the jobs end first."""
+        try:
+            with ThreadPoolExecutor(1) as self.thread:
+                yield
+        finally:
+            self.thread = None
+            self.wait()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """The job must use nothing that the caller goes on changing."""
+        if self.thread is None:
+            return job()
+        before = self.latest
+
+        def in_turn() -> None:
+            if before:
+                before.result()  # after a failure nothing more is written, and the last job carries the error
+            job()
+
+        self.latest = self.thread.submit(in_turn)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.latest is not None and self.latest.done() and self.latest.exception() is not None
+
+    def wait(self) -> None:
+        """Raises the error of a job that failed."""
+        latest, self.latest = self.latest, None
+        if latest:
+            latest.result()

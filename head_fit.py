@@ -3,15 +3,12 @@
 One forward pass gives a good model already, and fine-tuning then starts without a random head's large gradients.
 """
 
-import copy
-from dataclasses import replace
-
 import numpy as np
 import torch
-from torch import nn
-from torch.nn import functional
 
+import features
 import inference
+import label_kinds
 import runtime
 from cache import Pixels
 from run_folder import Run
@@ -23,15 +20,16 @@ L2_PENALTY = 1.0  # on the summed loss, for features scaled to a mean variance o
 
 def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:
     """Up to `most` rows, with the classes in their own proportions and none left out."""
+    strata = label_kinds.strata(source.labels)
     order = np.random.default_rng([seed, 0, 1]).permutation(len(source))
-    order = order[np.argsort(source.labels[order], kind="stable")]
-    counts = source.counts()
+    order = order[np.argsort(strata[order], kind="stable")]
+    counts = np.bincount(strata)
     place_in_class = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
     return np.sort(order[np.argsort(place_in_class / np.repeat(counts, counts), kind="stable")[:most]])
 
 
 def logistic_regression(
-    features: torch.Tensor, labels: torch.Tensor, class_weights: torch.Tensor
+    features: torch.Tensor, labels: torch.Tensor, class_weights: torch.Tensor, strength: float = 1.0, steps: int = 100
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """L2-regularised, by L-BFGS. Returns the weight and bias for the features as they came."""
     centre = features.mean(0)
@@ -39,12 +37,12 @@ def logistic_regression(
     scaled = (features - centre) / spread
     weight = torch.zeros(len(class_weights), features.shape[1], requires_grad=True)
     bias = torch.zeros(len(class_weights), requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
-    penalty = L2_PENALTY * features.shape[1] / 16
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
+    penalty = strength * L2_PENALTY * features.shape[1] / 16
 
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        misfit = functional.cross_entropy(scaled @ weight.T + bias, labels, class_weights, reduction="sum")
+        misfit = label_kinds.summed_loss(scaled @ weight.T + bias, labels, class_weights)
         total = (misfit + penalty / 2 * weight.square().sum()) / len(labels)
         total.backward()
         return total
@@ -53,43 +51,50 @@ def logistic_regression(
     return weight.detach() / spread, bias.detach() - weight.detach() @ centre / spread
 
 
-def fit_head(run: Run, source: Source) -> bool:
-    """Sets the head's weights on every rank. Returns False, and says why, where that cannot be done."""
+def out_of_fold_logits(
+    features: torch.Tensor, labels: torch.Tensor, classes: int, fold_of: np.ndarray, strength: float = 1.0
+) -> torch.Tensor:
+    """For each image, the logits of a head that was fitted without the image's fold."""
+    logits = torch.zeros(len(features), classes)
+    for fold in np.unique(fold_of):
+        held_out = torch.from_numpy(fold_of == fold)
+        if not held_out.all():
+            weight, bias = logistic_regression(
+                features[~held_out], labels[~held_out], torch.ones(classes), strength, 40
+            )
+            logits[held_out] = features[held_out] @ weight.T + bias
+    return logits
+
+
+def fit_head(run: Run, source: Source, known: Pixels | None = None) -> bool:
+    """Sets the head's weights on every rank. Returns False, and says why, where that cannot be done.
+    `known` may bring the features of `source`."""
     cfg, classifier = run.cfg, run.classifier
-    settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-    settings.dtype = run.dtype
-    head = getattr(classifier.model, "get_classifier", lambda: None)()
-    if not isinstance(head, nn.Linear) or head.bias is None:
-        runtime.log(f"No head fit: the head of {classifier.name} is not one linear layer")
+    head, backbone = features.linear_head(classifier.model), features.backbone_of(classifier)
+    if head is None or backbone is None:
+        runtime.log(f"No head fit: {features.NO_FEATURES.format(classifier.name)}")
         return False
     if len(source) > cfg.head_fit_images and cfg.head_fit_images < IMAGES_PER_CLASS * len(source.classes):
         runtime.log(f"No head fit: head_fit_images is too few for {len(source.classes)} classes")
         return False
-    sample = source.subset(sample_rows(source, cfg.head_fit_images, cfg.seed))
-    backbone = copy.deepcopy(classifier.model)
-    backbone.set_submodule(next(name for name, part in classifier.model.named_modules() if part is head), nn.Identity())
-    extractor = inference.optimized(replace(classifier, model=backbone), settings.device)
-    pixels = Pixels(sample, classifier.preprocess.evaluation_view)
-    batches = inference.own_batches(len(sample), settings.batch_size)
-    results = inference.run(extractor, batches, pixels.__getitem__, settings)
-    found = [
-        (result.logits.cpu(), [row for row in result.keys if row not in result.errors])
-        for result in runtime.progress_bar(
-            "Fitting the head", len(sample) // settings.batch_size // runtime.WORLD_SIZE, results
-        )
-        if result.pixels
-    ]
-    found = [part for parts in runtime.gather(found) for part in parts]
-    if not found or found[0][0].ndim != 2:
-        runtime.log("No head fit: it needs readable images, and one feature vector for each")
+    chosen = sample_rows(source, cfg.head_fit_images, cfg.seed)
+    sample = source.subset(chosen)
+    if isinstance(known, features.Featured):
+        rows = np.flatnonzero(known.place[chosen] >= 0)
+        vectors = known.features[known.place[chosen[rows]]]
+    else:
+        settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
+        settings.dtype = run.dtype
+        pixels = Pixels(sample, classifier.preprocess.evaluation_view)
+        rows, vectors = features.extract(backbone, pixels, settings, "Fitting the head")
+    if not len(rows):
+        runtime.log("No head fit: it needs readable images")
         return False
-    labels = torch.from_numpy(sample.labels[[row for _, rows in found for row in rows]])
-    class_weights = torch.ones(len(source.classes)) if cfg.balance == "none" else sample.class_weights()
-    weight, bias = runtime.on_rank_0(
-        lambda: logistic_regression(torch.cat([features for features, _ in found]), labels, class_weights)
-    )
-    if cfg.bce_loss:  # a softmax ignores a common offset, but a sigmoid should start at the odds of a class
+    labels = torch.from_numpy(sample.labels[rows])
+    class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
+    weight, bias = runtime.on_rank_0(lambda: logistic_regression(vectors, labels, class_weights, cfg.head_penalty))
+    if cfg.bce_loss and not cfg.multi_label:  # a softmax ignores a common offset, but a sigmoid needs a class's odds
         bias -= np.log(len(bias) - 1)
-    head.load_state_dict({"weight": weight, "bias": bias})
+    head.load_state_dict({"weight": weight.view_as(head.weight), "bias": bias})
     run.model.load_state_dict(classifier.model.state_dict())  # with ema, that was the head of the average
     return True

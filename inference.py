@@ -5,29 +5,36 @@ quicker than sharing each convolution, and makes the numbers independent of the 
 """
 
 import copy
+import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
-from torch.fx.experimental.optimization import fuse
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 import runtime
+import stopping
 from cache import Pixels
 from config import Config
 from errors import UserError
-from images import UnreadableImage
+from images import Encoded, UnreadableImage
 from models import Classifier
 from onnx_model import OnnxModel
+from preprocess import memory_format
+from shards import Shards
 from spans import Spans, announce
+
+FOLDABLE: WeakKeyDictionary[nn.Module, list[tuple[str, str]]] = WeakKeyDictionary()  # tracing is slow, so once a model
+ONE_POOL = threading.Lock()  # a pool changes torch's thread count for as long as it runs
 
 
 @dataclass
@@ -51,6 +58,12 @@ class Result(NamedTuple):
         return [key for key in self.keys if key not in self.errors]
 
 
+class Decoded(NamedTuple):
+    result: Result  # still without logits
+    stacked: torch.Tensor | None  # None if no image could be read
+    spans: Spans
+
+
 def default_settings(classifier: Classifier, device: torch.device, batch_size: int | None = None) -> Settings:
     if device.type != "cpu":
         return Settings(device, batch_size or 64, min(16, runtime.CORES))
@@ -70,27 +83,59 @@ def prepare(classifier: Classifier, args: Config, script: str) -> tuple[Classifi
         settings.threads = max(1, args.workers)
     if args.profile:
         settings.profile = script
-        announce(script, settings.batch_size, settings.threads, device)
+        announce(script, settings.batch_size, settings.threads, device, amp=bool(settings.dtype))
     return optimized(classifier, device), settings
 
 
-def optimized(classifier: Classifier, device: torch.device) -> Classifier:
-    """A copy for inference alone: channels_last, with BatchNorm folded into the convolutions where torch can."""
-    if isinstance(classifier.model, OnnxModel):
+def conv_bn_pairs(model: nn.Module) -> list[tuple[str, str]]:
+    """The names of each convolution, and of the BatchNorm that alone reads its output."""
+    try:
+        calls = [node for node in torch.fx.Tracer().trace(model).nodes if node.op == "call_module"]
+    except Exception:  # a model that cannot be traced runs as it is
+        return []
+    uses = Counter(node.target for node in calls)
+    module_of = {node: model.get_submodule(node.target) for node in calls if uses[node.target] == 1}
+    norms = [
+        node for node, module in module_of.items() if type(module) is nn.BatchNorm2d and module.track_running_stats
+    ]
+    return [
+        (conv.target, norm.target)
+        for norm in norms
+        for conv in norm.all_input_nodes
+        if type(module_of.get(conv)) is nn.Conv2d and len(conv.users) == 1
+    ]
+
+
+def optimized(classifier: Classifier, device: torch.device, share_weights: bool = False) -> Classifier:
+    """A copy for inference alone, with BatchNorm folded into the convolutions where that can be done.
+    With `share_weights` it is quick to make, and valid only until the model changes."""
+    original = classifier.model
+    if isinstance(original, OnnxModel):
         return classifier
-    model = copy.deepcopy(classifier.model).eval().requires_grad_(False)
-    if any(type(module) is nn.BatchNorm2d for module in model.modules()):
-        with suppress(Exception):  # a model that cannot be traced runs as it is
-            model = fuse(model)
-    return replace(classifier, model=model.to(device, memory_format=torch.channels_last))  # type: ignore[call-overload]
+    shared = {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters() if share_weights}
+    model: Any = copy.deepcopy(original, shared).eval().requires_grad_(False)
+    if original not in FOLDABLE:
+        has_norms = any(type(module) is nn.BatchNorm2d for module in model.modules())
+        FOLDABLE[original] = conv_bn_pairs(model) if has_norms else []
+    for conv_name, norm_name in FOLDABLE[original]:
+        conv, norm = model.get_submodule(conv_name), model.get_submodule(norm_name)
+        statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+        model.set_submodule(norm_name, nn.Identity())
+    return replace(classifier, model=model.to(device, memory_format=memory_format(device)))
 
 
 @torch.no_grad()
 def logits_of(classifier: Classifier, pixels: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """On a GPU this only queues the work, so the caller checks the result."""
     with torch.autocast(settings.device.type, settings.dtype) if settings.dtype else nullcontext():
         views = [pixels, pixels.flip(2)] if settings.flip else [pixels]
         logits = sum(classifier.logits(view).float() for view in views) / len(views)
     assert isinstance(logits, torch.Tensor)
+    return checked(logits) if logits.is_cpu else logits
+
+
+def checked(logits: torch.Tensor) -> torch.Tensor:
     if not logits.isfinite().all():
         raise UserError("the model's output is not finite: its weights have diverged. Train with a lower lr.")
     return logits
@@ -110,9 +155,14 @@ def own_batches(length: int, batch_size: int) -> Iterator[list[int]]:
 
 
 def run(
-    classifier: Classifier, batches: Iterable[list], load: Callable[[Any], np.ndarray], settings: Settings
-) -> Iterator[Result]:
-    """Results in the order of `batches`, with only a few in memory. `load` gives one key's evaluation view."""
+    classifier: Classifier,
+    batches: Iterable[list],
+    load: Callable[[Any], np.ndarray],
+    settings: Settings,
+    fetch: Callable[[Any], Any] = lambda key: key,
+) -> Generator[Result, None, None]:
+    """Results in the order of `batches`, with only a few in memory, and their logits on the CPU.
+    `load(fetch(key))` gives a key's evaluation view: `fetch` is called in order, and `load` in several threads."""
     device = settings.device
     local, numbers = threading.local(), count()
 
@@ -121,52 +171,114 @@ def run(
             torch.cuda.set_device(device)
         local.spans = Spans(bool(settings.profile), settings.profile or "", next(numbers), device)
 
-    def forward(keys: list, errors: dict, pixels: list[np.ndarray], spans: Spans) -> Result:
-        if not pixels:
-            return Result(keys, errors, [], torch.empty(0, len(classifier.classes)))
-        with spans("transfer", on_device=True):
-            stacked = torch.from_numpy(np.stack(pixels)).to(device)
-        with spans("forward", on_device=True):
-            logits = logits_of(classifier, stacked, settings)
-        spans.flush()
-        return Result(keys, errors, pixels, logits)
-
-    def work(keys: list) -> Result | partial[Result]:
+    def work(keys: list, fetched: list) -> Decoded | Result:
         pixels, errors = [], {}
         with local.spans("decode"):
-            for key in keys:
+            for key, item in zip(keys, fetched, strict=True):
                 try:
-                    pixels.append(load(key))
+                    pixels.append(load(item))
                 except UnreadableImage as reason:
                     errors[key] = str(reason)
-        rest = partial(forward, keys, errors, pixels, local.spans)
+            stacked = torch.from_numpy(np.stack(pixels)) if pixels else None
+            if stacked is not None and device.type == "cuda":
+                stacked = stacked.pin_memory()
+        decoded = Decoded(Result(keys, errors, pixels, torch.empty(0, len(classifier.classes))), stacked, local.spans)
         # Only the calling thread drives a GPU: MPS is not thread-safe, and cuDNN tunes anew in each thread.
-        return rest() if device.type == "cpu" else rest
+        return forward(classifier, decoded, settings) if device.type == "cpu" else decoded
 
-    def oldest() -> Result:
-        outcome = pending.popleft().result()
-        return outcome if isinstance(outcome, Result) else outcome()
+    def in_order() -> Iterator[Any]:
+        pending: deque[Future] = deque()
+        for keys in batches:
+            with stopping.waiting_for_input():
+                pending.append(pool.submit(work, keys, [fetch(key) for key in keys]))
+            if len(pending) > settings.threads + 1:
+                yield waited_for(pending.popleft())
+        yield from map(waited_for, pending)
 
-    pending: deque[Future] = deque()
     threads_before = torch.get_num_threads()
     torch.set_num_threads(1)
     pool = ThreadPoolExecutor(settings.threads, initializer=begin_thread)
     try:
-        for keys in batches:
-            pending.append(pool.submit(work, keys))
-            if len(pending) > settings.threads + 1:
-                yield oldest()
-        while pending:
-            yield oldest()
+        if device.type == "cuda":
+            yield from overlapped(classifier, in_order(), settings)
+        else:
+            yield from (
+                done if isinstance(done, Result) else forward(classifier, done, settings) for done in in_order()
+            )
     finally:
-        pool.shutdown(cancel_futures=True)
+        with stopping.waiting_for_input():
+            pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads_before)
 
 
-def over_set(classifier: Classifier, pixels: Pixels, settings: Settings, title: str) -> Iterator[Result]:
+def waited_for(future: Future) -> Any:
+    with stopping.waiting_for_input():
+        return future.result()
+
+
+def forward(classifier: Classifier, decoded: Decoded, settings: Settings) -> Result:
+    if decoded.stacked is None:
+        return decoded.result
+    with decoded.spans("transfer", on_device=True):
+        pixels = decoded.stacked.to(settings.device)
+    with decoded.spans("forward", on_device=True):
+        logits = logits_of(classifier, pixels, settings)
+    return decoded.result._replace(logits=logits if logits.is_cpu else checked(logits.cpu()))
+
+
+def overlapped(classifier: Classifier, batches: Iterator[Decoded], settings: Settings) -> Iterator[Result]:
+    """On CUDA. A batch is copied and queued before the host waits for the one before, so the GPU always has work."""
+    copy_stream, compute_stream = torch.cuda.Stream(settings.device), torch.cuda.current_stream(settings.device)
+    queued: deque[tuple[Result, torch.cuda.Event, Spans]] = deque()
+
+    def oldest() -> Result:
+        result, copied_back, spans = queued.popleft()
+        copied_back.synchronize()
+        spans.flush(wait=not queued)
+        checked(result.logits)
+        return result
+
+    for result, stacked, spans in batches:
+        if stacked is not None:
+            with torch.cuda.stream(copy_stream), spans("transfer", on_device=True):
+                pixels = stacked.to(settings.device, non_blocking=True)
+            compute_stream.wait_stream(copy_stream)
+            pixels.record_stream(compute_stream)  # or the next copy could reuse its memory too early
+            with spans("forward", on_device=True):
+                result = result._replace(logits=logits_of(classifier, pixels, settings).to("cpu", non_blocking=True))
+        queued.append((result, compute_stream.record_event(), spans))
+        if len(queued) > 1:
+            yield oldest()
+    while queued:
+        yield oldest()
+
+
+def over_set(classifier: Classifier, pixels: Pixels, settings: Settings, title: str) -> Generator[Result, None, None]:
     """This rank's share of a set, with a progress bar. The keys are rows."""
-    count = len(pixels.source)
-    with runtime.progress_bar(title, count // runtime.WORLD_SIZE, unit="img") as bar:
-        for result in run(classifier, own_batches(count, settings.batch_size), pixels.__getitem__, settings):
+    source, batches = pixels.source, own_batches(len(pixels.source), settings.batch_size)
+    if isinstance(source.store, Shards) and pixels.file is None:  # going back in a shard means reading it again
+        results = run(classifier, batches, pixels.view, settings, fetch=source.read)
+    else:
+        results = run(classifier, batches, pixels.__getitem__, settings)
+    with runtime.progress_bar(title, len(source) // runtime.WORLD_SIZE, unit="img") as bar, closing(results):
+        for result in results:
             bar.update(len(result.keys))
             yield result
+
+
+def logits_of_images(classifier: Classifier, images: Sequence[Encoded]) -> torch.Tensor:
+    """For Python callers, to whom an unreadable image is an exception."""
+    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+        raise TypeError(f"expected a list of images, not one {type(images).__name__}")
+    images, view = list(images), classifier.preprocess.evaluation_view
+    settings = default_settings(classifier, next(classifier.model.parameters(), torch.empty(0)).device)
+    if len(images) == 1:  # quicker with all cores on the one image
+        return logits_of(classifier, torch.from_numpy(view(images[0]))[None].to(settings.device), settings).cpu()
+    batches, found = batched(range(len(images)), settings.batch_size), [torch.empty(0, len(classifier.classes))]
+    with ONE_POOL, closing(run(classifier, batches, view, settings, fetch=images.__getitem__)) as results:
+        for result in results:
+            for index, reason in result.errors.items():
+                name = f" ({images[index]})" if isinstance(images[index], str | os.PathLike) else ""
+                raise UnreadableImage(f"item {index} of the list{name}: {reason}")
+            found.append(result.logits)
+    return torch.cat(found)

@@ -1,7 +1,10 @@
 """A source to ordered uint8 training batches. The order is a function of (seed, epoch)."""
 
 import math
-from collections.abc import Iterator
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -12,15 +15,24 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import augment
 import cache
+import config
+import features
+import inference
+import label_kinds
 import runtime
+import stopping
 from config import Config
-from errors import UserError
+from errors import WORKER_KILLED, UserError
 from images import UnreadableImage
+from models import Classifier
 from preprocess import Preprocess
 from runtime import RANK, WORLD_SIZE
 from shards import Shards
 from sources import Source
 from spans import Spans
+
+SHARED_MEMORY = "/dev/shm"
+MOST_STORED_FEATURES = 2**29  # numbers, or 2 GiB
 
 
 class Request(NamedTuple):
@@ -41,6 +53,8 @@ class Batch(NamedTuple):
     readable: int  # how many of the requested images it holds
     skipped: dict[str, str]  # the others, and why
     error: str | None = None  # raised in a worker, it would come with a traceback
+    erased: Sequence[tuple] = ()  # boxes
+    fills: torch.Tensor | None = None  # and their values
 
 
 def epoch_length(cfg: Config, source: Source) -> int:
@@ -101,12 +115,30 @@ def load_batch(cfg: Config, pixels: cache.Pixels, transform: augment.Augment, re
     labels = pixels.source.labels[request.rows[kept]]
     if readable == 0:  # the other ranks wait for this one, so it computes on a blank image that has no weight
         images = [np.zeros((*transform.preprocess.img_size, len(transform.preprocess.mean)), np.uint8)]
-        draws, labels = np.zeros((1, augment.ROW_LENGTH)), np.zeros(1, np.int64)
+        draws, labels = np.zeros((1, augment.ROW_LENGTH)), np.zeros_like(pixels.source.labels[:1])
     if readable < 2:  # BatchNorm refuses a single image; two of it have the same mean loss
-        images, draws, labels = images * 2, draws.repeat(2, axis=0), labels.repeat(2)
+        images, draws, labels = images * 2, draws.repeat(2, axis=0), labels.repeat(2, axis=0)
     with spans("augment"):
         batch = torch.from_numpy(transform(images, draws))
-    return Batch(request, batch, torch.from_numpy(labels), augment.seeds_of(draws), readable, skipped, error)
+        seeds = augment.seeds_of(draws)
+        erased, fills = augment.draw_erasures(cfg, batch.permute(0, 3, 1, 2).shape, seeds)
+    return Batch(request, batch, torch.from_numpy(labels), seeds, readable, skipped, error, erased, fills)
+
+
+def workers_that_fit(wanted: int, cfg: Config, preprocess: Preprocess) -> int:
+    """Workers hand batches over in shared memory. One that finds it full dies, or leaves the loop waiting for ever."""
+    if not wanted or not os.path.isdir(SHARED_MEMORY):
+        return wanted
+    values = cfg.batch_size * max(1, cfg.aug_splits) * math.prod(preprocess.img_size) * len(preprocess.mean)
+    batch_bytes = values * (1 + cfg.reprob)  # an erased image's box of floats is about as large as its bytes
+    free = shutil.disk_usage(SHARED_MEMORY).free / runtime.LOCAL_WORLD_SIZE
+    room = max(0, int(free / batch_bytes - 3) // 2)  # each worker is two batches ahead, and the loop holds up to three
+    if room < wanted:
+        runtime.log(
+            f"Warning: {SHARED_MEMORY} has room for {room} loader workers and not {wanted}, which may slow training. "
+            "Enlarge it: docker run --shm-size 8g"
+        )
+    return min(wanted, room)
 
 
 class Requests(Dataset):
@@ -129,11 +161,13 @@ class TrainLoader:
         view = partial(preprocess.training_view, scale=cfg.decode_scale)
         pixels = cache.cached(source, preprocess.evaluation_view if cfg.no_aug else view, cfg)
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
+        self.pixels, self.has_started = pixels, False
         self.workers = cfg.workers
         if self.workers is None and device.type == "cpu":  # workers would take their cores from the model
             self.workers = 0 if pixels.file and not transform.colour else min(8, runtime.CORES // 4)
         elif self.workers is None:
             self.workers = min(16, max(1, runtime.CORES - 1))
+        self.workers = workers_that_fit(self.workers, cfg, preprocess)
         self.streams_shards = isinstance(source.store, Shards) and pixels.file is None
         self.requests = Requests()
         self.loader = DataLoader(
@@ -144,20 +178,23 @@ class TrainLoader:
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
             pin_memory=cfg.pin_memory and device.type == "cuda",
-            worker_init_fn=runtime.shelter_worker,
+            worker_init_fn=stopping.shelter_worker,
         )
         self.skipped: dict[str, str] = {}
 
     def shard_lanes(self, stored: list[int] | None, resuming: bool) -> list[int] | None:
         """What shapes the order of streamed shards. A run stores it, so that a resume keeps the order."""
-        streams, workers = runtime.largest(self.streams_shards, max(1, self.workers))
+        (streams,), (workers,) = runtime.on_any_rank(self.streams_shards), runtime.largest(max(1, self.workers))
         if stored or not streams:
             return stored
         if resuming:
             raise UserError("this run reads its shards in random order, which needs the cache. Set --cache true.")
         if self.cfg.balance == "sampling" or self.cfg.aug_repeats > 1:
             raise UserError("balance: sampling and aug_repeats need random access. With shards, set --cache true.")
-        if np.mean(np.diff(self.source.labels) == 0) > 0.5 + np.sum((self.source.counts() / len(self.source)) ** 2) / 2:
+        # How often neighbours share a class: always if the shards are sorted, and only by chance if they are shuffled.
+        labels = label_kinds.strata(self.source.labels)
+        alike, by_chance = np.mean(labels[1:] == labels[:-1]), np.sum((np.bincount(labels) / len(labels)) ** 2)
+        if alike > (1 + by_chance) / 2:
             runtime.log("Warning: the shards are sorted by class, so streamed batches mix badly. Write them shuffled.")
         return [WORLD_SIZE * workers, self.cfg.batch_size]
 
@@ -165,7 +202,7 @@ class TrainLoader:
         """The rest of an epoch, on the device."""
         order = epoch_order(self.cfg, self.source, epoch, shard_lanes)
         self.requests.planned = plan_batches(self.cfg, order, epoch, position)
-        for batch in (prefetched if self.device.type == "cuda" else moved)(iter(self.loader), self.device):
+        for batch in (prefetched if self.device.type == "cuda" else moved)(self.loaded(), self.device):
             if batch.error:
                 raise UserError(batch.error)
             for name in batch.skipped.keys() - self.skipped.keys():
@@ -173,18 +210,74 @@ class TrainLoader:
             self.skipped |= batch.skipped
             yield batch
 
+    def loaded(self) -> Iterator[Batch]:
+        with stopping.starting_workers() if self.workers and not self.has_started else nullcontext():
+            batches, self.has_started = iter(self.loader), True
+        try:
+            yield from batches
+        except (ConnectionError, FileNotFoundError, EOFError):  # a worker died while it handed a batch over
+            raise UserError(WORKER_KILLED) from None
+
     def model_input(self, batch: Batch, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Normalise, erase and mix, on the device. Leaves the generators seeded for this batch's dropout."""
         inputs = self.preprocess.normalize(batch.pixels)
-        augment.erase(self.cfg, inputs, batch.seeds)
+        augment.fill_boxes(inputs, batch.erased, batch.fills)
         runtime.seed_all(self.cfg.seed, step, RANK, batch.request.position, device=self.device)
         return augment.mix(self.cfg, inputs, batch.labels, len(self.source.classes))
 
 
+class FeatureLoader(TrainLoader):
+    """For a frozen backbone without augmentation: features are computed once, and batches hold them for the head."""
+
+    def __init__(self, cfg: Config, source: Source, backbone: Classifier, settings: inference.Settings) -> None:
+        super().__init__(config.updated(cfg, workers=0), source, backbone.preprocess, settings.device)
+        self.pixels: features.Featured = features.featured(backbone, self.pixels, settings)
+        self.streams_shards = False
+
+    def head_of(self, model: torch.nn.Module) -> tuple[torch.nn.Module, torch.Tensor]:
+        """What the loop trains, and an input for it."""
+        return features.HeadAlone(model), self.pixels.features[:2].to(self.device)
+
+    def loaded(self) -> Iterator[Batch]:
+        place, names = self.pixels.place, self.source.names
+        for request in self.requests.planned:
+            is_readable = place[request.rows] >= 0
+            skipped = {names[row]: self.pixels.why_unreadable(row) for row in request.rows[~is_readable].tolist()}
+            rows = request.rows[is_readable] if is_readable.any() else place.argmax(keepdims=True)  # then of no weight
+            labels = torch.from_numpy(self.source.labels[rows])
+            yield Batch(request, self.pixels.features[place[rows]], labels, [], int(is_readable.sum()), skipped)
+
+    def model_input(self, batch: Batch, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return augment.mix(self.cfg, batch.pixels, batch.labels, len(self.source.classes))
+
+
+def open_inputs(
+    cfg: Config, train: Source, val: Source, classifier: Classifier, device: torch.device
+) -> tuple[TrainLoader, cache.Pixels]:
+    """The training batches, and the validation images."""
+    val_pixels, head = (
+        cache.cached(val, classifier.preprocess.evaluation_view, cfg),
+        features.linear_head(classifier.model),
+    )
+    drops = any(key.endswith("rate") and "drop" in key for key in classifier.kwargs)
+    is_fixed = cfg.freeze_backbone and cfg.no_aug and not drops
+    fits = head is not None and head.weight.shape[1] * (len(train) + len(val)) <= MOST_STORED_FEATURES
+    backbone = features.backbone_of(classifier) if is_fixed and fits else None
+    if backbone is None:
+        return TrainLoader(cfg, train, classifier.preprocess, device), val_pixels
+    settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
+    loader = FeatureLoader(cfg, train, backbone, settings)
+    if not len(loader.pixels.features):
+        raise UserError(f"no training image in {train.location} could be read")
+    return loader, features.featured(backbone, val_pixels, settings)
+
+
 def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     for batch in batches:
-        pixels, labels = (rows.to(device, non_blocking=device.type == "cuda") for rows in (batch.pixels, batch.labels))
-        yield batch._replace(pixels=pixels, labels=labels)
+        tensors = {name: value for name, value in batch._asdict().items() if isinstance(value, torch.Tensor)}
+        yield batch._replace(
+            **{name: rows.to(device, non_blocking=device.type != "mps") for name, rows in tensors.items()}
+        )  # type: ignore[arg-type]
 
 
 def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
@@ -199,6 +292,6 @@ def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch
         if upcoming is None:
             return
         compute_stream.wait_stream(copy_stream)
-        for tensor in (upcoming.pixels, upcoming.labels):
+        for tensor in (value for value in upcoming if isinstance(value, torch.Tensor)):
             tensor.record_stream(compute_stream)  # or the next copy could reuse its memory too early
         ready = upcoming

@@ -11,10 +11,13 @@ import numpy as np
 import torch
 
 from errors import UserError, some
+from ranking import Ranking, roc_curve
 
 TEMPERATURES = [2 ** (step / 16) for step in range(-48, 49)]  # the candidates for a fit: 1/8 to 8, 4% apart
 THUMBNAILS = 24
 CALIBRATION_BINS = 15
+MOST_DENSE_CLASSES = 2000  # with more, the confusions are written as a list of the pairs that occur
+SCRATCH_NUMBERS = 2**18  # scaled logits at a time
 
 
 class Mistake(NamedTuple):
@@ -33,20 +36,32 @@ class Tally:
     columns: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
     skipped: dict[str, str] = field(default_factory=dict)
     worst: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # (confidence, row, pixels)
+    watched: int | None = None  # a class whose probability is kept, for choosing its threshold
+
+    def __post_init__(self) -> None:
+        self.ranking = Ranking(self.temperatures[0] if len(self.temperatures) == 1 else 1.0)
 
     def add(self, rows: list[int], labels: np.ndarray, logits: torch.Tensor, pixels: list[np.ndarray]) -> None:
         truth = torch.from_numpy(labels).to(logits.device)[:, None]
         top, predicted = logits.max(1)
         shifted = logits - top[:, None]  # the predicted class is now at 0
-        scaled = shifted[:, None] / torch.tensor(self.temperatures, device=logits.device)[:, None]
+        temperatures = torch.tensor(self.temperatures, device=logits.device)
+        log_sums = logits.new_empty(len(logits), len(temperatures))
+        at_once = max(1, SCRATCH_NUMBERS // logits.numel())
+        for some_temperatures, sums in zip(temperatures.split(at_once), log_sums.split(at_once, dim=1), strict=True):
+            sums.copy_((shifted[:, None] / some_temperatures[:, None]).logsumexp(2))
         measured = {
             "predicted": predicted,
             "in_top5": (logits.topk(min(5, logits.shape[1])).indices == truth).any(1),
             "true_logit": shifted.gather(1, truth)[:, 0],
             "mean_logit": shifted.mean(1),
             "log_sum": shifted.logsumexp(1),
-            "log_sums": scaled.logsumexp(2),
+            "log_sums": log_sums,
         }
+        if self.watched is not None:
+            measured["watched"] = (logits / self.temperatures[0]).softmax(1)[:, self.watched].clone()
+            measured["best_other"] = logits.index_fill(1, truth.new_tensor([self.watched]), -math.inf).argmax(1)
+        self.ranking.add(logits.cpu().numpy(), labels)
         batch = {name: values.cpu().numpy() for name, values in measured.items()} | {"row": np.array(rows)}
         for name, values in batch.items():
             self.columns[name].append(values)
@@ -72,6 +87,12 @@ class Scores:
     ece_uncalibrated: float
     coverage: list[dict[str, float]]
     mistakes: list[Mistake]  # most confident first
+    baseline_top1: float = 0.0  # of always answering the set's commonest class
+    auc: float | None = None
+    roc: list[list[float]] | None = None  # with two classes, for finding the second
+    without_leaks: dict[str, Any] | None = None  # `count` and `top1` of the images that have no copy in training
+    watched: tuple[np.ndarray, ...] | None = None  # by image: label, the class's probability, the best other class
+    target_recall: dict[str, Any] | None = None  # what `at_recall` found
 
     def headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("loss", "top1", "top5", "balanced_accuracy", "macro_f1", "ece")}
@@ -82,22 +103,33 @@ class Scores:
             matrix[true][predicted] = count
         return matrix
 
+    def confused_pairs(self) -> list[list[int]]:
+        return [[true, predicted, count] for (true, predicted), count in sorted(self.pairs.items())]
+
     def as_json(self) -> dict[str, Any]:
-        rest = {key: getattr(self, key) for key in ("ece_uncalibrated", "temperature", "per_class", "classes")}
+        keys = ["baseline_top1", "auc", "ece_uncalibrated", "temperature", "per_class", "classes"]
+        keys += [key for key in ("roc", "without_leaks", "target_recall") if getattr(self, key)]
+        is_dense = len(self.classes) <= MOST_DENSE_CLASSES
         return {
             "count": self.count,
             "skipped": list(self.skipped),
             **self.headline(),
-            **rest,
-            "confusion": self.confusion(),
+            **{key: getattr(self, key) for key in keys},
+            "confusion": self.confusion() if is_dense else None,
+            **({} if is_dense else {"confusion_pairs": self.confused_pairs()}),
         }
 
 
-def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: list[str]) -> Scores:
-    """All ranks' tallies to scores, at the best of their temperatures. The loss is always at temperature 1."""
-    skipped = {name: reason for tally in tallies for name, reason in tally.skipped.items()}
-    if not any(tally.columns for tally in tallies):
+def refuse_if_none_read(count: int, skipped: dict[str, str]) -> None:
+    if not count:
         raise UserError(f"no image could be read: {some((f'{name} ({why})' for name, why in skipped.items()), 3)}")
+
+
+def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: list[str], leaks: Any = ()) -> Scores:
+    """All ranks' tallies to scores, at the best of their temperatures. The loss is always at temperature 1.
+    `leaks` are the rows that have a copy in training."""
+    skipped = {name: reason for tally in tallies for name, reason in tally.skipped.items()}
+    refuse_if_none_read(sum(len(tally.columns) for tally in tallies), skipped)
     seen = {
         name: np.concatenate([part for tally in tallies for part in tally.columns.get(name, [])])
         for name in next(tally.columns for tally in tallies if tally.columns)
@@ -107,10 +139,14 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
     best = best_temperature(seen, np.array(tallies[0].temperatures))
     confidence = np.exp(-seen["log_sums"][:, best].astype(np.float64))
 
-    support, claimed, hits = (np.bincount(x, minlength=len(classes)) for x in (labels, predicted, labels[right]))
-    precision, recall = 100 * hits / np.maximum(claimed, 1), 100 * hits / np.maximum(support, 1)
-    f1 = 200 * hits / np.maximum(support + claimed, 1)
-    table = zip(precision.tolist(), recall.tolist(), f1.tolist(), support.tolist(), strict=True)
+    temperature, ranking = tallies[0].temperatures[best], Ranking(tallies[0].ranking.binning_temperature)
+    for tally in tallies:
+        ranking.absorb(tally.ranking)
+    per_class = class_table(labels, predicted, ranking.class_aucs(temperature))
+    present = [row for row in per_class if row["support"]]
+    aucs = [row["auc"] for row in per_class if row["auc"] is not None]
+    clean = right[~np.isin(seen["row"], leaks)]
+    without_leaks = {"count": len(clean), "top1": 100 * float(clean.mean()) if len(clean) else None}
     pictures = {row: pixels for tally in tallies for _, row, pixels in tally.worst}
     wrong = sorted(np.flatnonzero(~right), key=lambda i: -confidence[i])
     return Scores(
@@ -120,14 +156,11 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
         loss=float(np.mean(seen["log_sum"] - seen["true_logit"], dtype=np.float64)),
         top1=100 * int(right.sum()) / len(labels),
         top5=100 * int(seen["in_top5"].sum()) / len(labels) if len(classes) > 5 else None,
-        balanced_accuracy=float(recall[support > 0].mean()),
-        macro_f1=float(f1[support > 0].mean()),
-        per_class={
-            name: dict(zip(("precision", "recall", "f1", "support"), row, strict=True))
-            for name, row in zip(classes, table, strict=True)
-        },
+        balanced_accuracy=float(np.mean([row["recall"] for row in present])),
+        macro_f1=float(np.mean([row["f1"] for row in present])),
+        per_class=dict(zip(classes, per_class, strict=True)),
         pairs=Counter(zip(labels.tolist(), predicted.tolist(), strict=True)),
-        temperature=tallies[0].temperatures[best],
+        temperature=temperature,
         ece=calibration_error(confidence, right),
         ece_uncalibrated=calibration_error(np.exp(-seen["log_sum"]), right),
         coverage=coverage(confidence, right),
@@ -135,7 +168,49 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
             Mistake(names[row], classes[labels[i]], classes[predicted[i]], float(confidence[i]), pictures.get(row))
             for i, row in zip(wrong, seen["row"][wrong].tolist(), strict=True)
         ],
+        baseline_top1=100 * max(row["support"] for row in present) / len(labels),
+        auc=float(np.mean(aucs)) if aucs else None,
+        roc=roc_curve(ranking.kept(temperature)[0][:, 1], labels == 1) if len(classes) == 2 else None,
+        without_leaks=without_leaks if len(clean) < len(labels) else None,
+        watched=(labels, seen["watched"], seen["best_other"]) if "watched" in seen else None,
     )
+
+
+def class_table(labels: np.ndarray, predicted: np.ndarray, aucs: Sequence[float | None]) -> list[dict[str, Any]]:
+    """A row for each class, as one class against the rest."""
+    counts = (np.bincount(x, minlength=len(aucs)).tolist() for x in (labels, predicted, labels[labels == predicted]))
+    table = []
+    for support, claimed, hits, auc in zip(*counts, aucs, strict=True):
+        others, recall = len(labels) - support, 100 * hits / max(support, 1)
+        table.append(
+            {
+                "precision": 100 * hits / max(claimed, 1),
+                "recall": recall,
+                "f1": 200 * hits / max(support + claimed, 1),
+                "support": support,
+                "specificity": 100 * (others - (claimed - hits)) / others if others else None,
+                "auc": auc,
+                "recall_interval": list(interval(recall, support)) if support else None,
+            }
+        )
+    return table
+
+
+def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
+    """The highest threshold on the watched class's probability that finds `target` percent of it, and what follows.
+    An image below the threshold gets the likeliest other class."""
+    assert scores.watched is not None
+    labels, probabilities, best_other = scores.watched
+    own = np.sort(probabilities[labels == label])[::-1]
+    if not len(own):
+        raise UserError(f"the set has no image of {scores.classes[label]}, so its recall cannot be measured")
+    lowest_needed = float(own[max(1, math.ceil(target / 100 * len(own) - 1e-9)) - 1])
+    threshold = float(f"{lowest_needed * (1 - 2e-5):.6g}")  # a little lower: another batch size rounds differently
+    predicted = np.where(probabilities >= threshold, label, best_other)
+    row = class_table(labels, predicted, [None] * len(scores.classes))[label]
+    costs = {key: row[key] for key in ("recall", "recall_interval", "precision", "specificity")}
+    top1 = 100 * float(np.mean(predicted == labels))
+    return {"class": scores.classes[label], "target": target, "threshold": threshold, **costs, "top1": top1}
 
 
 def best_temperature(seen: dict[str, np.ndarray], temperatures: np.ndarray) -> int:
@@ -166,4 +241,5 @@ def interval(percent: float, count: int) -> tuple[float, float]:
     """Wilson's 95% interval of an accuracy."""
     share, z = percent / 100, 1.959964
     centre, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + z * z / (4 * count**2))
-    return 100 * (centre - spread) / (1 + z * z / count), 100 * (centre + spread) / (1 + z * z / count)
+    scale = 100 / (1 + z * z / count)
+    return max(0.0, scale * (centre - spread)), min(100.0, scale * (centre + spread))

@@ -1,15 +1,19 @@
 """Build a timm model by name. To add your own, register it here, as `plainnet` does at the end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from timm.data import resolve_data_config
 from timm.models import load_model_config_from_hf, parse_model_name, register_model
+from timm.models._hub import load_model_config_from_path
 from torch import nn
 
 import dinov2
+import label_kinds
 from config import Config
 from errors import UserError, suggestion
 from images import Encoded
@@ -30,26 +34,45 @@ class Classifier:
     temperature: float = 1.0
     descriptions: list[str] | None = None  # for classes that are ids, such as ImageNet's
     trained_with: dict[str, Any] = field(default_factory=dict)  # the options of its run, where known
+    thresholds: list[float] | None = None  # one for each class, if an image can have several labels
+    familiar: dict[str, Any] | None = None  # what unfamiliar.py stored
+
+    @property
+    def multi_label(self) -> bool:
+        return self.thresholds is not None
+
+    @property
+    def label_names(self) -> list[str]:
+        return self.descriptions or self.classes
 
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:
         """From uint8 (batch, height, width, channels)."""
         return self.model(pixels if getattr(self.model, "takes_pixels", False) else self.preprocess.normalize(pixels))
 
-    @torch.no_grad()
-    def predict(self, image: Encoded) -> tuple[str, float]:
-        """The label of one PIL image or file, and its probability."""
-        pixels = torch.from_numpy(self.preprocess.evaluation_view(image))[None]
-        logits = self.logits(pixels.to(next(self.model.parameters(), pixels).device))
-        probability, best = (logits[0] / self.temperature).softmax(0).max(0)
-        return (self.descriptions or self.classes)[int(best)], float(probability)
+    def calibrated(self, logits: torch.Tensor) -> torch.Tensor:
+        return label_kinds.probabilities(logits / self.temperature, self.multi_label)
+
+    def probabilities(self, images: Sequence[Encoded]) -> np.ndarray:
+        """A row for each image, and a column for each of `classes`."""
+        import inference  # it imports this file
+
+        return self.calibrated(inference.logits_of_images(self, images)).numpy()
+
+    def predict(self, image: Encoded | Sequence[Encoded]) -> Any:
+        """(label, probability) for a path, a file's bytes, a PIL image or an array; for a list, a list of those.
+        If an image can have several labels, it gets (labels, probabilities)."""
+        images: Any = image if isinstance(image, list | tuple) else [image]
+        answers = label_kinds.answers(torch.from_numpy(self.probabilities(images)), self.label_names, self.thresholds)
+        return answers if images is image else answers[0]
 
 
 def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """(registry name, pretrained configuration, model arguments) for what a user may type as a model."""
     hub, identifier = parse_model_name(dinov2.ARCHITECTURE if name in dinov2.NAMES[2:] else name)
     try:
-        if hub == "hf-hub":
-            published, architecture, kwargs = load_model_config_from_hf(identifier)
+        if hub in ("hf-hub", "local-dir"):
+            read_config = load_model_config_from_hf if hub == "hf-hub" else load_model_config_from_path
+            published, architecture, kwargs = read_config(identifier)
             return architecture, published, kwargs
         if hub is None and timm.is_model(identifier):
             found = timm.models.get_pretrained_cfg(identifier)
@@ -122,10 +145,14 @@ def head_parameters(model: Any) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if id(weight) in own}
 
 
-def set_training(model: nn.Module, cfg: Config, images: int) -> None:
+def freezes_bn_stats(cfg: Config, images: int) -> bool:
     """New BatchNorm statistics change every feature, and a small set has too few steps to recover from that."""
     fine_tunes_on_little = bool(cfg.pretrained or cfg.init_checkpoint) and images <= SMALL_SET
-    frozen = cfg.freeze_backbone or (fine_tunes_on_little if cfg.freeze_bn_stats == "auto" else cfg.freeze_bn_stats)
+    return fine_tunes_on_little if cfg.freeze_bn_stats == "auto" else cfg.freeze_bn_stats
+
+
+def set_training(model: nn.Module, cfg: Config, images: int) -> None:
+    frozen = cfg.freeze_backbone or freezes_bn_stats(cfg, images)
     model.train()
     for module in model.modules() if frozen else []:
         if isinstance(module, nn.modules.batchnorm._BatchNorm):

@@ -31,7 +31,7 @@ class OnnxModel(nn.Module):
 
 
 def metadata(classifier: Classifier) -> dict[str, str]:
-    values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature")}
+    values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature", "thresholds")}
     return {key: json.dumps(value) for key, value in (values | {"preprocess": vars(classifier.preprocess)}).items()}
 
 
@@ -43,4 +43,5 @@ def load(path: str) -> Classifier:
     name, classes, descriptions, temperature, preprocess = (
         json.loads(stored[key]) for key in ("name", "classes", "descriptions", "temperature", "preprocess")
     )
-    return Classifier(model, name, {}, classes, Preprocess(**preprocess), temperature, descriptions)
+    thresholds = json.loads(stored.get("thresholds", "null"))
+    return Classifier(model, name, {}, classes, Preprocess(**preprocess), temperature, descriptions, {}, thresholds)

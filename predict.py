@@ -2,6 +2,8 @@
 
 python predict.py runs/pets new_photos/ one_more.jpg
 python predict.py runs/pets new_photos/ --topk 3 --format jsonl -o labels.jsonl
+python predict.py runs/pets new_photos/ --unfamiliar --min-probability 0.8 --sort-into sorted
+torchrun --nproc-per-node gpu predict.py runs/pets paths.csv -o labels.csv
 """
 
 import gc
@@ -15,13 +17,28 @@ from errors import UserError, explained
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = arguments.model_parser(__doc__)
-    parser.add_argument("paths", metavar="PATH", nargs="+", help="image files, and folders to search")
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="image files, folders to search, and tables of paths")
     parser.add_argument("--topk", type=config.as_argument(config.count), default=1, help="labels for each image")
-    parser.add_argument("--format", choices=["csv", "jsonl"], help="default: csv, or jsonl for -o FILE.jsonl")
+    parser.add_argument("--format", choices=["csv", "jsonl", "json"], help="default: by the ending of FILE, or csv")
     parser.add_argument("-o", "--output", metavar="FILE", help="default: stdout")
     unsure_help = "add the column `unsure`, true where the probability is below P"
     parser.add_argument("--min-probability", metavar="P", type=config.as_argument(config.share), help=unsure_help)
+    parser.add_argument(
+        "--threshold",
+        metavar="CLASS=P",
+        type=arguments.class_and_number(config.share),
+        action="append",
+        help="answer CLASS exactly where its probability reaches P; evaluate.py --target-recall finds P",
+    )
+    parser.add_argument("--all-probabilities", action="store_true", help="add a column p_<class> for each class")
+    parser.add_argument(
+        "--unfamiliar", action="store_true", help="add the column `unfamiliar`: unlike any training image"
+    )
+    parser.add_argument("--explain", metavar="DIR", help="save each image with a heat map of what decided it")
+    parser.add_argument("--embeddings", metavar="FILE.npz", help="save `paths` and their `features`")
+    parser.add_argument("--sort-into", metavar="DIR", help="link or copy the images into a folder for each label")
     arguments.add_inference_flags(parser)
+    config.add_flags(parser.add_argument_group("a table of paths"), ["path_column", "image_dir"])
     return arguments.parse(parser, argv)
 
 
@@ -35,25 +52,89 @@ import heapq
 import json
 import os
 import sys
-from collections import Counter
+from collections import Counter, deque
 from contextlib import nullcontext
-from itertools import chain, groupby
+from dataclasses import dataclass, field
+from itertools import chain, groupby, islice
+from pathlib import Path
 from typing import Any, TextIO
 
+import torch
+
 import classifiers
+import explain
+import features
 import folders
 import inference
+import label_kinds
+import prediction_files
 import runtime
+import sources
+from files import protect
 from models import Classifier
+from prediction_files import Row
 from tables import safe_path, safe_text
+from unfamiliar import is_unfamiliar
+
+FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
+OWN_ROWS = rb'path,labels?,probabilit.*,(error\n|p_)|(\[\n)?\{"path": .*, "labels?": .*, "probabilit'
+BATCHES_AT_A_TIME = 16  # under torchrun, from each rank
 
 
-def image_paths(paths: Sequence[str], passed_over: Counter[str]) -> Iterator[str]:
-    """Sorted, each once, and without ever holding them all."""
+@dataclass
+class Extras:
+    """What a row holds beside its labels."""
+
+    thresholds: dict[int, float] = field(default_factory=dict)  # by class number
+    all_probabilities: bool = False
+    unfamiliar: bool = False
+    features: bool = False
+    heat_map: bool = False
+
+
+def image_paths(paths: Sequence[str], passed_over: Counter[str], args: Config | None = None) -> Iterator[str]:
+    """Sorted, each once, and without ever holding all of a folder's."""
+
+    def paths_in(path: str) -> Iterator[str]:
+        if os.path.isdir(path):
+            return folders.walk(path, passed_over)
+        return iter(sorted(sources.listed_paths(path, args)) if args and sources.is_table(path) else [path])
+
     if missing := [path for path in paths if not os.path.lexists(path)]:
         raise UserError(f"{missing[0]} does not exist")
-    found = [folders.walk(path, passed_over) if os.path.isdir(path) else iter([path]) for path in paths]
-    return (path for path, _ in groupby(heapq.merge(*found)))
+    output_folders = [args.explain, args.sort_into] if args else []
+    written = tuple(os.path.join(os.path.abspath(folder), "") for folder in output_folders if folder)
+    found = (path for path, _ in groupby(heapq.merge(*map(paths_in, paths))))
+    return (path for path in found if not os.path.abspath(path).startswith(written)) if written else found
+
+
+def ranked_labels(probabilities: torch.Tensor, topk: int, thresholds: dict[int, float]) -> torch.Tensor:
+    """By probability; but a class with a threshold comes first if it reaches that, and otherwise never first."""
+    if not thresholds:
+        return probabilities.topk(topk).indices
+    claim = probabilities.clone()
+    for label, threshold in thresholds.items():
+        claim[:, label] += torch.where(probabilities[:, label] >= threshold, 2, -2)
+    return probabilities.scatter(1, claim.argmax(1, keepdim=True), 2).topk(topk).indices
+
+
+def label_columns(classifier: Classifier, probabilities: torch.Tensor, topk: int, extras: Extras) -> dict[str, list]:
+    names = classifier.label_names
+    if classifier.thresholds is not None:
+        thresholds = [extras.thresholds.get(label, stored) for label, stored in enumerate(classifier.thresholds)]
+        answers = label_kinds.answers(probabilities, names, thresholds)
+        return {"labels": [labels for labels, _ in answers], "probabilities": [rounded(each) for _, each in answers]}
+    ranked = ranked_labels(probabilities, min(topk, len(names)), extras.thresholds)
+    columns: dict[str, list] = {}
+    for rank, (labels, chances) in enumerate(zip(ranked.T, probabilities.gather(1, ranked).T, strict=True), 1):
+        suffix = f"_{rank}" if rank > 1 else ""
+        columns["label" + suffix] = [names[label] for label in labels.tolist()]
+        columns["probability" + suffix] = rounded(chances.tolist())
+    return columns
+
+
+def rounded(probabilities: list[float]) -> list[float]:
+    return [round(probability, 6) for probability in probabilities]
 
 
 def predict(
@@ -62,60 +143,133 @@ def predict(
     settings: inference.Settings,
     topk: int = 1,
     min_probability: float | None = None,
-) -> Iterator[dict[str, Any]]:
+    extras: Extras | None = None,
+) -> Iterator[Row]:
     """One row for each path, all with the same keys."""
-    names, topk = classifier.descriptions or classifier.classes, min(topk, len(classifier.classes))
+    extras = extras or Extras()
+    needs_features = extras.unfamiliar or extras.features
+    network = features.backbone_of(classifier) if needs_features else classifier
+    if network is None:
+        raise UserError(features.NO_FEATURES.format(classifier.name))
     batches = inference.batched(paths, settings.batch_size)
-    for result in inference.run(classifier, batches, classifier.preprocess.evaluation_view, settings):
-        top = (result.logits / classifier.temperature).softmax(1).topk(topk)
-        ranked = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    for result in inference.run(network, batches, classifier.preprocess.evaluation_view, settings):
+        vectors = logits = result.logits
+        if needs_features and result.pixels:
+            logits = features.HeadAlone(classifier.model)(vectors).detach()
+        probabilities = classifier.calibrated(logits)
+        columns = label_columns(classifier, probabilities, topk, extras)  # each has a value for every readable image
+        if min_probability is not None:
+            columns["unsure"] = [probability < min_probability for probability in columns["probability"]]
+        if extras.unfamiliar and classifier.familiar:
+            columns["unfamiliar"] = is_unfamiliar(classifier.familiar, vectors) if result.pixels else []
+        if extras.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
+            for name, chances in zip(classifier.classes, probabilities.T.tolist(), strict=True):
+                columns[f"p_{name}"] = [float(f"{chance:.6g}") for chance in chances]
+        if extras.features:
+            columns["features"] = list(vectors.numpy())
+        if extras.heat_map:
+            answered = ranked_labels(probabilities, 1, extras.thresholds)[:, 0].tolist()
+            columns["heat_map"] = explain.overlays(classifier, result.pixels, answered) if result.pixels else []
+        values = zip(*columns.values(), strict=True)
         for path in result.keys:
             error = result.errors.get(path)
-            labels, probabilities = ([], []) if error else next(ranked)
-            row: dict[str, Any] = {"path": path}
-            for rank in range(topk):
-                suffix = f"_{rank + 1}" if rank else ""
-                row["label" + suffix] = None if error else names[labels[rank]]
-                row["probability" + suffix] = None if error else round(probabilities[rank], 6)
-            if min_probability is not None:
-                row["unsure"] = None if error else row["probability"] < min_probability
-            yield row | {"error": error}
+            own = dict.fromkeys(columns) if error else dict(zip(columns, next(values), strict=True))
+            yield {"path": path, **own, "error": error}
+
+
+def own_share(paths: Iterator[str], block: int) -> Iterator[str]:
+    """The ranks take turns, a block at a time."""
+    return (path for number, path in enumerate(paths) if number // block % runtime.WORLD_SIZE == runtime.RANK)
+
+
+def from_all_ranks(rows: Iterator[Row], block: int) -> Iterator[Row]:
+    """Undoes `own_share`."""
+    while any(blocks := runtime.gather(list(islice(rows, block)))):
+        yield from chain.from_iterable(blocks)
 
 
 def csv_cell(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        value = "|".join(map(str, value))
     if isinstance(value, str):
         return safe_path(value) if key == "path" else safe_text(value)
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def write_rows(rows: Iterator[dict[str, Any]], out: TextIO, as_jsonl: bool) -> int:
+def write_rows(rows: Iterator[Row], out: TextIO, as_jsonl: bool, as_array: bool = False) -> int:
     """Returns the number of rows with an error."""
     writer, errors = csv.writer(out, lineterminator="\n"), 0
     for number, row in enumerate(rows if out.isatty() else runtime.progress_bar("Labelling", None, rows, unit="img")):
-        if as_jsonl:
+        is_first = number == 0
+        if as_array:
+            out.write(("[\n" if is_first else ",\n") + json.dumps(row))
+        elif as_jsonl:
             out.write(json.dumps(row) + "\n")
         else:
-            writer.writerows([list(row)] * (number == 0) + [[csv_cell(key, value) for key, value in row.items()]])
+            if is_first:
+                writer.writerow(row.keys())
+            writer.writerow(csv_cell(key, value) for key, value in row.items())
         out.flush()
         errors += row["error"] is not None
+    out.write("\n]\n" if as_array else "")
     return errors
 
 
-def main(args: Config) -> int:
-    if runtime.WORLD_SIZE > 1:
-        raise UserError("predict.py runs as one process, on all cores or one GPU. Start it with python.")
-    if args.output and (folders.is_image(args.output) or args.output.endswith((".pth", ".onnx", ".safetensors"))):
-        raise UserError(f"-o {args.output} would write rows over an image or a model. Name a .csv or .jsonl file.")
-    passed_over: Counter[str] = Counter()
-    paths = image_paths(args.paths, passed_over)
-    if (first := next(paths, None)) is None:
-        raise UserError(f"found no images in {', '.join(args.paths)}")
-    classifier, settings = inference.prepare(classifiers.for_inference(args), args, "predict")
-    rows = predict(classifier, chain([first], paths), settings, args.topk, args.min_probability)
-    as_jsonl = args.format == "jsonl" if args.format else (args.output or "").endswith(".jsonl")
+def extras_for(args: Config, classifier: Classifier) -> Extras:
+    if classifier.multi_label and (args.topk > 1 or args.min_probability is not None):
+        raise UserError(
+            "--topk and --min-probability do not work with several labels an image. "
+            "Use --all-probabilities, or --threshold CLASS=P."
+        )
+    if (args.unfamiliar or args.embeddings or args.explain) and args.weights.lower().endswith(".onnx"):
+        raise UserError("--unfamiliar, --embeddings and --explain need the run's checkpoint, and not its ONNX file")
+    if args.unfamiliar and not classifier.familiar:
+        raise UserError(
+            "--unfamiliar needs the features of the model's training images, at the preprocessing that it was trained "
+            f"with. To store them with it, run: python unfamiliar.py {args.weights}"
+        )
+    thresholds = {arguments.class_number(name, classifier.classes): value for name, value in args.threshold or []}
+    return Extras(thresholds, args.all_probabilities, args.unfamiliar, bool(args.embeddings), bool(args.explain))
+
+
+def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
+    """Returns the number of rows with an error."""
+    if args.embeddings:
+        rows = prediction_files.saving_features(rows, Path(args.embeddings))
+    if args.explain:
+        rows = prediction_files.saving_heat_maps(rows, Path(args.explain), args.paths)
+    if args.sort_into:
+        rows = prediction_files.sorting_into(rows, Path(args.sort_into), labels)
+    rows = chain([next(rows)], rows)  # an earlier output stays if the model fails at once
+    form = args.format or FORMATS.get(Path(args.output or "rows.csv").suffix.lower())
+    if args.output:
+        protect(Path(args.output), OWN_ROWS)
+        if not form:
+            runtime.log(f"Writing {args.output} as CSV. --format chooses another form.")
     file = open(args.output, "w", encoding="utf-8", errors="surrogateescape", newline="") if args.output else None  # noqa: SIM115
     with file or nullcontext(sys.stdout) as out:
-        errors = write_rows(rows, out, as_jsonl)
+        return write_rows(rows, out, as_jsonl=form == "jsonl", as_array=form == "json")
+
+
+def main(args: Config) -> int:
+    if args.output and (folders.is_image(args.output) or args.output.endswith((".pth", ".onnx", ".safetensors"))):
+        raise UserError(f"-o {args.output} would write rows over an image or a model. Name a .csv or .jsonl file.")
+    if args.embeddings and not (args.embeddings.lower().endswith(".npz") and Path(args.embeddings).parent.is_dir()):
+        raise UserError(f"--embeddings must name an .npz file in a folder that exists, not {args.embeddings}")
+    passed_over: Counter[str] = Counter()
+    paths = image_paths(args.paths, passed_over, args)
+    if (first := next(paths, None)) is None:
+        outside = " outside the folders that this command writes to" if args.explain or args.sort_into else ""
+        raise UserError(f"found no images in {', '.join(args.paths)}{outside}")
+    classifier, settings = inference.prepare(classifiers.for_inference(args), args, "predict")
+    block = BATCHES_AT_A_TIME * settings.batch_size
+    paths = own_share(chain([first], paths), block)
+    rows = predict(classifier, paths, settings, args.topk, args.min_probability, extras_for(args, classifier))
+    rows = from_all_ranks(rows, block) if runtime.WORLD_SIZE > 1 else rows
+    if runtime.RANK > 0:
+        deque(rows, maxlen=0)  # works through them, and keeps none
+    errors = write_all(rows, args, classifier.label_names) if runtime.RANK == 0 else 0
+    runtime.finish()
     if passed_over:
         runtime.log(folders.passed_over_note(passed_over))
     if errors:

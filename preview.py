@@ -1,22 +1,57 @@
-"""Save one augmented batch as a labelled picture: what the model would see."""
+"""What the model would see: one augmented batch as a labelled picture, and warnings of what it would miss."""
 
 import io
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw
 
 import classifiers
 import runtime
-from checkpoint import write_atomically
 from config import Config
 from errors import UserError
+from files import keep_as_backup, write_atomically
+from images import UnreadableImage, decode
 from loaders import TrainLoader
+from preprocess import Preprocess
+from sources import Source
 from splits import Splits
 
 MOST_IMAGES, CELL, CAPTION = 64, 160, 18
+SIGNATURE = "plainfit"  # in the picture's EXIF data, so that only our own pictures are ever replaced
+INSPECTED_IMAGES = 32
+
+
+def warn_of_lost_content(source: Source, preprocess: Preprocess) -> None:
+    spread = range(0, len(source), len(source) // INSPECTED_IMAGES + 1)
+    rows = spread if source.store is None else range(len(spread))  # shards can only be read from their start
+    sample, kept_shares = [source.read(row) for row in rows], []
+    for encoded in sample if preprocess.crop_mode == "center" else []:
+        with suppress(UnreadableImage):
+            width, height = decode(encoded, shortest_side=32).size
+            relative_shape = (height / width) / (preprocess.img_size[0] / preprocess.img_size[1])
+            kept_shares.append(min(relative_shape, 1 / relative_shape))
+    if kept_shares and np.median(kept_shares) <= 0.5:
+        runtime.log(
+            f"Warning: the images are long and thin, and the crop loses {1 - np.median(kept_shares):.0%} of each. "
+            "To keep all of it, use --crop-mode squash or pad, or an --img-size of their shape."
+        )
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    is_ours = not path.exists()
+    with suppress(OSError), Image.open(path) as old:
+        is_ours = old.getexif().get(ExifTags.Base.Software) == SIGNATURE
+    if not is_ours:
+        keep_as_backup(path)
+    content, exif = io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Software] = SIGNATURE
+    picture.save(content, Image.registered_extensions()[path.suffix.lower()], exif=exif, quality=90)
+    write_atomically(path, content.getvalue())
 
 
 def save_preview(cfg: Config, splits: Splits) -> None:
@@ -26,7 +61,9 @@ def save_preview(cfg: Config, splits: Splits) -> None:
         raise UserError(f"preview must name a .png, .jpg or .webp file, not {target}")
     if target.exists() and target.resolve().is_relative_to(os.path.realpath(cfg.image_dir or cfg.data)):
         raise UserError(f"preview would overwrite {target}, which is among the data. Choose another name.")
-    cfg = Config(**vars(cfg) | {"pretrained": False, "cache": False, "workers": 0})  # the weights play no part
+    cfg = Config(
+        **vars(cfg) | {"pretrained": False, "cache": False, "workers": 0, "smoothing": 0}
+    )  # the weights play no part
     preprocess = classifiers.for_training(cfg, classes)[0].preprocess
     loader = TrainLoader(cfg, splits.train, preprocess, torch.device("cpu"))
     batch = next(loader.batches(epoch=1))
@@ -39,11 +76,9 @@ def save_preview(cfg: Config, splits: Splits) -> None:
     for i, image in enumerate(pixels.permute(0, 2, 3, 1).numpy()):
         left, top = i % columns * (CELL + 4), i // columns * (height + CAPTION)
         sheet.paste(Image.fromarray(image).resize((CELL, height)), (left, top))
-        shares = (targets[i % len(targets)] - cfg.smoothing / len(classes)) / (1 - cfg.smoothing)
+        shares = targets[i % len(targets)]
         named = [(classes[label], float(shares[label])) for label in shares.topk(2).indices if shares[label] > 0.005]
         caption = named[0][0] if len(named) == 1 else ", ".join(f"{name[:9]} {share:.0%}" for name, share in named)
         ImageDraw.Draw(sheet).text((left + 2, top + height + 2), caption[:30], fill="black")
-    content = io.BytesIO()
-    sheet.save(content, picture_format)
-    runtime.on_rank_0(lambda: write_atomically(target, content.getvalue()))
+    runtime.on_rank_0(lambda: save_picture(sheet, target))
     runtime.log(f"Saved {len(pixels)} augmented images in {target}")

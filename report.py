@@ -5,16 +5,20 @@ import io
 import math
 from collections.abc import Iterable, Sequence
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from label_kinds import AnyScores
 from metrics import THUMBNAILS, Mistake, Scores, interval
+from multi_label_metrics import MultiLabelScores
 
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 MOST_ROWS = 1000
+OWN_PAGE = rb"(?s).{0,200}default-src 'none'; img-src data:"  # tells our pages from a user's
 SECTION_ORDER = ["headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
 
 
@@ -26,6 +30,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], kind: str = "
     """Every cell is escaped. A float is a percentage, and gets a bar."""
 
     def cell(value: object) -> str:
+        if value is None:
+            return "<td></td>"
         if isinstance(value, float):
             return f'<td class="bar" style="--v:{value:.0f}%">{value:.1f}</td>'
         return f'<td class="count">{value:,}</td>' if isinstance(value, int) else f"<td>{escape(str(value))}</td>"
@@ -37,17 +43,28 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], kind: str = "
 
 
 def ticks(values: Iterable[float], smallest_step: float = 0) -> list[float]:
-    """Round numbers that span the values."""
+    """At least two different round numbers that span the values."""
     low, high = min(values := list(values)), max(values)
-    rough = max((high - low) / 4, smallest_step) or abs(high) / 4 or 1
-    power = 10 ** math.floor(math.log10(rough))
+    size = max(abs(low), abs(high))
+    is_flat = high - low <= 1e-3 * size  # labels have four digits; and a difference may be rounding alone
+    rough = max(size / 4 if is_flat and not smallest_step else high / 4 - low / 4, smallest_step)
+    rough = rough if rough > 1e-300 else 1
+    power = 10.0 ** math.floor(math.log10(rough))
     step = power * next((digit for digit in (1, 2, 5) if digit * power >= rough), 10)
     first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-    return [step * i for i in range(first - (first == last), last + 1)]
+    return [step * i for i in range(min(first, last - 1), last + 1)]
 
 
-def chart(title: str, x_name: str, xs: Sequence[float], lines: dict[str, Sequence[float]], x_step: float = 0) -> str:
-    x_ticks, y_ticks = ticks(xs, x_step), ticks(value for ys in lines.values() for value in ys)
+def chart(title: str, x_name: str, xs: Sequence[float], lines: dict[str, Sequence[Any]], x_step: float = 0) -> str:
+    """A line skips its values that are None or not finite."""
+    known = {
+        name: [(x, y) for x, y in zip(xs, ys, strict=True) if y is not None and abs(y) < 1e300]
+        for name, ys in lines.items()
+    }
+    known = {name: points for name, points in known.items() if points}
+    if not known:
+        return ""
+    x_ticks, y_ticks = ticks(xs, x_step), ticks(y for points in known.values() for _, y in points)
 
     def x_at(x: float) -> float:
         return round(52 + 276 * (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]), 1)
@@ -57,44 +74,70 @@ def chart(title: str, x_name: str, xs: Sequence[float], lines: dict[str, Sequenc
 
     parts = [f'<path d="M52 {y_at(y)}H328"/><text class="y" x="46" y="{y_at(y) + 4}">{y:.4g}</text>' for y in y_ticks]
     parts += [f'<text x="{x_at(x)}" y="187">{x:g}</text>' for x in x_ticks]
-    for number, ys in enumerate(lines.values()):
-        points = [(x_at(x), y_at(y)) for x, y in zip(xs, ys, strict=True)]
+    for number, line in enumerate(known.values()):
+        points = [(x_at(x), y_at(y)) for x, y in line]
         dots = "".join(f'<circle cx="{x}" cy="{y}" r="2.5"/>' for x, y in points) if len(points) <= 30 else ""
         parts.append(
             f'<g class="line{number}"><polyline points="{" ".join(f"{x},{y}" for x, y in points)}"/>{dots}</g>'
         )
-    legend = "".join(f'<span class="line{number}">{name}</span>' for number, name in enumerate(lines) if name)
+    legend = "".join(f'<span class="line{number}">{name}</span>' for number, name in enumerate(known) if name)
     parts.append(f'<text x="190" y="204">{x_name}</text>')
     svg = f'<svg viewBox="0 0 340 208" role="img" aria-label="{title}">{"".join(parts)}</svg>'
     return f'<figure class="chart"><figcaption><b>{title}</b>{legend}</figcaption>{svg}</figure>'
 
 
-def headline(scores: Scores, subject: str) -> str:
-    low, high = interval(scores.top1, scores.count)
-    cards = [
-        ("Top-1 accuracy", f"{scores.top1:.1f}%", f"95% interval {low:.1f} to {high:.1f}"),
+def accuracy_cards(scores: Scores) -> list[tuple[str, str, str]]:
+    def with_interval(name: str, percent: float, count: int) -> tuple[str, str, str]:
+        return name, f"{percent:.1f}%", "95% interval {:.1f} to {:.1f}".format(*interval(percent, count))
+
+    cards = [with_interval("Top-1 accuracy", scores.top1, scores.count)]
+    if (clean := scores.without_leaks) and clean["count"]:
+        cards.append(with_interval("Without the copies", clean["top1"], clean["count"]))
+    if scores.top5 is not None:
+        cards.append(with_interval("Top-5 accuracy", scores.top5, scores.count))
+    cards += [
+        ("Guessing", f"{scores.baseline_top1:.1f}%", "always the commonest class"),
         ("Balanced accuracy", f"{scores.balanced_accuracy:.1f}%", "mean recall of the classes"),
         ("Macro F1", f"{scores.macro_f1:.1f}%", "mean F1 of the classes"),
-        ("Loss", f"{scores.loss:.3f}", "cross-entropy"),
     ]
-    if scores.top5 is not None:
-        low, high = interval(scores.top5, scores.count)
-        cards.insert(1, ("Top-5 accuracy", f"{scores.top5:.1f}%", f"95% interval {low:.1f} to {high:.1f}"))
+    return cards + ([] if scores.auc is None else [("AUC", f"{scores.auc:.1f}%", "each class against the rest")])
+
+
+def multi_label_cards(scores: MultiLabelScores) -> list[tuple[str, str, str]]:
+    cards = [("Mean average precision", f"{scores.map:.1f}%", f"guessing gives {scores.baseline_map:.1f}%")]
+    if (clean := scores.without_leaks) and clean["count"]:
+        cards.append(("Without the copies", f"{clean['map']:.1f}%", "mean average precision"))
+    return [
+        *cards,
+        ("Micro F1", f"{scores.micro_f1:.1f}%", "all labels together"),
+        ("Macro F1", f"{scores.macro_f1:.1f}%", "mean F1 of the labels"),
+    ]
+
+
+def headline(scores: AnyScores, subject: str) -> str:
+    cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
+    cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
     body = "".join(f"<div>{name}<b>{value}</b><small>{note}</small></div>" for name, value, note in cards)
     about = f"{escape(subject)} {scores.count:,} images, {len(scores.classes):,} classes."
+    if scores.without_leaks:
+        about += f" <b>{scores.count - scores.without_leaks['count']:,} of the images have a copy in training.</b>"
     return f'<p>{about}</p><div class="cards">{body}</div>'
 
 
-def thumbnail(mistake: Mistake) -> str:
-    pixels, content = np.asarray(mistake.pixels), io.BytesIO()
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+def picture(pixels: np.ndarray) -> str:
+    """From uint8 (height, width, channels)."""
+    image, content = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), io.BytesIO()
     image.thumbnail((192, 192))
     image.save(content, "JPEG", quality=85)
+    return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}">'
+
+
+def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None) -> str:
+    pictures = picture(np.asarray(mistake.pixels)) + ("" if heat_map is None else picture(heat_map))
     return (
-        f'<figure title="{escape(mistake.path)}">'
-        f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}">'
-        f'<figcaption><span class="right">is <b>{escape(mistake.label)}</b></span>'
-        f'<span class="wrong">said <b>{escape(mistake.predicted)}</b> {mistake.probability:.0%}</span>'
+        f'<figure title="{escape(mistake.path)}"><div class="pair">{pictures}</div>'
+        f'<figcaption><span class="right">is <b>{escape(mistake.label or "nothing")}</b></span>'
+        f'<span class="wrong">said <b>{escape(mistake.predicted or "nothing")}</b> {mistake.probability:.0%}</span>'
         f"<small>{escape(Path(mistake.path).name)}</small></figcaption></figure>"
     )
 
@@ -129,35 +172,66 @@ def confidence(scores: Scores) -> str:
     return section("Confidence", f'<div class="columns">{plot}{choices}</div>', note)
 
 
-def scores_sections(scores: Scores, subject: str = "") -> dict[str, str]:
-    """The parts of the page that describe one evaluation."""
-    pictured = [mistake for mistake in scores.mistakes if mistake.pixels is not None][:THUMBNAILS]
+def roc(scores: Scores) -> str:
+    if not scores.roc:
+        return ""
+    false_alarms, recalls = zip(*scores.roc, strict=True)
+    plot = chart("ROC curve", "false alarms (100 - specificity), %", false_alarms, {"recall, %": recalls})
+    note = f"Finding {scores.classes[1]}, at every threshold. evaluate.py --target-recall chooses one."
+    return section("Recall against false alarms", plot, note)
+
+
+def class_rows(scores: AnyScores) -> str:
+    def cell(key: str, value: Any) -> object:
+        if key == "recall_interval":
+            return "{:.0f} to {:.0f}".format(*value)
+        return f"{value:.3f}" if key == "threshold" else value
+
+    titles = {"precision": "Precision", "recall": "Recall", "recall_interval": "Its 95% interval"}
+    titles |= {"specificity": "Specificity", "f1": "F1", "auc": "AUC", "average_precision": "Average precision"}
+    titles |= {"threshold": "Threshold", "support": "Images"}
+    present = sorted((item for item in scores.per_class.items() if item[1]["support"]), key=lambda item: item[1]["f1"])
+    keys = [key for key in titles if key in scores.per_class[scores.classes[0]]]
+    rows = [(name, *(cell(key, row[key]) for key in keys)) for name, row in present]
+    return section("Classes", table(["Class", *(titles[key] for key in keys)], rows), "Worst F1 first.")
+
+
+def pictured_mistakes(scores: AnyScores) -> list[Mistake]:
+    return [mistake for mistake in scores.mistakes if mistake.pixels is not None][:THUMBNAILS]
+
+
+def scores_sections(scores: AnyScores, subject: str = "", heat_maps: Sequence[np.ndarray] = ()) -> dict[str, str]:
+    """The parts of the page that describe one evaluation. `heat_maps` go with the `pictured_mistakes`."""
+    pictured = pictured_mistakes(scores)
     note = f"{len(pictured)} of {len(scores.mistakes):,}, as the model saw them. Look for wrong labels here."
-    rows = sorted(
-        ((name, *row.values()) for name, row in scores.per_class.items() if row["support"]), key=lambda row: row[3]
-    )
-    per_class = section("Classes", table(["Class", "Precision", "Recall", "F1", "Images"], rows), "Worst F1 first.")
-    gallery = f'<div class="gallery">{"".join(map(thumbnail, pictured))}</div>'
-    return {
+    note += " Beside each, the places that spoke for the model's answer are lit." if heat_maps else ""
+    figures = "".join(thumbnail(*both) for both in zip_longest(pictured, heat_maps))
+    gallery = f'<div class="gallery{" wide" if heat_maps else ""}">{figures}</div>'
+    sections = {
         "headline": headline(scores, subject),
         "mistakes": section("Most confident mistakes", gallery, note if pictured else "There are none."),
-        "classes": f'<div class="columns">{per_class}{confusion(scores)}</div>',
-        "confidence": confidence(scores),
+        "classes": class_rows(scores),
     }
+    if isinstance(scores, Scores):
+        sections["classes"] += f'<div class="columns">{confusion(scores)}{roc(scores)}</div>'
+        sections["confidence"] = confidence(scores)
+    return sections
 
 
 def curves(history: Sequence[dict[str, Any]]) -> str:
     plots = {
         "Loss": {"validation": "test_loss", "training": "train_loss"},
         "Accuracy, %": {"top-1": "test_top1", "balanced": "test_balanced_accuracy"},
+        "Scores, %": {"mAP": "test_map", "micro F1": "test_micro_f1"},
         "Learning rate": {"at the epoch's end": "train_lr"},
     }
     epochs = [line["epoch"] for line in history]
     charts = (
-        chart(title, "epoch", epochs, {name: [line[key] for line in history] for name, key in keys.items()}, x_step=1)
+        chart(title, "epoch", epochs, {name: [line.get(key) for line in history] for name, key in keys.items()}, 1)
         for title, keys in plots.items()
     )
-    return section("Training", f'<div class="charts">{"".join(charts)}</div>')
+    note = "Epoch 0 is the head fit." if epochs[0] == 0 else ""
+    return section("Training", f'<div class="charts">{"".join(charts)}</div>', note)
 
 
 def page(
@@ -167,21 +241,26 @@ def page(
     options: dict[str, Any],
     history: Sequence[dict[str, Any]] = (),
     duplicates: Sequence[Sequence[str]] = (),
+    checked: str = "",
 ) -> bytes:
-    problems = [
-        *skipped.items(),
-        *((" = ".join(names[:4]), "identical, in two splits or classes") for names in duplicates),
-    ]
-    files = table(["File", "Problem"], problems, "text") if problems else "<p>There are none.</p>"
+    """`checked` says which kinds of copy were looked for."""
+    copies = ((" = ".join(names[:4]), "copies, in two splits or classes") for names in duplicates)
+    problems = [*skipped.items(), *copies]
+    files = table(["File", "Problem"], problems, "text") if problems else "<p>That check found nothing.</p>"
+    checked = checked or "Only identical files within this set were looked for. audit.py checks for more."
     given = table(["Option", "Value"], [(key, str(value)) for key, value in options.items()], "text")
     sections = sections | {
         "curves": curves(history) if history else "",
-        "files": section("Skipped and duplicate files", files),
+        "files": section("Skipped and duplicate files", files, checked),
         "options": section("Options that differ from the defaults", given),
     }
+    return document(title, "".join(sections.get(name, "") for name in SECTION_ORDER))
+
+
+def document(title: str, body: str, extra_css: str = "") -> bytes:
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>{escape(title)}</title><style>{Path(__file__).with_name("report.css").read_text()}</style>
-<main><h1>{escape(title)}</h1>{"".join(sections.get(name, "") for name in SECTION_ORDER)}</main></html>
+<title>{escape(title)}</title><style>{Path(__file__).with_name("report.css").read_text()}{extra_css}</style>
+<main><h1>{escape(title)}</h1>{body}</main></html>
 """.encode(errors="replace")

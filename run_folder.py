@@ -1,41 +1,38 @@
-"""A run's state and its folder: who owns the folder, what is saved there, and whether a command may resume it."""
+"""A run's state and its folder: who owns the folder, and what is saved there."""
 
+import hashlib
 import json
-import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from filelock import FileLock, Timeout
 from timm.utils import ModelEmaV3
 from torch import nn
 
 import checkpoint
 import config
-import report
+import label_kinds
+import resuming
 import runtime
-from checkpoint import write_atomically
 from config import Config
-from errors import UserError, some
-from metrics import Scores
+from errors import UserError, by_product
+from files import Writer, keep_as_backup, write_atomically, write_output
+from label_kinds import AnyScores
 from models import Classifier
+from resuming import FREE_OPTIONS, start_afresh  # noqa: F401 (released here)
 from runtime import log
 from splits import Splits
-from tables import csv_bytes, safe_text
+from step_losses import DIVERGED, Window
+from tables import listing_bytes
 
-DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
-# These may differ on a resume. Where the data lies is among them, because its content is compared instead.
-FREE_OPTIONS = {
-    *("output_dir", "device", "amp", "compile", "deterministic", "workers", "pin_memory", "cache", "cache_dir"),
-    *("log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "profile", "trace_steps", "preview"),
-    *("data", "train_split", "val_split", "class_map", "path_column", "label_column", "image_dir", "data_root"),
-    *("data_download", "test_path", "validation_batch_size", "patience"),
-}
+UNSAVED = ".unsaved"  # lies in the folder from a run's start to its first checkpoint, and holds the data's fingerprints
 
 
 @dataclass
@@ -52,11 +49,15 @@ class Progress:
     images_seen: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of log.txt
     best: dict[str, Any] | None = None  # `epoch` (0 is the head fit) and the scores
-    best_sections: dict[str, str] = field(default_factory=dict)  # its part of report.html
+    best_sections: dict[str, str] = field(default_factory=dict)  # unused; format 1 kept HTML here
     head_fit_top1: float | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # unreadable images, and why
     step_log: str = field(default_factory=lambda: time.strftime("%Y%m%d_%H%M%S.log.json"))
     step_log_bytes: int = 0
+    head_fit: dict[str, Any] | None = None  # its scores
+
+    def __post_init__(self) -> None:
+        self.window = Window()  # no field, since it is empty at every save
 
 
 @dataclass
@@ -71,6 +72,9 @@ class Run:
     scaler: torch.amp.GradScaler
     progress: Progress
     saved_at: float = field(default_factory=time.monotonic)
+    split: dict = field(default_factory=dict)  # `Splits.stored`
+    best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
+    writer: Writer = field(default_factory=Writer)
 
     @property
     def parameter_count(self) -> int:
@@ -81,16 +85,29 @@ class Run:
         return Path(self.cfg.output_dir)
 
 
+def is_finished(cfg: Config, progress: Progress) -> bool:
+    done = len(progress.history)
+    return done >= cfg.epochs or bool(cfg.patience and progress.best and done - progress.best["epoch"] >= cfg.patience)
+
+
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """The system releases this lock when its process dies, so a dead run never blocks a resume."""
 
     def acquire() -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        if not folder.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            held.callback(remove_if_unused)
         try:
             held.enter_context(FileLock(folder / ".lock", timeout=LOCK_WAIT_SECONDS))
         except Timeout:
             raise UserError(f"another run is using {folder}. Stop it, or choose another --output-dir.") from None
+
+    def remove_if_unused() -> None:
+        with suppress(OSError):
+            if {path.name for path in folder.iterdir()} <= {".lock"}:
+                (folder / ".lock").unlink(missing_ok=True)
+                folder.rmdir()
 
     with ExitStack() as held:
         runtime.on_rank_0(acquire)
@@ -115,117 +132,147 @@ def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
         for bad in damaged:  # or the next save would keep it as the fallback
             bad.replace(bad.with_suffix(".damaged"))
         return saved
-    # A run that died in its first epoch leaves only what a new start makes again. Anything else is someone's result.
-    best = folder / "best.pth"
-    is_leftover = not best.exists() or ((folder / "config.yaml").exists() and checkpoint.read(best).get("epoch", 2) < 2)
-    if damaged or (folder / "log.txt").exists() or not is_leftover:
+    if damaged or (folder / "log.txt").exists() or ((folder / "best.pth").exists() and not died_unsaved(folder)):
         raise UserError(f"{folder} holds results but no intact checkpoint to resume. {start_afresh(folder)}")
-    for leftover in [*folder.glob("[0-9]" * 8 + "_" + "[0-9]" * 6 + ".log.json"), best]:
-        leftover.unlink(missing_ok=True)
     return None
 
 
-def start_afresh(folder: Path | str) -> str:
-    return f"To start afresh, choose another --output-dir or delete {folder}."
-
-
-def check_resumable(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
-    """Refuse what would make this another run. Options that the first start resolved keep their values."""
-    before, classes = config.DEFAULTS | saved["config"], splits.train.classes
-    if cfg.init_checkpoint and Path(cfg.init_checkpoint).name == Path(before["init_checkpoint"] or "").name:
-        cfg.init_checkpoint = before["init_checkpoint"]  # it is not read again, so it may have moved or gone
-    if cfg.init_checkpoint and cfg.model == config.DEFAULTS["model"]:
-        cfg.model = before["model"]
-    vars(cfg).update({key: before[key] for key in [*saved["preprocess"], "in_chans"] if getattr(cfg, key) is None})
-    for key in ("img_size", "mean", "std"):  # one number stands for all
-        if getattr(cfg, key) * len(before[key]) == before[key]:
-            setattr(cfg, key, before[key])
-    free = FREE_OPTIONS | ({"epochs"} if cfg.epochs > before["epochs"] else set())
-    step_images_before = before["batch_size"] * before["grad_accum_steps"] * saved["training"]["world_size"]
-    if cfg.batch_size * cfg.grad_accum_steps * runtime.WORLD_SIZE == step_images_before:
-        free |= {"batch_size", "grad_accum_steps"}
-    changes = [
-        f"{key} ({before[key]} is now {getattr(cfg, key)})"
-        for key in config.DEFAULTS
-        if key not in free and getattr(cfg, key) != before[key]
-    ]
-    if classes != saved["classes"]:
-        changes.append(f"classes ({some(saved['classes'], 5)} are now {some(classes, 5)})")
-    elif splits.fingerprints != saved["training"]["progress"]["data"]:
-        changes.append(f"data (the images or labels are no longer those of {before['data']} at the start)")
-    if changes:
-        raise UserError(
-            f"{cfg.output_dir} holds a run that this command would alter: {'; '.join(changes)}. "
-            f"To resume it, undo the change. {start_afresh(cfg.output_dir)}"
-        )
-    if saved["training"]["world_size"] != runtime.WORLD_SIZE:
-        log(f"The run had {saved['training']['world_size']} processes and now has {runtime.WORLD_SIZE}")
+def died_unsaved(folder: Path) -> bool:
+    """Whether the folder's best.pth is from a run that died in its first epoch, and not someone's result."""
+    if (folder / UNSAVED).exists():
+        return True
+    best = checkpoint.read(folder)  # format 1 left no mark, so `clear_for_new_run` keeps the file as a backup
+    was_written_here = Path(best.get("config", {}).get("output_dir", "")).resolve() == folder.resolve()
+    return best.get("format_version") == 1 and was_written_here and best["epoch"] < 2
 
 
 def restore(run: Run, saved: dict[str, Any]) -> None:
     training = saved["training"]
     run.model.load_state_dict(training["live_model"] or saved["model"])
     run.optimizer.load_state_dict(training["optimizer"])
+    for parameter, state in run.optimizer.state.items():
+        for (
+            key,
+            value,
+        ) in state.items():  # fused optimizers assume one layout, and another device may have saved another
+            if (
+                isinstance(value, torch.Tensor)
+                and value.shape == parameter.shape
+                and value.stride() != parameter.stride()
+            ):
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     if training["scaler"]:
         run.scaler.load_state_dict(training["scaler"])
-    run.progress = Progress(**training["progress"])
+    run.progress = Progress(**training["progress"] | {"best_sections": {}})
 
 
 def begin(run: Run, splits: Splits) -> None:
     """Record how the run is set up, and see that its best model is still there."""
 
     def write_setup() -> None:
-        write_atomically(run.folder / "config.yaml", config.to_yaml(run.cfg).encode())
-        if splits.held_out:
-            labels = (safe_text(splits.val.classes[label]) for label in splits.val.labels)
-            rows = zip(splits.val.names, labels, strict=True)
-            write_atomically(run.folder / "val_split.csv", csv_bytes([("path", "label"), *rows]))
+        if not run.progress.step:
+            clear_for_new_run(run)
+        elif (run.folder / "best.pth").exists() and best_on_disk(run) is None:
+            keep_as_backup(run.folder / "best.pth")
+        write_config(run)
+        if splits.held_out and len(splits.val):
+            labels = (label_kinds.as_text(label, splits.val.classes) for label in splits.val.labels)
+            path, listing = run.folder / "val_split.csv", listing_bytes(zip(splits.val.names, labels, strict=True))
+            if path.exists() and not run.progress.step and path.read_bytes() != listing:
+                keep_as_backup(path)
+            write_atomically(path, listing)
 
     runtime.on_rank_0(write_setup)
     if run.progress.step:
         log(f"Resuming {run.folder} in epoch {run.progress.epoch}, after step {run.progress.step}")
     if run.progress.best and runtime.on_rank_0(lambda: best_on_disk(run)) is None:
-        log("Warning: best.pth is missing or damaged. The best of the epochs from here on will replace it.")
+        log("Warning: best.pth is missing, damaged or another run's. The best of the epochs from here on replaces it.")
         run.progress.best = None
 
 
+def clear_for_new_run(run: Run) -> None:
+    """What an earlier start of this very run left is made again. Any other model is kept."""
+    best, mark, data = run.folder / "best.pth", run.folder / UNSAVED, " ".join(run.progress.data)
+    if best.exists() and not (mark.exists() and mark.read_text() == data and best_on_disk(run) is not None):
+        keep_as_backup(best)
+    for leftover in [best, *run.folder.glob("[0-9]" * 8 + "_" + "[0-9]" * 6 + ".log.json")]:
+        leftover.unlink(missing_ok=True)
+    mark.write_text(data)
+
+
+def write_config(run: Run) -> None:
+    """The first line is a checksum of the rest, which tells our file from one that the user wrote or edited."""
+
+    def signed(text: bytes) -> bytes:
+        return b"# Written by train.py (%s)\n%s" % (hashlib.sha1(text).hexdigest()[:8].encode(), text)
+
+    def is_unsigned_dump(text: bytes) -> bool:  # as format 1 wrote it
+        with suppress(yaml.YAMLError):
+            dumped = yaml.safe_dump(yaml.safe_load(text), sort_keys=False, allow_unicode=True)
+            return text.startswith(b"ExtraPath:") and text == dumped.encode()
+        return False
+
+    path = run.folder / "config.yaml"
+    old = path.read_bytes() if path.exists() else b""
+    if old and old != signed(old.partition(b"\n")[2]) and not (run.progress.step and is_unsigned_dump(old)):
+        keep_as_backup(path)
+    write_atomically(path, signed(config.to_yaml(run.cfg).encode()))
+
+
 def best_on_disk(run: Run) -> dict[str, Any] | None:
+    """The scores in best.pth, if it is intact and this run's."""
     try:
-        return checkpoint.read(run.folder)["scores"]
+        best = checkpoint.read(run.folder)
     except UserError:
         return None
+    is_ours = best.get("classes") == run.classifier.classes and resuming.is_same_run(
+        vars(run.cfg), best.get("config", {})
+    )
+    return best.get("scores") if is_ours else None
 
 
 def shipped(run: Run, epoch: int) -> dict[str, Any]:
     options = {key: getattr(run.cfg, key) for key in config.DEFAULTS}
-    return checkpoint.describe(run.classifier) | {"epoch": epoch, "config": options}
+    split = {"split": run.split} if run.split else {}
+    return checkpoint.describe(run.classifier) | {"epoch": epoch, "config": options} | split
 
 
 def save_state(run: Run, numbered: bool = False) -> None:
+    """Takes a snapshot, which `run.writer` saves while training goes on."""
     training = {
         "live_model": run.model.state_dict() if run.ema else None,
         "optimizer": run.optimizer.state_dict(),
         "scaler": run.scaler.state_dict(),
-        "progress": asdict(run.progress),
         "world_size": runtime.WORLD_SIZE,
     }
-    content = shipped(run, len(run.progress.history)) | {"training": on_cpu(training)}
-    # The last step can spoil the weights after its own loss was fine.
-    if not all(tensor.isfinite().all() for tensor in run.model.state_dict().values()):
-        raise UserError(f"the weights are not finite after step {run.progress.step}, and were not saved. {DIVERGED}")
-    if numbered:
-        checkpoint.save(content, run.folder / f"checkpoint{content['epoch']:04d}.pth")
-    checkpoint.save(content, run.folder / "checkpoint.pth", keep_old_as=run.folder / "checkpoint.prev.pth")
+    progress = asdict(run.progress)
+    content = shipped(run, len(run.progress.history)) | {"training": on_cpu(training) | {"progress": progress}}
+
+    def write() -> None:
+        # The last step can spoil the weights after its own loss was fine.
+        refuse_if_not_finite(content["training"]["live_model"] or content["model"], progress["step"])
+        if numbered:
+            checkpoint.save(content, run.folder / f"checkpoint{content['epoch']:04d}.pth")
+        checkpoint.save(content, run.folder / "checkpoint.pth", keep_old_as=run.folder / "checkpoint.prev.pth")
+        (run.folder / UNSAVED).unlink(missing_ok=True)
+        write_epoch_log(run.folder, Progress(**progress))
+
+    run.writer.submit(write)
     run.saved_at = time.monotonic()
 
 
+def refuse_if_not_finite(weights: dict[str, torch.Tensor], step: int) -> None:
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise UserError(f"the weights are not finite after step {step}, and were not saved. {DIVERGED}")
+
+
 def on_cpu(value: Any) -> Any:
-    """So that the file opens on a machine without a GPU."""
+    """A copy, which also opens on a machine without a GPU."""
     if isinstance(value, dict):
         return {key: on_cpu(item) for key, item in value.items()}
     if isinstance(value, list):
         return [on_cpu(item) for item in value]
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
 def merit(cfg: Config, scores: dict[str, Any]) -> tuple[float, float]:
@@ -233,78 +280,115 @@ def merit(cfg: Config, scores: dict[str, Any]) -> tuple[float, float]:
     return (0 if cfg.eval_metric == "loss" else scores[cfg.eval_metric]), -scores["loss"]
 
 
-def offer_as_best(run: Run, scores: Scores, epoch: int) -> None:
-    progress, candidate = run.progress, {"epoch": epoch, **scores.headline()}
-    if progress.best is None or merit(run.cfg, candidate) > merit(run.cfg, progress.best):
-        progress.best = candidate
+def offer_as_best(run: Run, scores: AnyScores | None, epoch: int) -> None:
+    """Without scores, the latest model counts as the best."""
+    progress, candidate = run.progress, {"epoch": epoch, **(scores.headline() if scores else {})}
+    if progress.best is None or scores is None or merit(run.cfg, candidate) > merit(run.cfg, progress.best):
+        progress.best, run.best_scores = candidate, scores
         runtime.on_rank_0(lambda: save_best(run, scores))
 
 
-def save_best(run: Run, scores: Scores) -> None:
+def save_best(run: Run, scores: AnyScores | None) -> None:
     assert run.progress.best is not None
-    epoch, path = run.progress.best["epoch"], run.folder / "best.pth"
-    subject = f"The best model, from {origin(epoch)}, on the validation split:"
-    run.progress.best_sections = report.scores_sections(scores, subject)
-    # After a kill or a fallback, the file can be ahead of the checkpoint that this process resumed.
-    on_disk = best_on_disk(run)
-    if on_disk is None or merit(run.cfg, scores.headline()) >= merit(run.cfg, on_disk):
-        checkpoint.save(shipped(run, epoch) | {"scores": scores.headline()}, path)
+    headline, step = scores.headline() if scores else {}, run.progress.step
+    content = shipped(run, run.progress.best["epoch"]) | {"scores": headline}
+
+    def write() -> None:
+        refuse_if_not_finite(content["model"], step)
+        on_disk = best_on_disk(run)  # after a kill or a fallback, it can be ahead of the checkpoint that was resumed
+        if not on_disk or merit(run.cfg, headline) >= merit(run.cfg, on_disk):
+            checkpoint.save(content, run.folder / "best.pth")
+
+    run.writer.submit(write)
 
 
 def describe_best(run: Run) -> str:
-    best, metric = run.progress.best, run.cfg.eval_metric
+    best, metric, path = run.progress.best, run.cfg.eval_metric, run.folder / "best.pth"
     assert best is not None
-    score = f"{best[metric]:.4f}" if metric == "loss" else f"{best[metric]:.2f}%"
-    return f"Best {metric} {score}, from {origin(best['epoch'])}, is in {run.folder / 'best.pth'}"
+    if metric not in best:
+        return f"The last epoch's model is in {path}. It is neither scored nor calibrated, as val_fraction is 0"
+    score = f"{best[metric]:.2f}%"
+    if metric == "loss":
+        main_metric = label_kinds.main_metric(best)
+        score = f"{best[metric]:.4f} ({label_kinds.in_words({main_metric: best[main_metric]})})"
+    return f"Best {metric} {score}, from {origin(best['epoch'])}, is in {path}"
+
+
+def log_outcome(run: Run) -> None:
+    cfg, progress = run.cfg, run.progress
+    if len(progress.history) < cfg.epochs:
+        log(f"Stopped early: no better model in {cfg.patience} epochs")
+    if progress.best and progress.best["epoch"] == 0:
+        next_try = "more images, a larger --img-size, or audit.py to find wrong labels"
+        if "dinov2" not in cfg.model:
+            next_try = "--model auto, with another --output-dir"
+        log(f"No epoch beat the head fit, so fine-tuning added nothing. Next, try {next_try}.")
 
 
 def origin(epoch: int) -> str:
     return f"epoch {epoch}" if epoch else "the head fit"
 
 
-def close_epoch(run: Run, splits: Splits, scores: Scores, skipped_here: dict[str, str]) -> None:
-    """Judge the epoch, add it to the history and the report, and move on to the next."""
+def record_head_fit(run: Run, scores: AnyScores) -> None:
+    run.progress.head_fit = scores.headline()
+    run.progress.head_fit_top1 = run.progress.head_fit.get("top1")
+    offer_as_best(run, scores, epoch=0)
+    log(f"Head fit  {label_kinds.in_words(run.progress.head_fit)}  (saved as best.pth)")
+
+
+def record_epoch(run: Run, splits: Splits, scores: AnyScores | None, skipped_here: dict[str, str]) -> None:
+    """Judge the epoch, add it to the history, and move on to the next."""
     progress = run.progress
     if not progress.images_seen:
         raise UserError(f"no training image in {splits.train.location} could be read")
-    for name in scores.skipped.keys() - progress.skipped.keys():
-        log(f"Skipped {name}: {scores.skipped[name]}")
-    for skipped in [*runtime.gather(skipped_here), scores.skipped]:
+    headline, skipped_in_validation = (scores.headline(), scores.skipped) if scores else ({}, {})
+    for name in skipped_in_validation.keys() - progress.skipped.keys():
+        log(f"Skipped {name}: {skipped_in_validation[name]}")
+    for skipped in [*runtime.gather(skipped_here), skipped_in_validation]:
         progress.skipped |= skipped
     offer_as_best(run, scores, progress.epoch)
     assert progress.best is not None
+    metric = label_kinds.main_metric(progress.best)
     line = {
         "epoch": progress.epoch,
         "n_parameters": run.parameter_count,
         "train_lr": progress.lr,
         "train_loss": progress.loss_sum / progress.images_seen,
         "train_images": progress.images_seen,
-        **{f"test_{name}": value for name, value in scores.headline().items()},
+        **{f"test_{name}": value for name, value in headline.items()},
         "best_epoch": progress.best["epoch"],
-        "best_top1": progress.best["top1"],
+        f"best_{metric}": progress.best.get(metric),
     }
-    if progress.epoch == 1 and progress.head_fit_top1 is not None:
-        line["head_fit_top1"] = progress.head_fit_top1
+    head_fit = (progress.head_fit or {}).get(metric, progress.head_fit_top1)
+    if progress.epoch == 1 and head_fit is not None:
+        line[f"head_fit_{metric}"] = head_fit
     progress.history.append(line)
     progress.epoch += 1
     progress.position, progress.loss_sum, progress.images_seen = 0, 0.0, 0
-    runtime.on_rank_0(lambda: write_report(run, splits))
-
-
-def write_report(run: Run, splits: Splits) -> None:
-    page = report.page(
-        f"{run.classifier.name} on {os.path.basename(run.cfg.data)}",
-        run.progress.best_sections,
-        history=run.progress.history,
-        skipped=run.progress.skipped,
-        duplicates=splits.duplicates,
-        options=config.changed(run.cfg),
-    )
-    write_atomically(run.folder / "report.html", page)
 
 
 def write_epoch_log(folder: Path, progress: Progress) -> None:
     """log.txt is a copy of the checkpoint's history, so no kill can repeat or lose a line."""
     path, lines = folder / "log.txt", "".join(json.dumps(line) + "\n" for line in progress.history).encode()
-    if (path.read_bytes() if path.exists() else b"") != lines:
-        write_atomically(path, lines)
+    with by_product("writing log.txt"):
+        if (path.read_bytes() if path.exists() else b"") != lines:
+            write_output(path, lines, own_start=rb'\{"epoch": ')
+
+
+# For programs written against release 0.1. The scripts do not use these.
+
+
+def check_resumable(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
+    vars(cfg).update(vars(resuming.with_stored_options(cfg, saved)))
+    resuming.refuse_changes(cfg, saved, splits)
+
+
+def close_epoch(run: Run, splits: Splits, scores: AnyScores, skipped_here: dict[str, str]) -> None:
+    record_epoch(run, splits, scores, skipped_here)
+    runtime.on_rank_0(lambda: write_report(run, splits))
+
+
+def write_report(run: Run, splits: Splits) -> None:
+    import run_report
+
+    run_report.submit_report(run, splits)

@@ -1,4 +1,4 @@
-"""The process and its peers: device, ranks, seeds, signals and messages."""
+"""The process and its peers: device, ranks, seeds and messages."""
 
 import ctypes
 import gc
@@ -12,9 +12,10 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,18 +24,35 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from errors import UserError
+from stopping import STOP_SIGNALS, deferred_signals, obey_parent_only, shelter_worker  # noqa: F401 (released here)
 
 T = TypeVar("T")
+
+
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The cores' worth of time that `docker --cpus`, Kubernetes or systemd allows: the least of our cgroups'."""
+    quotas = [math.inf]
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    own_groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines]
+    for group in {Path(), *own_groups, *(parent for group in own_groups for parent in group.parents)}:
+        version_2 = [root / group / "cpu.max"]
+        version_1 = [root / "cpu" / group / name for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+        for files in (version_2, version_1):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                allowed, period = map(int, " ".join(file.read_text() for file in files).split())
+                quotas.append(allowed / period if allowed > 0 else math.inf)
+    return min(quotas)
+
 
 UNDER_TORCHRUN = all(name in os.environ for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
 WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
 RANK = int(os.environ["RANK"]) if UNDER_TORCHRUN else 0
 LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if UNDER_TORCHRUN else 0
 LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-MACHINE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+VISIBLE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+MACHINE_CORES = math.ceil(min(VISIBLE_CORES, cpu_quota()))
 CORES = max(1, MACHINE_CORES // LOCAL_WORLD_SIZE)  # this process's share
 PEER_TIMEOUT = timedelta(hours=1)  # another machine may be building its cache
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 
 def log(message: str, every_rank: bool = False) -> None:
@@ -91,7 +109,7 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
         threading.Thread(target=stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     if WORLD_SIZE > 1 and not dist.is_initialized():
         # Flags and counts travel on gloo also beside NCCL, so exchanging them never waits for the GPU.
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=fresh_store(), rank=RANK, world_size=WORLD_SIZE, timeout=PEER_TIMEOUT)
     return device
 
@@ -180,6 +198,11 @@ def largest(*values: int) -> list[int]:
     return shared.tolist()
 
 
+def on_any_rank(*flags: bool) -> list[bool]:
+    """For each flag, whether it is true on at least one rank."""
+    return [bool(value) for value in largest(*flags)]
+
+
 def on_rank_0(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone. Every rank gets its result, or its error."""
     if not dist.is_initialized():
@@ -202,50 +225,8 @@ def share_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:
             dist.broadcast(tensor.detach(), 0)
 
 
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect stop signals in a list instead of dying, so that the loop can save first."""
-    received: list[int] = []
-    first_at = math.inf
-
-    def collect(number: int, _frame: object) -> None:
-        nonlocal first_at
-        if number == signal.SIGINT and time.monotonic() > first_at + 10:
-            raise KeyboardInterrupt  # the loop is stuck. An immediate repeat is only torchrun passing the first one on.
-        first_at = min(first_at, time.monotonic())
-        received.append(number)
-
-    watched = [number for number in STOP_SIGNALS if number.name != "SIGHUP" or signal.getsignal(number) == 0]  # nohup
-    before = [signal.signal(number, collect) for number in watched]
-    try:
-        yield received
-    finally:
-        for number, handler in zip(watched, before, strict=True):
-            signal.signal(number, handler)
-
-
 def stop_when_orphaned(parent: int) -> None:
     """A killed torchrun leaves its ranks running, and they would hold the run folder."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def shelter_worker(_worker: int) -> None:
-    """Keep a loader worker alive through a signal meant for the job: its death would abort the last save."""
-    if sys.platform == "win32":
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return
-    os.setpgid(0, 0)  # torchrun and terminals signal the whole group
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # outside the terminal's group, writing to it could stop us
-    if sys.platform == "linux":  # Slurm signals every process, whatever its group
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        threading.Thread(target=obey_parent_only, args=(os.getppid(),), daemon=True).start()
-
-
-def obey_parent_only(parent: int) -> None:
-    while os.getppid() == parent:
-        received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
-        if received and received.si_pid == parent:
-            break
-    os._exit(0)

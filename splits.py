@@ -1,72 +1,148 @@
-"""Decide which images train, which validate and which test, and report any that are in two places."""
+"""Decide which images train, which validate and which test, and find those that are in two places."""
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import near_copies
 import numpy as np
 
 import cache_entries
 import runtime
 from config import DEFAULTS, Config
-from duplicates import identical_images, report_duplicates
+from duplicates import Place, identical_images, joined_groups, report_duplicates
 from errors import UserError, some
+from holding_out import assign_folds, choose_held_out, hold_out  # noqa: F401
 from layouts import TRAIN_NAMES, VAL_NAMES, find_part, named_part, open_for_evaluation, open_parts  # noqa: F401
 from runtime import log
-from sources import LAYOUT, Source, composed
+from sources import Source, composed
+
+READING_RULES = 2  # the version of the rules that find a set's parts and labels; a run keeps its own
+FEW_TO_VALIDATE = 50  # images; the 95% interval of an accuracy on fewer is wider than 20 points or so
 
 
 @dataclass
 class Splits:
     train: Source
-    val: Source
+    val: Source  # empty with val_fraction 0
     test: Source | None
     held_out: bool  # val was cut from the training images
-    duplicates: list[list[str]]  # identical files in two splits, or under two labels
+    duplicates: list[list[str]]  # copies in two splits, or under two labels
+    stored: dict = field(default_factory=dict)  # for checkpoints: `reading_rules`, and `held_out` as hexadecimal bits
+    val_leaks: list[int] = field(default_factory=list)  # rows that have a copy in training
+    test_leaks: list[int] = field(default_factory=list)
+    checked: str = ""  # which kinds of copy were looked for
 
     @cached_property
     def fingerprints(self) -> list[str]:
         return [fingerprint(self.train), fingerprint(self.val)]
 
 
-def open_splits(cfg: Config) -> Splits:
-    train, val, test = open_parts(cfg)
-    val_part = val.location if val else None
+def open_splits(cfg: Config, stored: dict | None = None) -> Splits:
+    """Given what a run has `stored` of its split, this gives that split again."""
+    stored = stored or {"reading_rules": READING_RULES}
+    rules = stored["reading_rules"]
+    train, val, test = open_parts(cfg, rules)
+    if val is not None and (cfg.folds or not cfg.val_fraction):
+        log(
+            f"Note: with {'folds' if cfg.folds else 'val_fraction 0'}, {val.location} is unused. --test-path scores it."
+        )
+        val = None
+    elif val is not None and cfg.val_fraction != DEFAULTS["val_fraction"]:
+        log("Note: val_fraction has no effect when there is a validation part")
     parts = [part for part in (train, val, test) if part is not None]
     if runtime.WORLD_SIZE > 1 and len(set(runtime.gather(tuple(map(fingerprint, parts))))) > 1:
         raise UserError(f"the machines of this job see different images in {cfg.data}. Give each the same copy.")
-    key = ("copies", [part.version() for part in parts])
-    copies = runtime.on_rank_0(lambda: cache_entries.remembered(cfg, key, lambda: identical_images(parts)))
+    identical, copies, checked = find_copies(parts, cfg)
     duplicates = report_duplicates(parts, copies)
+    warn_of_shared_groups(parts)
+
+    is_held_out, origin = np.zeros(len(train), bool), val.location if val is not None else describe_cut(cfg)
+    if val is None and "held_out" in stored:
+        is_held_out = np.unpackbits(np.frombuffer(bytes.fromhex(stored["held_out"]), np.uint8), count=len(train)) > 0
+    elif val is None:
+        within_train = [[row for part, row in group if part == 0] for group in (identical if rules == 1 else copies)]
+        is_held_out = hold_out(train, cfg, within_train) if rules == 1 else choose_held_out(train, cfg, within_train)
+    leaks = leaked_rows(copies, is_held_out, len(parts))
+    splits = Splits(train, val or train, test, val is None, duplicates, stored, checked=checked)
     if val is None:
-        held_out = hold_out(train, cfg, [[row for part, row in group if part == 0] for group in copies])
-        train, val = train.subset(np.flatnonzero(~held_out)), train.subset(np.flatnonzero(held_out))
-    elif cfg.val_fraction != DEFAULTS["val_fraction"]:
-        log("Note: val_fraction has no effect when there is a validation part")
-    drawn = f"{cfg.val_fraction:.0%} of each class, held out with seed {cfg.seed}"
+        splits.train, splits.val = (train.subset(np.flatnonzero(mask)) for mask in (~is_held_out, is_held_out))
+        splits.stored = stored | {"held_out": np.packbits(is_held_out).tobytes().hex()}
+    splits.val_leaks = leaks[1] if val is not None else np.searchsorted(np.flatnonzero(is_held_out), leaks[0]).tolist()
+    splits.test_leaks = leaks[-1] if test is not None else []
+    describe(splits, origin)
+    return splits
+
+
+def splits_of_run(trained_with: dict, data: str | None = None) -> Splits:
+    """From the options in a checkpoint. That may come from anyone, so a URL or `pipe:` command in it is never opened."""
+    safe = {"data_download": False, "cache": False, "test_path": None}
+    cfg = Config(**DEFAULTS | trained_with | safe | ({"data": data} if data else {}))
+    parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)
+    if not cfg.data or any(":" in os.path.splitdrive(part or "")[1] for part in parts):
+        raise UserError("the model names no training images on this machine")
+    return open_splits(cfg, trained_with.get("split"))
+
+
+def describe_cut(cfg: Config) -> str:
+    whole = " in whole groups" if cfg.group_column or cfg.group_pattern else ""
+    share = f"fold {cfg.fold} of {cfg.folds}" if cfg.folds else f"{cfg.val_fraction:.0%} of each class"
+    return f"{share}, held out{whole} with seed {cfg.seed}"
+
+
+def describe(splits: Splits, origin: str) -> None:
+    train, val = splits.train, splits.val
     log(f"Training: {len(train)} images from {train.location}")
-    log(f"Validation: {len(val)} images from {val_part or drawn}")
+    log(f"Validation: {len(val)} images from {origin}" if len(val) else "Validation: none, as val_fraction is 0")
     counts = zip(train.classes, train.counts(), val.counts(), strict=True)
     log(f"{len(train.classes)} classes (training + validation): {some(f'{name} {a} + {b}' for name, a, b in counts)}")
-    return Splits(train, val, test, not val_part, duplicates)
+    if 0 < len(val) < FEW_TO_VALIDATE:
+        log(
+            f"Warning: {len(val)} validation images are too few to choose a model or a temperature: one image is "
+            f"{100 / len(val):.0f} points. Add images, or average the scores of --folds 5 --fold 1 to 5."
+        )
+    for name, part, leaks in (("validation", val, splits.val_leaks), ("test", splits.test, splits.test_leaks)):
+        if leaks and part is not None:
+            log(f"Warning: {len(leaks)} of {len(part)} {name} images have a copy in training. audit.py shows them.")
 
 
-def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray:
-    """A stratified mask of validation rows. Every class keeps a training image, and copies all stay in training."""
-    order = np.random.default_rng([cfg.seed, 0]).permutation(len(source))
-    order = order[~np.isin(order, [row for group in copies if len(group) > 1 for row in group])]
-    order = order[np.argsort(source.labels[order], kind="stable")]
-    starts = np.searchsorted(source.labels[order], np.arange(len(source.classes) + 1))
-    held_out = np.zeros(len(source), bool)
-    for label, count in enumerate(source.counts()):
-        wanted = min(max(1, round(count * cfg.val_fraction)), max(0, count - 1))
-        held_out[order[starts[label] : starts[label + 1]][:wanted]] = True
-    if not held_out.any():
-        raise UserError(f"{source.location} has too few different images to hold any out for validation. {LAYOUT}")
-    if unchecked := sorted(set(range(len(source.classes))) - set(source.labels[held_out].tolist())):
-        log(f"Too few different images to validate: {some(source.classes[label] for label in unchecked)}")
-    return held_out
+def find_copies(parts: list[Source], cfg: Config) -> tuple[list[list[Place]], list[list[Place]], str]:
+    """(groups of identical files, groups of all the copies found, what was looked for)"""
+    is_small = sum(map(len, parts)) <= near_copies.MOST_IN_TRAINING
+    versions = [part.version() for part in parts]
+
+    def search() -> tuple[list, list]:
+        identical = cache_entries.remembered(cfg, ("copies", versions), lambda: identical_images(parts))
+        if not is_small:
+            return identical, identical
+        near = cache_entries.remembered(cfg, ("near copies", versions), lambda: near_copies.find(parts))
+        return identical, joined_groups([list(map(tuple, group)) for group in identical + near])  # JSON has no tuples
+
+    checked = "Checked on pixels for copies, also re-saved, resized, cropped, mirrored or brightened ones."
+    if not is_small:
+        checked = f"Only identical files were looked for, as the set has over {near_copies.MOST_IN_TRAINING:,} images."
+        checked += " audit.py finds re-saved and edited copies too."
+        log(f"Note: {checked}")
+    return *runtime.on_rank_0(search), checked
+
+
+def leaked_rows(copies: list[list[Place]], is_held_out: np.ndarray, parts: int) -> list[list[int]]:
+    """For each part, the rows that do not train but have a copy that does."""
+    leaks: list[list[int]] = [[] for _ in range(parts)]
+    for group in copies:
+        scored = [(part, row) for part, row in group if part > 0 or is_held_out[row]]
+        for part, row in scored if len(scored) < len(group) else []:
+            leaks[part].append(row)
+    return [sorted(rows) for rows in leaks]
+
+
+def warn_of_shared_groups(parts: list[Source]) -> None:
+    for part in parts[1:]:
+        if parts[0].groups is not None and part.groups is not None:
+            shared = np.isin(part.groups, parts[0].groups).sum()
+            if shared:
+                log(f"Warning: {shared} images of {part.location} are in a group that is in the training part too")
 
 
 def fingerprint(source: Source) -> str:

@@ -10,7 +10,7 @@ import gc
 
 import config
 from config import Config
-from errors import UserError, explained, suggestion
+from errors import UserError, explained
 
 if __name__ == "__main__":
     with explained():
@@ -18,8 +18,6 @@ if __name__ == "__main__":
         config.apply_extras(CFG)
     gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
-import importlib
-import json
 import math
 import sys
 import time
@@ -27,43 +25,60 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
 import torch
 from timm.layers import convert_sync_batchnorm
 from timm.loss import JsdCrossEntropy
-from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-import cache
+import auto
 import checkpoint
 import classifiers
 import inference
+import label_kinds
 import models
+import resuming
 import run_folder
 import runtime
-from evaluate import evaluate
+import step_losses
+import stopping
+import unfamiliar
+from cache import Pixels
 from head_fit import fit_head
-from loaders import TrainLoader, epoch_length
-from metrics import TEMPERATURES, Scores
-from preview import save_preview
-from run_folder import Progress, Run
+from label_kinds import AnyScores
+from loaders import FeatureLoader, TrainLoader, epoch_length, open_inputs
+from metrics import TEMPERATURES
+from optimizers import build_optimizer, default_lr
+from preprocess import memory_format
+from preview import save_preview, warn_of_lost_content
+from run_folder import Progress, Run, is_finished
+from run_report import write_report
 from runtime import RANK, WORLD_SIZE, log, on_rank_0
-from spans import Spans, announce, trace_window
-from splits import Splits, fingerprint, open_splits
-from step_log import StepLog
+from scoring import evaluate, log_without_leaks, score_test_set
+from spans import Spans, trace_window
+from splits import Splits, open_splits
+from step_log import StepLog, announce_training
 
 
-def default_lr(cfg: Config, images: int) -> float:
-    if cfg.opt != "adamw":
-        log(f"Note: lr is not set, and its default suits adamw. {cfg.opt} may need quite another.")
-    if cfg.freeze_backbone or not (cfg.pretrained or cfg.init_checkpoint):
-        return 1e-3
-    return 5e-5 if images <= models.SMALL_SET else 3e-4  # a small set cannot teach back what large steps undo
+def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
+    """Every option gets its final value here, and nothing changes one afterwards."""
+    if saved:
+        cfg = resuming.with_stored_options(typed, saved)
+        splits = open_splits(cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT))
+        resuming.refuse_changes(cfg, saved, splits)
+        return cfg, splits
+    splits = open_splits(typed)
+    cfg = auto.choose(typed, splits.train, device) if typed.model == "auto" else typed
+    by_task = {
+        "lr": cfg.lr or default_lr(cfg, len(splits.train)),
+        "freeze_bn_stats": models.freezes_bn_stats(cfg, len(splits.train)),
+        "eval_metric": "map" if cfg.multi_label and cfg.eval_metric == "top1" else cfg.eval_metric,
+    }
+    return config.updated(cfg, **by_task, **classifiers.model_options(cfg)), splits
 
 
 def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> float:
@@ -80,40 +95,28 @@ def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> flo
     return peak
 
 
-def build_optimizer(cfg: Config, model: nn.Module, device: torch.device, skips_steps: bool) -> torch.optim.Optimizer:
-    name = cfg.opt.lower().removeprefix("lookahead_")
-    if name not in list_optimizers():  # timm would read "typo_adamw" as adamw
-        raise UserError(f"unknown optimizer '{cfg.opt}'.{suggestion(name, map(str, list_optimizers()))}")
-    if get_optimizer_info(name).second_order:
-        raise UserError(f"{name} needs second derivatives, which this loop does not compute. Choose another opt.")
-    if cfg.momentum != config.DEFAULTS["momentum"] and not get_optimizer_info(name).has_momentum:
-        log(f"Note: momentum has no effect with {name}")
-    if "muon" in name and device.type == "cpu" and not runtime.has_fast_bf16(device):
-        muon = importlib.import_module("timm.optim.muon")  # it has no option for this, and emulated bf16 is slow
-        vars(muon)["zeropower_via_newtonschulz"] = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
-    # Fused SGD leaves its momentum uninitialised if the fp16 scaler skips the first step.
-    fused = name in ("adamw", "adam") or (name == "sgd" and not skips_steps)
-    kwargs = ({"fused": True} if fused else {}) | cfg.opt_kwargs
-    try:
-        return create_optimizer_v2(
-            model, cfg.opt, cfg.lr, cfg.weight_decay, cfg.momentum, layer_decay=cfg.layer_decay, **kwargs
-        )
-    except (TypeError, ValueError, ImportError, AssertionError) as error:
-        raise UserError(f"the optimizer {cfg.opt} cannot be built with opt_kwargs {cfg.opt_kwargs}: {error}") from None
-
-
 def compute_loss(
-    cfg: Config, logits: torch.Tensor, labels: torch.Tensor, targets: torch.Tensor, class_weights: torch.Tensor
+    cfg: Config,
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    targets: torch.Tensor,
+    class_weights: torch.Tensor,
+    inputs: torch.Tensor | None = None,
+    run: Run | None = None,
 ) -> torch.Tensor:
-    """The mean over a batch. `targets` has each image's class shares, after mixing and smoothing."""
+    """The mean over a batch. `targets` has each image's class shares, after mixing and smoothing.
+    `inputs`, as the model saw them, and `run` are here for terms of your own: docs/editing.md has examples."""
     if cfg.aug_splits:
         return JsdCrossEntropy(cfg.aug_splits, smoothing=cfg.smoothing)(logits, labels)
-    if cfg.bce_loss:
+    if cfg.bce_loss or cfg.multi_label:
         wanted = targets if cfg.bce_target_thresh is None else (targets > cfg.bce_target_thresh).float()
-        losses = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(1)
+        on_positives = class_weights if cfg.multi_label else None
+        losses = functional.binary_cross_entropy_with_logits(logits, wanted, pos_weight=on_positives, reduction="none")
+        losses = losses.mean(1)
     else:
         losses = functional.cross_entropy(logits, targets, reduction="none")
-    return (losses * (targets * class_weights).sum(1)).mean()
+    image_weights = 1 if cfg.multi_label else (targets * class_weights).sum(1)
+    return (losses * image_weights).mean()
 
 
 def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, device: torch.device) -> Run:
@@ -126,7 +129,7 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
         raise UserError("sync_bn works only on CUDA devices. Set --sync-bn false.")
     if cfg.sync_bn and WORLD_SIZE > 1:
         model = convert_sync_batchnorm(model)
-    model = model.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = model.to(device).to(memory_format=memory_format(device))  # type: ignore[call-overload]
     ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema else None
     classifier.model = ema.module if ema else model
     dtype = runtime.amp_dtype(cfg.amp, device)
@@ -135,9 +138,13 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress)
 
 
-def wrap(run: Run) -> nn.Module:
+def wrap(run: Run, loader: TrainLoader | None = None) -> nn.Module:
     """The model as the loop calls it. Everything else uses the bare model."""
-    network: nn.Module = run.model
+    preprocess = run.classifier.preprocess
+    blank = torch.zeros(2, *preprocess.img_size, len(preprocess.mean), dtype=torch.uint8, device=run.device)
+    network, example = run.model, preprocess.normalize(blank)
+    if isinstance(loader, FeatureLoader):
+        network, example = loader.head_of(run.model)
     if WORLD_SIZE > 1:
         # Each rank keeps its own BatchNorm statistics; rank 0's are the ones that are evaluated and saved.
         with warnings.catch_warnings():
@@ -145,11 +152,9 @@ def wrap(run: Run) -> nn.Module:
             network = DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
         # DDP regroups its gradients after the first backward pass, which changes the order of the sums. A rehearsal
         # gets that over with, so that the first step after a resume rounds like any other.
-        preprocess = run.classifier.preprocess
-        blank = torch.zeros(2, *preprocess.img_size, len(preprocess.mean), dtype=torch.uint8, device=run.device)
-        network.eval()(preprocess.normalize(blank)).sum().backward()
+        network.eval()(example).sum().backward()
         network.zero_grad()
-    return torch.compile(network) if run.cfg.compile else network  # type: ignore[return-value]
+    return torch.compile(network, dynamic=False) if run.cfg.compile else network  # type: ignore[return-value]
 
 
 def train_one_epoch(
@@ -157,30 +162,33 @@ def train_one_epoch(
 ) -> None:
     """Runs from `run.progress.position` to the end of the epoch."""
     cfg, device, progress = run.cfg, run.device, run.progress
-    length, classes = epoch_length(cfg, loader.source), len(run.classifier.classes)
-    class_weights = (loader.source.class_weights() if cfg.balance == "weights" else torch.ones(classes)).to(device)
+    length = epoch_length(cfg, loader.source)
+    class_weights = label_kinds.class_weights(loader.source, balanced=cfg.balance == "weights").to(device)
     models.set_training(run.model, cfg, len(loader.source))
     steps.begin_epoch()
+    progress.window = step_losses.Window()
     batches = loader.batches(progress.epoch, progress.position, progress.shard_lanes)
 
     while progress.position < length:
         waiting_since = time.perf_counter()
-        with spans("data"):
+        with spans("data"), stopping.waiting_for_input():
             batch = next(batches)
         waited, request = time.perf_counter() - waiting_since, batch.request
 
         with spans("transfer", on_device=True):
             inputs, targets = loader.model_input(batch, progress.step)
 
-        with nullcontext() if request.ends_step or WORLD_SIZE == 1 else network.no_sync():  # type: ignore[operator]
+        is_short = len(inputs) < cfg.batch_size * max(1, cfg.aug_splits)  # another shape would be compiled anew
+        stance = torch.compiler.set_stance("force_eager") if cfg.compile and is_short else nullcontext()
+        with stance, nullcontext() if request.ends_step or WORLD_SIZE == 1 else network.no_sync():  # type: ignore[operator]
             with spans("forward", on_device=True):
                 with torch.autocast(device.type, run.dtype) if run.dtype else nullcontext():
                     logits = network(inputs)
-                loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights)
+                loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights, inputs, run)
             with spans("backward", on_device=True):
                 # Every image of a step weighs the same, whatever the size of its batch. DDP divides by WORLD_SIZE.
                 run.scaler.scale(loss * (batch.readable * WORLD_SIZE / request.step_images)).backward()
-        steps.add_batch(loss, batch.readable, waited)
+        step_losses.add_batch(progress, loss, batch.readable, waited)
         if not request.ends_step:
             continue
 
@@ -203,38 +211,29 @@ def train_one_epoch(
     spans.flush()
 
 
-def validate(run: Run, pixels: cache.Pixels, signals: list[int]) -> Scores:
-    """Also fits the model's temperature."""
+def validate(run: Run, pixels: Pixels, signals: list[int], leaks: list[int] | None = None) -> AnyScores:
+    """Also fits the model's temperature, or its thresholds."""
     runtime.share_from_rank_0(run.classifier.model.buffers())
     settings = inference.default_settings(run.classifier, run.device, run.cfg.validation_batch_size)
     settings.profile = "evaluate" if run.cfg.profile else None
-    scores = evaluate(inference.optimized(run.classifier, run.device), pixels, settings, TEMPERATURES, signals)
-    run.classifier.temperature = scores.temperature
+    classifier = inference.optimized(run.classifier, run.device, share_weights=True)
+    scores = evaluate(classifier, pixels, settings, TEMPERATURES, signals, leaks or [])
+    label_kinds.calibrate(run.classifier, scores)
     return scores
-
-
-def is_finished(cfg: Config, progress: Progress) -> bool:
-    done = len(progress.history)
-    return done >= cfg.epochs or bool(cfg.patience and progress.best and done - progress.best["epoch"] >= cfg.patience)
 
 
 def fit(run: Run, splits: Splits, new_head: bool) -> None:
     """Train and validate until the run is finished, or a signal stops it."""
-    cfg, progress = run.cfg, run.progress
-    loader = TrainLoader(cfg, splits.train, run.classifier.preprocess, run.device)
-    val_pixels = cache.cached(splits.val, run.classifier.preprocess.evaluation_view, cfg)
+    cfg, progress, length = run.cfg, run.progress, epoch_length(run.cfg, splits.train)
+    loader, val_pixels = open_inputs(cfg, splits.train, splits.val, run.classifier, run.device)
     progress.shard_lanes = loader.shard_lanes(progress.shard_lanes, resuming=progress.step > 0)
-    steps = StepLog(cfg, progress, run.device, epoch_length(cfg, splits.train))
-    spans = Spans(cfg.profile, "train", device=run.device)
+    steps, spans = StepLog(cfg, progress, run.device, length), Spans(cfg.profile, "train", device=run.device)
     if cfg.profile:
-        announce("train", cfg.batch_size, loader.workers, run.device)
+        announce_training(run, loader, splits.held_out)
 
-    if new_head and cfg.head_fit_images and fit_head(run, splits.train):
-        scores = validate(run, val_pixels, [])
-        progress.head_fit_top1 = scores.top1
-        run_folder.offer_as_best(run, scores, epoch=0)
-        log(f"Head fit  top-1: {scores.top1:.2f}%, loss: {scores.loss:.4f}  (saved as best.pth)")
-    network = wrap(run)
+    if new_head and cfg.head_fit_images and fit_head(run, splits.train, loader.pixels) and len(splits.val):
+        run_folder.record_head_fit(run, validate(run, val_pixels, [], splits.val_leaks))
+    network = wrap(run, loader)
 
     def save(numbered: bool = False) -> None:
         with spans("checkpoint"):
@@ -243,77 +242,66 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
     def after_step() -> None:
         mark_trace_step()
         with spans("sync"):
-            overdue = time.monotonic() - run.saved_at > 60 * cfg.checkpoint_minutes
-            stopping, saving = runtime.largest(bool(signals), RANK == 0 and overdue)
-            steps.end_step(saving=bool(stopping or saving))
-        if stopping:
+            overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * cfg.checkpoint_minutes
+            signalled, saving, write_failed = runtime.on_any_rank(bool(signals), overdue, run.writer.has_failed)
+            closing = signalled or saving or step_losses.is_due(cfg, progress, length)
+            figures = step_losses.close_window(progress, run.device) if closing else None
+            steps.show_step(figures)
+        if signalled:
             raise InterruptedError
-        if saving:
+        if saving or write_failed:
+            on_rank_0(run.writer.wait)  # raises that failure on every rank
             save()
 
     with (
-        runtime.deferred_signals() as signals,
+        stopping.deferred_signals() as signals,
+        run.writer.in_background(),
         trace_window(cfg.trace_steps, progress.step, run.folder / "traces") as mark_trace_step,
     ):
         try:
             while not is_finished(cfg, progress):
                 train_one_epoch(run, network, loader, steps, spans, after_step)
                 with spans("evaluation"):
-                    scores = validate(run, val_pixels, signals)
-                run_folder.close_epoch(run, splits, scores, loader.skipped)
-                steps.end_epoch(scores)
+                    scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
+                on_rank_0(run.writer.wait)  # so that snapshots never pile up
+                run_folder.record_epoch(run, splits, scores, loader.skipped)
                 save(numbered=bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0)
-                on_rank_0(lambda: run_folder.write_epoch_log(run.folder, progress))
+                steps.end_epoch(scores)
+                write_report(run, splits)
         except InterruptedError:
             save()
+            on_rank_0(run.writer.wait)
             (signal,) = runtime.largest(max(signals, default=0))
             log(f"Stopped by signal {signal} and saved at step {progress.step}. The same command resumes.")
             runtime.finish()
             sys.exit(128 + signal)
-
-
-def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> None:
-    """Once for each best model, and never for choosing it."""
-    assert splits.test is not None
-    best = on_rank_0(lambda: checkpoint.read(cfg.output_dir))
-    path, about = Path(cfg.output_dir, "test.json"), {"epoch": best["epoch"], "data": fingerprint(splits.test)}
-    result: dict = on_rank_0(lambda: json.loads(path.read_text()) if path.exists() else {})
-    if not about.items() <= result.items():
-        classifier = inference.optimized(checkpoint.restore(best, cfg.output_dir), device)
-        pixels = cache.Pixels(splits.test, classifier.preprocess.evaluation_view)
-        settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-        result = about | evaluate(classifier, pixels, settings).as_json()
-        on_rank_0(lambda: checkpoint.write_atomically(path, json.dumps(result).encode()))
-    log(f"Test set  top-1: {result['top1']:.2f}% of {result['count']} images, {len(result['skipped'])} skipped: {path}")
+        on_rank_0(run.writer.wait)
 
 
 def main(cfg: Config) -> None:
-    began = time.monotonic()
+    began, folder = time.monotonic(), Path(cfg.output_dir)
     device = runtime.start(cfg.device, cfg.deterministic)
     log("Options: " + ", ".join(f"{key}: {value}" for key, value in config.changed(cfg).items()))
     for note in config.idle_options(cfg):
         log(f"Note: {note}")
-    splits = open_splits(cfg)
     if cfg.preview:
-        return save_preview(cfg, splits)
+        return save_preview(*resolve(cfg, None, device))
 
-    cfg.lr = cfg.lr or default_lr(cfg, len(splits.train))
-    folder = Path(cfg.output_dir)
     with run_folder.lock(folder):
         saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))
+        cfg, splits = resolve(cfg, saved, device)
         if saved:
-            run_folder.check_resumable(cfg, saved, splits)
             classifier, new_head = checkpoint.restore(saved, folder), False
         else:
             classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
-        vars(cfg).update(vars(classifier.preprocess), in_chans=len(classifier.preprocess.mean))  # for config.yaml
+            warn_of_lost_content(splits.train, classifier.preprocess)
         run = build_run(cfg, classifier, Progress(splits.fingerprints), device)
+        run.split = splits.stored
         if saved:
             run_folder.restore(run, saved)
         del saved  # a second copy of all the weights
-        progress = run.progress
 
-        if is_finished(cfg, progress):
+        if is_finished(cfg, run.progress):
             log(f"{folder} is finished. Raise --epochs (or --patience, if it stopped early) to extend it.")
         else:
             precision = str(run.dtype or torch.float32).removeprefix("torch.")
@@ -321,9 +309,10 @@ def main(cfg: Config) -> None:
             log(f"Device: {device.type}, {precision}, {WORLD_SIZE} process{'es' * (WORLD_SIZE > 1)}")
             run_folder.begin(run, splits)
             fit(run, splits, new_head)
-            if len(progress.history) < cfg.epochs:
-                log(f"Stopped early: no better model in {cfg.patience} epochs")
-        on_rank_0(lambda: run_folder.write_epoch_log(folder, progress))
+            run_folder.log_outcome(run)
+            log_without_leaks("validation", run.best_scores and run.best_scores.without_leaks)
+        on_rank_0(lambda: run_folder.write_epoch_log(folder, run.progress))
+        unfamiliar.add_to_best(run, splits)
         if splits.test is not None:
             score_test_set(cfg, splits, device)
         log(f"{run_folder.describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - began))}.")

@@ -1,0 +1,2 @@
+def choose(cfg, source, device):
+    raise NotImplementedError

@@ -1,0 +1,79 @@
+"""Heat maps of the places that spoke for a model's answer, for convolutional nets and vision transformers.
+
+A late layer's activations, times the gradient of the answer's logit, are summed over the channels (HiResCAM).
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import label_kinds
+from errors import UserError
+from metrics import Mistake
+from models import Classifier
+
+LIGHT = np.array([255, 40, 0])  # the colour of the deciding places
+
+
+def last_map(classifier: Classifier, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """(logits, the last activation that still has places and that the logits depend on)."""
+    model: Any = classifier.model
+    is_transformer = hasattr(model, "num_prefix_tokens") and hasattr(model, "blocks")
+    # After a transformer's last attention, only the class token may count. So take what goes into it.
+    watched = [model.blocks[-1].norm1] if is_transformer else list(model.modules())
+    maps: list[torch.Tensor] = []
+
+    def keep(_module: nn.Module, _inputs: Any, output: Any) -> torch.Tensor | None:
+        if not isinstance(output, torch.Tensor) or not (
+            is_transformer or (output.ndim == 4 and min(output.shape[1:3]) > 1)
+        ):
+            return None
+        maps[:] = [output if output.requires_grad else output.requires_grad_()]
+        return output.clone()  # the next layer may work in place
+
+    hooks = [module.register_forward_hook(keep) for module in watched]
+    try:
+        logits = classifier.logits(pixels)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not maps:
+        raise UserError(f"heat maps need a PyTorch model with a map of places inside, and {classifier.name} has none")
+    return logits, maps[0]
+
+
+@torch.enable_grad()
+def heat(classifier: Classifier, pixels: torch.Tensor, labels: Sequence[int] | None = None) -> torch.Tensor:
+    """From 0 to 1 for each pixel of uint8 (batch, height, width, channels), for `labels` or else the likeliest."""
+    model: Any = classifier.model.requires_grad_(False)
+    logits, activation = last_map(classifier, pixels)
+    chosen = logits.argmax(1) if labels is None else torch.tensor(labels, device=logits.device)
+    evidence = label_kinds.evidence(logits, chosen, classifier.multi_label)
+    (gradient,) = torch.autograd.grad(evidence.sum(), activation)
+    effect = (activation * gradient).detach()
+    if effect.ndim == 3:  # tokens
+        rows, columns = model.patch_embed.dynamic_feat_size(pixels.shape[1:3])
+        places = effect[:, -rows * columns :].sum(2).unflatten(1, (rows, columns))
+    else:
+        places = effect.sum(3 if getattr(model, "output_fmt", "NCHW") == "NHWC" else 1)
+    places = places - places.flatten(1).median(1).values[:, None, None]  # what every place adds decides nothing
+    enlarged = functional.interpolate(places[:, None].relu(), pixels.shape[1:3], mode="bilinear")[:, 0]
+    return enlarged / enlarged.amax((1, 2), keepdim=True).clamp(min=1e-20)
+
+
+def overlays(
+    classifier: Classifier, views: Sequence[np.ndarray], labels: Sequence[int] | None = None
+) -> list[np.ndarray]:
+    """The images as the model saw them, in RGB: lit where it found its answer, and dimmed elsewhere."""
+    pixels = np.stack(views)
+    device = next(classifier.model.parameters(), torch.empty(0)).device
+    weight = heat(classifier, torch.from_numpy(pixels).to(device), labels).cpu().numpy()[..., None]
+    return list((pixels * (0.45 + 0.1 * weight) + LIGHT * 0.45 * weight).astype(np.uint8))
+
+
+def for_mistakes(classifier: Classifier, mistakes: Sequence[Mistake]) -> list[np.ndarray]:
+    return [overlays(classifier, [np.asarray(mistake.pixels)])[0] for mistake in mistakes]

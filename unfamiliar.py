@@ -1,0 +1,96 @@
+"""Store with a model what `predict.py --unfamiliar` needs: features of its training images, and a threshold.
+
+    python unfamiliar.py runs/pets                  # train.py does this itself; older runs need it once
+    python unfamiliar.py runs/pets --data photos    # if the images have moved
+
+An image is unfamiliar if even the nearest training image is further away than it is for 95% of the validation images.
+"""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import checkpoint
+import features
+import inference
+import runtime
+from cache import Pixels
+from errors import UserError, by_product, explained
+from head_fit import sample_rows
+from models import Classifier
+from run_folder import Run
+from splits import Splits, splits_of_run
+
+FLAGGED_SHARE = 0.05
+MOST_IMAGES, FEWEST_IMAGES = 2500, 100  # training and validation images together
+TRAINING_SHARE = 0.04  # of the run's arithmetic
+
+
+def similarity(reference: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+    """The cosine of each vector to each row of the reference."""
+    return functional.normalize(vectors.float()) @ reference.float().T
+
+
+def is_unfamiliar(familiar: dict[str, Any], vectors: torch.Tensor) -> list[bool]:
+    return (similarity(familiar["features"], vectors).amax(1) < familiar["threshold"]).tolist()
+
+
+def measure(classifier: Classifier, splits: Splits, images: int, device: torch.device) -> dict[str, Any] | None:
+    backbone = features.backbone_of(classifier)
+    if backbone is None:
+        return None
+    settings, view = inference.default_settings(classifier, device), classifier.preprocess.evaluation_view
+    val_images = min(len(splits.val), max(images // 5, images - len(splits.train)))
+    train, val = (
+        features.extract(backbone, Pixels(part.subset(sample_rows(part, count, seed=0)), view), settings)[1]
+        for part, count in ((splits.train, images - val_images), (splits.val, val_images))
+    )
+    reference = functional.normalize(train).half()
+    # Without validation images, each training image is measured against the others.
+    cosines = similarity(reference, val) if len(val) else similarity(reference, train).fill_diagonal_(-1)
+    return {"features": reference, "threshold": float(cosines.amax(1).quantile(FLAGGED_SHARE, interpolation="lower"))}
+
+
+def add_to_best(run: Run, splits: Splits) -> None:
+    """Call this on every rank, once the run is finished. A best.pth of format 1 is left as it is."""
+    with by_product("storing what --unfamiliar needs"):
+        best = runtime.on_rank_0(lambda: checkpoint.read(run.folder))
+        if "familiar" in best or best["format_version"] == 1:
+            return
+        passes = sum(line["train_images"] for line in run.progress.history) * (1 if run.cfg.freeze_backbone else 3)
+        images = min(MOST_IMAGES, max(FEWEST_IMAGES, round(TRAINING_SHARE * passes)))
+        best["familiar"] = measure(checkpoint.restore(best, run.folder), splits, images, run.device)
+        runtime.on_rank_0(lambda: checkpoint.save(best, run.folder / "best.pth"))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("weights", metavar="MODEL", help="a run folder, or one of its checkpoints")
+    parser.add_argument("--data", help="as given to train.py; default: where the images were then")
+    parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    args = parser.parse_args(argv)
+    device, classifier, content = (
+        runtime.start(args.device),
+        checkpoint.load(args.weights),
+        checkpoint.read(args.weights),
+    )
+    try:
+        splits = splits_of_run(classifier.trained_with, args.data)
+    except UserError as error:
+        raise UserError(f"this needs the model's training images: give --data ({error})") from None
+    content["familiar"] = measure(classifier, splits, MOST_IMAGES, device)
+    if content["familiar"] is None:
+        raise UserError(features.NO_FEATURES.format(classifier.name))
+    path = Path(args.weights, "best.pth") if os.path.isdir(args.weights) else Path(args.weights)
+    runtime.on_rank_0(lambda: checkpoint.save(content, path))
+    runtime.log(f"{path} now holds the features of {len(content['familiar']['features'])} training images")
+
+
+if __name__ == "__main__":
+    with explained():
+        main()
