@@ -8,6 +8,18 @@ Reads PROFILE logs (of train.py, evaluate.py, predict.py or Paddle Serving) and 
 not, and tells them apart by content. docs/profiling.md has the formats and definitions.
 """
 
+# Contents. This is one file so that it can be copied to wherever the logs are.
+#   1. PROFILE lines to spans          parse_log, add_text
+#   2. Statistics and concurrency      summarize_log, analyze_concurrency
+#   3. Intervals                       union, overlap
+#   4. Where a run's time goes         summarize_training, summarize_inference; the step and rank dicts
+#   5. Verdicts and advice             judge_training, judge_inference; the limits
+#   6. Spans to a Chrome trace         write_chrome_trace
+#   7. torch.profiler traces           load_trace, summarize_trace
+#   8. Files, folders and pipes        read_inputs
+#   9. The readable report             format_report
+#  10. Putting it together             analyze, main: start here
+
 from __future__ import annotations
 
 import argparse
@@ -33,7 +45,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from pathlib import Path
 from statistics import fmean, median
 from typing import IO, Any
@@ -60,6 +72,10 @@ WHOLE_SPAN = re.compile(r"([^:\s]+)_0:(\d{1,18}) \1_1:(\d{1,18})(?:\s+|$)|(.+)\s
 EVENT = re.compile(r"(?<!\S)([^\s#]+#\[(?:(?!#\[).){1,200}?\]|\S+)_([01]):(\d{1,18})(?!\S)", re.ASCII)
 REQUEST_LABEL = re.compile(r"(call|prepack|postpack)_(\d{1,18})#(DAG|@\w+)(?:-\2)?", re.ASCII)
 OP_TID = re.compile(r"\[(.*)\|([^|]*)\]")
+# What a profile-info line may say. Advice that rests on a field is not given when the line lacks it.
+INFO_COUNTS = ("rank", "world_size", "batch_size", "workers", "cores")
+INFO_SWITCHES = ("amp", "fast_amp", "compile", "can_compile", "held_out", "cached")
+INFO_AMOUNTS = ("checkpoint_freq", "checkpoint_minutes", "decode_scale", "val_fraction", "validation_batch_size")
 
 
 @dataclass
@@ -95,10 +111,14 @@ def add_text(log: Log, text: str) -> None:
 def add_info(log: Log, fields: str) -> None:
     try:
         info = json.loads(fields)
-        counts = {key: info[key] for key in ("rank", "world_size", "batch_size", "workers", "cores") if key in info}
+        counts = {key: info[key] for key in INFO_COUNTS if key in info}
         if not all(isinstance(count, int) and 0 <= count < 10**9 for count in counts.values()):
             raise ValueError(fields)
-        log.info[str(info["script"]), counts["rank"]] = {**counts, "device": str(info.get("device", "cpu"))}
+        switches = {key: info[key] for key in INFO_SWITCHES if isinstance(info.get(key), bool)}
+        numbers = {key: info[key] for key in INFO_AMOUNTS if isinstance(info.get(key), int | float)}
+        amounts = {key: number for key, number in numbers.items() if 0 <= number < 10**9}
+        modes = {"device": str(info.get("device", "cpu")), "cache_mode": info.get("cache_mode")}
+        log.info[str(info["script"]), counts["rank"]] = counts | switches | amounts | modes
     except (ValueError, KeyError, RecursionError):
         log.faults["damaged_lines"] += 1
 
@@ -122,10 +142,11 @@ def add_process_lines(log: Log, pid: int, lines: str) -> None:
 
 
 def add_loose_events(log: Log, pid: int, events: str) -> None:
-    *pieces, tail = EVENT.split(events)
-    if tail.strip() or "".join(pieces[::4]).strip():
+    pieces = EVENT.split(events)  # the text before an event, that event's three groups, and so on
+    between, labels, tags, timestamps = pieces[0::4], pieces[1::4], pieces[2::4], pieces[3::4]
+    if "".join(between).strip():
         log.faults["damaged_lines"] += 1
-    for label, tag, timestamp in zip(pieces[1::4], pieces[2::4], pieces[3::4], strict=True):
+    for label, tag, timestamp in zip(labels, tags, timestamps, strict=True):
         begin = log.open_begins.pop((pid, label), None)
         if tag == "0":
             log.open_begins[pid, label] = int(timestamp)
@@ -146,8 +167,10 @@ def add_span(log: Log, pid: int, label: str, begin: int, end: int) -> Track | No
         track = log.tracks[pid, name + "_*", " " + tid]  # no tid starts with a space, so no label can collide
         track.requests.append(int(request_id))
     else:
-        cut = label.find("#[") if label.endswith("]") and "#[" in label else label.rfind("#")
-        track = log.tracks[(pid, label, "0") if cut < 0 else (pid, label[:cut], label[cut + 1 :])]
+        names_an_op = label.endswith("]") and "#[" in label  # an op's own name may hold a "#"
+        cut = label.find("#[") if names_an_op else label.rfind("#")
+        name, tid = (label, "0") if cut < 0 else (label[:cut], label[cut + 1 :])
+        track = log.tracks[pid, name, tid]
     track.begins.append(begin)
     track.ends.append(end)
     return None if request else track
@@ -159,7 +182,7 @@ def finish_log(log: Log) -> Log:
     log.open_begins.clear()
     log.tracks = defaultdict(Track, sorted(log.tracks.items()))
     for track in log.tracks.values():
-        if all(map(operator.lt, track.begins, track.begins[1:])):
+        if all(map(operator.lt, track.begins, track.begins[1:])):  # already in order, and so without copies
             continue
         columns = [column for column in (track.begins, track.ends, track.requests) if column]
         rows = sorted(dict.fromkeys(zip(*columns, strict=True)))
@@ -242,7 +265,9 @@ def read_op_config(path: str | Path) -> dict[tuple[str, str], list[int]]:
         root = yaml.compose(Path(path).read_text(encoding="utf-8-sig").expandtabs(4), yaml.SafeLoader)
     except OSError as error:
         raise ProfileError(f"cannot read {path}: {error.strerror}. Give --op-config a YAML file.") from None
-    except (UnicodeError, yaml.YAMLError) as error:
+    except UnicodeError:
+        raise ProfileError(f"{path} is not UTF-8, but UTF-16 or another encoding. Save it as UTF-8.") from None
+    except yaml.YAMLError as error:
         raise ProfileError(f"{path} is not YAML in UTF-8: {' '.join(str(error).split())}. {OP_CONFIG_FORM}") from None
     config: dict[tuple[str, str], list[int]] = {}
     owners: dict[int, str] = {}
@@ -312,22 +337,34 @@ def overlap(merged: list[Interval], begin: float, end: float) -> float:
     return length((max(start, begin), min(stop, end)) for start, stop in merged[first:last])
 
 
-# ---- 4. Verdicts on train.py, evaluate.py and predict.py ----
+# ---- 4. Where a run's time goes ----
+#
+# A step dict (split_steps) is one batch of one process:
+#   data, transfer, forward, backward, optimizer, sync   ms in each phase
+#   checkpoint, evaluation                               ms in the pauses that follow it
+#   step                                                 ms in all, without those pauses
+#   forward_backlog, backward_backlog                    ms that a GPU still had to work when the host was done
+#   begin_us, after_pause                                when it began, and whether a pause came just before
+#
+# A rank dict (summarize_rank, summarize_loader) is one rank's means, and an entry of the report's run.ranks:
+#   rank, workers                                        its number, and its loader processes or inference threads
+#   steps, warmup_steps                                  how many were measured, and how many set apart
+#   step_ms, phases                                      a steady step, and each phase's mean_ms and share_pct of it
+# and in training also:
+#   warmup_ms, epoch_start_wait_ms                       the whole warm-up; the wait for an epoch's first batch
+#   overall_step_ms, pause_ms                            a step with its share of the pauses; that share, by pause
+#   decode_ms, augment_ms, loader_ms                     one worker's time for a batch; the last is their sum
+#   backlog_ms                                           the median step's larger backlog; None unless on CUDA
+#   mid_epoch_saves                                      checkpoints that followed no evaluation
+#
+# The run dict (combine_ranks) averages the ranks. docs/profiling.md lists its keys.
 
 DEVICE_PHASES = ("transfer", "forward", "backward", "optimizer")
 STEP_PHASES = ("data", *DEVICE_PHASES, "sync")
 INFERENCE_PHASES = ("decode", "transfer", "forward")
+PAUSES = ("checkpoint", "evaluation")
+BACKLOGS = ("forward_backlog", "backward_backlog")
 WARMUP_STEPS = 5
-INPUT_LIMIT = 0.10  # share of a step spent waiting for data
-HANDOVER_LIMIT = 0.30  # the same for the median step, when the workers are mostly idle
-RANK_LIMIT = 0.15  # share of a step spent waiting for one rank
-PAUSE_LIMITS = {"checkpoint": 0.15, "evaluation": 0.25}  # share of the whole run
-PAUSE_ADVICE = {
-    "checkpoint": "Raise --checkpoint-minutes and --checkpoint-freq, or put --output-dir on a faster disk.",
-    "evaluation": "Raise --validation-batch-size, or validate on fewer images (--val-fraction).",
-}
-COMPUTE_ADVICE = "Try --amp, --compile true, a smaller --img-size or --model, or more processes."
-HEADROOM = 1.1  # workers that only just keep up fall behind at every slow batch
 
 
 @dataclass
@@ -363,20 +400,25 @@ def split_steps(spans: Spans) -> list[dict[str, float]]:
     if not spans["forward"]:
         return []
     starts = [begin for begin, _ in spans["data"]]
-    steps = [dict.fromkeys((*STEP_PHASES, *PAUSE_LIMITS), 0.0) for _ in starts]
+    steps = [dict.fromkeys((*STEP_PHASES, *PAUSES), 0.0) for _ in starts]
+    # A step lasts until the next one starts. One that a pause follows, and the last, end with their own work instead.
     work_ends, paused = starts.copy(), {len(starts) - 1}
     device_busy = union(chain.from_iterable(spans[name] for name in DEVICE_PHASES))
-    for name in (*STEP_PHASES, *PAUSE_LIMITS):
+    for name in (*STEP_PHASES, *PAUSES):
         for begin, end in spans[name]:
             if (index := bisect_right(starts, begin) - 1) < 0:
                 continue
             # The host's waiting costs nothing while a GPU is still at work.
             hidden = overlap(device_busy, begin, end) if name in ("data", "sync") else 0
             steps[index][name] += (end - begin - hidden) / 1000
-            if name in PAUSE_LIMITS:
+            if name in PAUSES:
                 paused.add(index)
             else:
                 work_ends[index] = max(work_ends[index], end)
+    for name in BACKLOGS:
+        for begin, end in spans[name]:
+            if (index := bisect_right(starts, begin) - 1) >= 0:
+                steps[index][name] = (end - begin) / 1000
     for index, step in enumerate(steps):
         end = work_ends[index] if index in paused else starts[index + 1]
         step.update(begin_us=starts[index], step=(end - starts[index]) / 1000, after_pause=index - 1 in paused)
@@ -385,7 +427,8 @@ def split_steps(spans: Spans) -> list[dict[str, float]]:
 
 def count_warmup(steps: int, asked: int | None, default: int) -> int:
     """At least one step is always left to measure."""
-    return max(0, min(steps - 1, min(default, math.ceil(steps / 4)) if asked is None else asked))
+    wanted = min(default, math.ceil(steps / 4)) if asked is None else asked
+    return max(0, min(steps - 1, wanted))
 
 
 def summarize_training(log: Log, warmup_steps: int | None) -> Report | None:
@@ -413,18 +456,20 @@ def summarize_training(log: Log, warmup_steps: int | None) -> Report | None:
     for key in ("warmup_ms", "epoch_start_wait_ms", "overall_step_ms"):
         run[key] = fmean(rank[key] for rank in ranks.values())
     run["overall_images_per_s"] = job.images_per_s(run["overall_step_ms"])
-    pause_ms = {name: fmean(rank["pause_ms"][name] for rank in ranks.values()) for name in PAUSE_LIMITS}
+    pause_ms = {name: fmean(rank["pause_ms"][name] for rank in ranks.values()) for name in PAUSES}
     run["pauses"] = shares(pause_ms, run["overall_step_ms"])
     # Ranks move in lockstep, so each step waits for whichever rank gets its batch last.
     step_waits = [max(step) for step in zip(*waits, strict=False)]
-    return {**run, "verdict": judge_training(run, job, step_waits, info.get("cores"))}
+    return {**run, "verdict": judge_training(run, job, step_waits, info)}
 
 
 def summarize_rank(warmup: list[Report], later: list[Report], steady: list[Report]) -> Report:
+    """`later` has the steps after the warm-up, and `steady` those of them that no pause came before."""
     step_ms = fmean(step["step"] for step in steady)
     phase_ms = {name: fmean(step[name] for step in steady) for name in STEP_PHASES}
     phase_ms["other"] = max(0, step_ms - sum(phase_ms.values()))
-    pause_ms = {name: fmean(step[name] for step in warmup + later) for name in PAUSE_LIMITS}
+    pause_ms = {name: fmean(step[name] for step in warmup + later) for name in PAUSES}
+    backlogs = [max(step[name] for name in BACKLOGS) for step in steady if all(name in step for name in BACKLOGS)]
     return {
         "steps": len(steady),
         "warmup_steps": len(warmup),
@@ -434,6 +479,8 @@ def summarize_rank(warmup: list[Report], later: list[Report], steady: list[Repor
         "overall_step_ms": fmean(step["step"] for step in later) + sum(pause_ms.values()),
         "phases": shares(phase_ms, step_ms),
         "pause_ms": pause_ms,
+        "backlog_ms": median(backlogs) if backlogs else None,
+        "mid_epoch_saves": sum(1 for step in warmup + later if step["checkpoint"] and not step["evaluation"]),
     }
 
 
@@ -472,80 +519,6 @@ def time_in(rank: Report, *phases: str) -> float:
     return sum(rank["phases"][name]["mean_ms"] for name in phases)
 
 
-def judge_training(run: Report, job: Job, step_waits: list[float], cores: int | None) -> Report:
-    """Name the largest loss that passes its limit, and mention the others that do."""
-    step_ms, overall_ms = run["step_ms"], run["overall_step_ms"]
-    wait_ms = min(fmean(step_waits), 0.999 * step_ms)
-    findings = []  # (milliseconds lost per step, verdict)
-    slow_rank = find_slow_rank(run, job, cores)
-    hungriest = max(run["ranks"], key=lambda rank: time_in(rank, "data"))
-    # Beside mostly idle workers, short waits are the cost of handing a batch over, and rare ones are epoch starts
-    # that no pause marked. More workers would help with neither.
-    idle_workers = 0 < hungriest["loader_ms"] < 0.5 * step_ms * hungriest["workers"]
-    if slow_rank:
-        findings.append(slow_rank)
-    elif wait_ms > INPUT_LIMIT * step_ms and not (idle_workers and median(step_waits) < HANDOVER_LIMIT * step_ms):
-        workers, advice = advise_loader(hungriest, wait_ms, cores)
-        text = f"Input-bound: {wait_ms / step_ms:.0%} of each step is spent waiting for data. {advice} "
-        text += f"Expect {job.rate(step_ms - wait_ms)}, up from {job.rate(step_ms)}."
-        findings.append((wait_ms, job.verdict("input-bound", text, step_ms - wait_ms, workers=workers)))
-    for name, limit in PAUSE_LIMITS.items():
-        if (lost_ms := run["pauses"][name]["mean_ms"]) > limit * overall_ms:
-            rest_ms = max(step_ms, overall_ms - lost_ms)
-            text = f"{name.title()}-bound: {name}s take {lost_ms / overall_ms:.0%} of the run. {PAUSE_ADVICE[name]} "
-            text += f"Pauses included, expect up to {job.rate(rest_ms)}, up from {job.rate(overall_ms)}."
-            findings.append((lost_ms, job.verdict(f"{name}-bound", text, rest_ms)))
-    if not findings:
-        name = max(run["phases"].keys() - {"data"}, key=lambda name: (time_in(run, name), name))
-        text = f"Compute-bound: the loader keeps up, and {name} takes {run['phases'][name]['share_pct']:.0f}% of a "
-        text += f"step. {COMPUTE_ADVICE} Without such a change, expect at most {job.rate(step_ms - wait_ms)}."
-        return job.verdict("compute-bound", text, step_ms - wait_ms)
-    verdicts = [verdict for _, verdict in sorted(findings, key=operator.itemgetter(0), reverse=True)]
-    return {**verdicts[0], "text": " Also: ".join(verdict["text"] for verdict in verdicts)}
-
-
-def find_slow_rank(run: Report, job: Job, cores: int | None) -> tuple[float, Report] | None:
-    """The slow rank is the one that does not wait: the others wait for it, in backward and sync."""
-    slow, *peers = sorted(run["ranks"], key=lambda rank: time_in(rank, "backward", "sync"))
-    if not peers:
-        return None
-    step_ms = run["step_ms"]
-    lost_ms = median(time_in(peer, "backward", "sync") for peer in peers) - time_in(slow, "backward", "sync")
-    if not RANK_LIMIT * step_ms < lost_ms < step_ms:
-        return None
-    usual_ms = {name: median(time_in(peer, name) for peer in peers) for name in slow["phases"]}
-    phase = max(usual_ms, key=lambda name: time_in(slow, name) - usual_ms[name])
-    workers, advice = None, "Check its device for throttling, other jobs, or work that only this rank does."
-    if phase == "data":
-        # When all loaders are slow, only the slowest shows it: the others catch up while their ranks wait.
-        if median(peer["loader_ms"] for peer in peers) > 0.75 * slow["loader_ms"]:
-            return None
-        workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), cores)
-    text = (
-        f"Waiting on a slow rank: rank {slow['rank']} holds the others up for {lost_ms / step_ms:.0%} of each step. "
-        f"It spends {time_in(slow, phase):.1f} ms in {phase}, against their {usual_ms[phase]:.1f} ms. {advice} "
-        f"Once it keeps up, expect {job.rate(step_ms - lost_ms)}, up from {job.rate(step_ms)}."
-    )
-    return lost_ms, job.verdict("slow-rank", text, step_ms - lost_ms, rank=slow["rank"], workers=workers)
-
-
-def advise_loader(rank: Report, wait_ms: float, cores: int | None) -> tuple[int, str]:
-    """The concurrency analysis with the model as bottleneck: workers = a batch's loading time / its model time."""
-    # Workers that fall behind never rest, so their pace also shows the costs that no span covers, such as collating.
-    loader_ms = max(rank["loader_ms"], rank["step_ms"] * rank["workers"] or wait_ms)
-    model_ms = max(rank["step_ms"] - wait_ms, 0.001 * rank["step_ms"])
-    workers = max(rank["workers"] + 1, math.ceil(HEADROOM * loader_ms / model_ms))
-    advice = f"A batch takes {loader_ms:.1f} ms to load and {model_ms:.1f} ms to train on: use --workers {workers}"
-    advice += ", or --cache true, since decoding dominates." if rank["decode_ms"] > rank["augment_ms"] else "."
-    return workers, advice + warn_of_cores(workers, cores)
-
-
-def warn_of_cores(workers: int, cores: int | None) -> str:
-    if not cores or workers <= cores:
-        return ""
-    return f" With {cores} core(s) a rank, that many help only if they wait on storage rather than compute."
-
-
 def summarize_inference(log: Log, warmup_steps: int | None) -> Report | None:
     script = "evaluate" if spans_by_rank(log, "evaluate") else "predict"
     ranks = {}
@@ -573,10 +546,184 @@ def summarize_inference(log: Log, warmup_steps: int | None) -> Report | None:
     info = log.info.get((script, min(ranks)), {})
     job = Job(info.get("world_size") or len(ranks), info.get("batch_size"))
     run = combine_ranks(script, job, ranks)
-    return {**run, "verdict": judge_inference(run, job, info.get("device", "cpu"), info.get("cores"))}
+    return {**run, "verdict": judge_inference(run, job, info)}
 
 
-def judge_inference(run: Report, job: Job, device: str, cores: int | None) -> Report:
+# ---- 5. Verdicts and advice ----
+#
+# Advice names a flag only with a value that can be typed, and only where `info`, the first rank's profile-info line,
+# shows that it would change this run. No punctuation follows a value, so that none is copied with it.
+
+INPUT_LIMIT = 0.10  # share of a step spent waiting for data
+HANDOVER_LIMIT = 0.30  # the same for the median step, when the workers are mostly idle
+RANK_LIMIT = 0.15  # share of a step spent waiting for one rank
+PAUSE_LIMITS = {"checkpoint": 0.15, "evaluation": 0.25}  # share of the whole run
+BACKLOG_LIMIT = 0.10  # share of a step; a GPU that has less work queued is waiting for the host
+BACKLOG_LIMIT_MS = 5  # CUDA's queue is finite, so in a long step even a full one is a small share
+HEADROOM = 1.1  # workers that only just keep up fall behind at every slow batch
+MOST_WORKERS = 512  # that the scripts accept
+SMALL_DECODE_SCALE = 1.25
+PAUSE_ADVICE = {  # what holds for any run
+    "checkpoint": "Keep the run folder on a faster disk.",
+    "evaluation": "Validate on fewer images, in a new run.",
+}
+COMPUTE_ADVICE = "A smaller model or image size is quicker, in a new run."
+
+
+def judge_training(run: Report, job: Job, step_waits: list[float], info: Report) -> Report:
+    """Name the largest loss that passes its limit, and mention the others that do."""
+    step_ms, overall_ms = run["step_ms"], run["overall_step_ms"]
+    wait_ms = min(fmean(step_waits), 0.999 * step_ms)  # rates are divided by what is left
+    fed_ms = step_ms - wait_ms  # a step that never waits for data
+    findings = []  # (milliseconds lost per step, verdict)
+    hungriest = max(run["ranks"], key=lambda rank: time_in(rank, "data"))
+    # Beside mostly idle workers, short waits are the cost of handing a batch over, and rare ones are epoch starts
+    # that no pause marked. More workers would help with neither.
+    idle_workers = 0 < hungriest["loader_ms"] < 0.5 * step_ms * hungriest["workers"]
+    harmless_waits = idle_workers and median(step_waits) < HANDOVER_LIMIT * step_ms
+    if slow_rank := find_slow_rank(run, job, info):
+        findings.append(slow_rank)
+    elif wait_ms > INPUT_LIMIT * step_ms and not harmless_waits:
+        workers, advice = advise_loader(hungriest, wait_ms, info)
+        text = f"Input-bound: {wait_ms / step_ms:.0%} of each step is spent waiting for data. {advice} "
+        text += f"Without the wait, expect {job.rate(fed_ms)}, up from {job.rate(step_ms)}."
+        findings.append((wait_ms, job.verdict("input-bound", text, fed_ms, workers=workers)))
+    for name, limit in PAUSE_LIMITS.items():
+        if (lost_ms := run["pauses"][name]["mean_ms"]) > limit * overall_ms:
+            rest_ms = max(step_ms, overall_ms - lost_ms)
+            advice = advise_checkpoints(run, info) if name == "checkpoint" else advise_evaluations(info)
+            text = f"{name.title()}-bound: {name}s take {lost_ms / overall_ms:.0%} of the run. {advice} "
+            text += f"Pauses included, expect up to {job.rate(rest_ms)}, up from {job.rate(overall_ms)}."
+            findings.append((lost_ms, job.verdict(f"{name}-bound", text, rest_ms)))
+    if launch_bound := find_launch_bound(run, job, fed_ms, info):
+        findings.append((0, launch_bound))  # spans do not show how long the GPU idles, so it comes last
+    if not findings:
+        name = max(run["phases"].keys() - {"data"}, key=lambda name: (time_in(run, name), name))
+        advice = " ".join([*advise_amp(info), *advise_compile(info), COMPUTE_ADVICE])
+        text = f"Compute-bound: the loader keeps up, and {name} takes {run['phases'][name]['share_pct']:.0f}% of a "
+        text += f"step. {advice} Without such a change, expect at most {job.rate(fed_ms)}."
+        return job.verdict("compute-bound", text, fed_ms)
+    verdicts = [verdict for _, verdict in sorted(findings, key=operator.itemgetter(0), reverse=True)]
+    return {**verdicts[0], "text": " Also: ".join(verdict["text"] for verdict in verdicts)}
+
+
+def find_launch_bound(run: Report, job: Job, fed_ms: float, info: Report) -> Report | None:
+    """A GPU that is the limit falls behind the host. One that finishes along with the host has been waiting for it."""
+    backlogs = [rank["backlog_ms"] for rank in run["ranks"]]
+    if None in backlogs or (backlog_ms := median(backlogs)) >= min(BACKLOG_LIMIT * fed_ms, BACKLOG_LIMIT_MS):
+        return None
+    larger = in_new_run("batch-size", 2 * job.batch_size) if job.batch_size else "a larger batch, in a new run,"
+    sentences = [
+        "Launch-bound: the GPU waits for the host to launch its kernels.",
+        f"It finishes only {backlog_ms:.1f} ms after the host, in a step of {fed_ms:.1f} ms.",
+        f"If memory allows, use {larger} to give each launch more work; the learning rate may need to follow.",
+        *advise_compile(info),
+        f"Without such a change, expect at most {job.rate(fed_ms)}.",
+    ]
+    return job.verdict("launch-bound", " ".join(sentences), fed_ms)
+
+
+def find_slow_rank(run: Report, job: Job, info: Report) -> tuple[float, Report] | None:
+    """The slow rank is the one that does not wait: the others wait for it, in backward and sync."""
+    slow, *peers = sorted(run["ranks"], key=lambda rank: time_in(rank, "backward", "sync"))
+    if not peers:
+        return None
+    step_ms = run["step_ms"]
+    lost_ms = median(time_in(peer, "backward", "sync") for peer in peers) - time_in(slow, "backward", "sync")
+    if not RANK_LIMIT * step_ms < lost_ms < step_ms:
+        return None
+    usual_ms = {name: median(time_in(peer, name) for peer in peers) for name in slow["phases"]}
+    phase = max(usual_ms, key=lambda name: time_in(slow, name) - usual_ms[name])
+    workers, advice = None, "Check its device for throttling, other jobs, or work that only this rank does."
+    if phase == "data":
+        # When all loaders are slow, only the slowest shows it: the others catch up while their ranks wait.
+        if median(peer["loader_ms"] for peer in peers) > 0.75 * slow["loader_ms"]:
+            return None
+        workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), info)
+    text = (
+        f"Waiting on a slow rank: rank {slow['rank']} holds the others up for {lost_ms / step_ms:.0%} of each step. "
+        f"It spends {time_in(slow, phase):.1f} ms in {phase}, against their {usual_ms[phase]:.1f} ms. {advice} "
+        f"Once it keeps up, expect {job.rate(step_ms - lost_ms)}, up from {job.rate(step_ms)}."
+    )
+    return lost_ms, job.verdict("slow-rank", text, step_ms - lost_ms, rank=slow["rank"], workers=workers)
+
+
+def in_new_run(option: str, value: float) -> str:
+    """The flags for an option that a resume refuses to change."""
+    return f"--{option} {value} --output-dir runs/{option}-{value}"
+
+
+def advise_amp(info: Report) -> list[str]:
+    return ["Try --amp true for mixed precision."] if info.get("amp") is False and info.get("fast_amp") else []
+
+
+def advise_compile(info: Report) -> list[str]:
+    applies = info.get("compile") is False and info.get("can_compile")
+    return ["Try --compile true for fewer, fused kernels."] if applies else []
+
+
+def advise_checkpoints(run: Report, info: Report) -> str:
+    sentences = [PAUSE_ADVICE["checkpoint"]]
+    if info.get("checkpoint_freq"):
+        sentences.append("Use --checkpoint-freq 0 to write no numbered copies.")
+    saves_mid_epoch = run["ranks"][0]["mid_epoch_saves"] > 1  # a single one is what a stopped run leaves
+    if saves_mid_epoch and (minutes := info.get("checkpoint_minutes")):
+        sentences.append(f"Use --checkpoint-minutes {4 * minutes:g} to save less often in mid-epoch.")
+    return " ".join(sentences)
+
+
+def advise_evaluations(info: Report) -> str:
+    sentences = [PAUSE_ADVICE["evaluation"]]
+    if info.get("held_out") and (fraction := info.get("val_fraction")):
+        sentences = [f"Use {in_new_run('val-fraction', fraction / 2)} to hold out half as many images."]
+    if info.get("device") == "cuda" and (size := info.get("validation_batch_size")):  # a CPU prefers small batches
+        sentences.append(f"Try --validation-batch-size {2 * size} if memory allows.")
+    return " ".join(sentences)
+
+
+def advise_loader(rank: Report, wait_ms: float, info: Report) -> tuple[int | None, str]:
+    """The concurrency analysis with the model as bottleneck: workers = a batch's loading time / its model time."""
+    # Workers that fall behind never rest, so their pace also shows the costs that no span covers, such as collating.
+    pace_ms = rank["step_ms"] * rank["workers"] if rank["workers"] else wait_ms
+    loader_ms = max(rank["loader_ms"], pace_ms)
+    model_ms = max(rank["step_ms"] - wait_ms, 0.001 * rank["step_ms"])
+    needed = max(rank["workers"] + 1, math.ceil(HEADROOM * loader_ms / model_ms))
+    workers = min(needed, MOST_WORKERS) if rank["workers"] < MOST_WORKERS else None
+    sentences = [f"A batch takes {loader_ms:.1f} ms to load and {model_ms:.1f} ms to train on."]
+    if rank["decode_ms"] > rank["augment_ms"]:
+        sentences.append(advise_cache(info))
+    if workers:
+        sentences.append(f"Use --workers {workers} to load more at once.{warn_of_cores(workers, info.get('cores'))}")
+    return workers, " ".join(sentences)
+
+
+def advise_cache(info: Report) -> str:
+    """For a loader that spends most of its time in `decode`, which includes reading the cache."""
+    if "cached" not in info:
+        return "Decoding dominates: if the cache was off and the set fits the disk, --cache true spares it."
+    if info["cached"]:
+        return "Reading the cache dominates: use --cache-dir DIR with a folder on a faster disk."
+    if info["cache_mode"] is False:
+        return "Decoding dominates, and the cache is off: use --cache auto to decode each image once."
+    advice = (
+        "Decoding dominates: the set is too large for the cache, or the cache cannot be written, so it streams. "
+        "Use --cache-dir DIR with a folder on a larger disk. "
+        "If the size that the log gave fits the free space, --cache true lifts the limit of a quarter of it."
+    )
+    if (scale := info.get("decode_scale", 0)) > SMALL_DECODE_SCALE:
+        flags, share = in_new_run("decode-scale", SMALL_DECODE_SCALE), (SMALL_DECODE_SCALE / scale) ** 2
+        advice += f" For large images, {flags} shrinks the cache to {share:.0%}, at some cost in detail."
+    return advice
+
+
+def warn_of_cores(workers: int, cores: int | None) -> str:
+    if not cores or workers <= cores:
+        return ""
+    return f" With {cores} core(s) a rank, that many help only if they wait on storage rather than compute."
+
+
+def judge_inference(run: Report, job: Job, info: Report) -> Report:
+    device, cores = info.get("device", "cpu"), info.get("cores")
     *peers, slow = sorted(run["ranks"], key=operator.itemgetter("step_ms"))
     if peers and (usual_ms := median(peer["step_ms"] for peer in peers)) < (1 - 2 * RANK_LIMIT) * slow["step_ms"]:
         text = f"Waiting on a slow rank: rank {slow['rank']} takes {slow['step_ms']:.1f} ms a batch, against "
@@ -584,53 +731,88 @@ def judge_inference(run: Report, job: Job, device: str, cores: int | None) -> Re
         return job.verdict("slow-rank", text, usual_ms, rank=slow["rank"])
     decode_ms, model_ms, threads = time_in(run, "decode"), time_in(run, "transfer", "forward"), slow["workers"]
     if device == "cpu":  # each thread does everything, on a core of its own
-        input_bound, workers = decode_ms > model_ms, max(threads, cores or 0)
+        input_bound, workers = decode_ms > model_ms, max(threads, min(cores or 0, MOST_WORKERS))
         best_ms = run["step_ms"] * threads / workers
     else:  # threads decode side by side and take turns on the device
         input_bound, best_ms = decode_ms + model_ms > HEADROOM * threads * model_ms, model_ms
-        workers = math.ceil(HEADROOM * (decode_ms + model_ms) / model_ms) if input_bound else threads
+        needed = math.ceil(HEADROOM * (decode_ms + model_ms) / model_ms)
+        workers = min(needed, MOST_WORKERS) if input_bound else threads
     kind = "input-bound" if input_bound else "compute-bound"
     text = f"{kind.capitalize()}: a batch takes {decode_ms:.1f} ms to decode and {model_ms:.1f} ms in the model. "
     if workers > threads:
-        text += f"Use --workers {workers}.{warn_of_cores(workers, cores)} Expect {job.rate(best_ms)}."
+        text += f"Use --workers {workers} for more threads.{warn_of_cores(workers, cores)} Expect {job.rate(best_ms)}."
         return job.verdict(kind, text, best_ms, workers=workers)
+    if device == "cuda" and not input_bound:  # on a CPU the model may be an ONNX file, which refuses the flag
+        text += "".join(f"{sentence} " for sentence in advise_amp(info))
     remedy = "smaller image files, faster storage or more cores" if input_bound else "a smaller model or more devices"
     return job.verdict(kind, f"{text}Use {remedy}. Without such a change, expect at most {job.rate(best_ms)}.", best_ms)
 
 
-# ---- 5. Spans to a Chrome trace ----
+# ---- 6. Spans to a Chrome trace ----
 
 TIMELINE_START = '{"displayTimeUnit":"ms","traceEvents":['
+
+
+def assign_rows(spans: Iterable[tuple[int, int, str]]) -> Iterator[tuple[int, int, int, str]]:
+    """Take (begin, -end, name) in order, which puts parents first, and yield (row, begin, end, name).
+
+    Perfetto drops spans that cross on one row, so overlapping requests and GPU spans spill into further rows.
+    """
+    stacks: list[list[int]] = []  # for each row, the ends of its open spans, the outermost first
+    busy: list[tuple[int, int]] = []  # a heap of (outermost end, row)
+    free: list[int] = []  # a heap of rows
+    row = 0
+    for begin, negative_end, name in spans:
+        end = -negative_end
+        if len(stacks) == 1 and busy[0][0] <= begin:  # the usual case, a thread whose spans follow one another
+            stacks[0], busy[0] = [end], (end, 0)
+            yield 0, begin, end, name
+            continue
+        while busy and busy[0][0] <= begin:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        # Only the first row and the latest are searched for a parent: searching all would take quadratic time.
+        candidates = (0, row) if busy else ()
+        for row in candidates:
+            stack = stacks[row]
+            while stack and stack[-1] <= begin:
+                stack.pop()
+            if stack and end <= stack[-1]:
+                stack.append(end)
+                break
+        else:
+            if not free:
+                free.append(len(stacks))
+                stacks.append([])
+            row = heapq.heappop(free)
+            stacks[row] = [end]
+            heapq.heappush(busy, (end, row))
+        yield row, begin, end, name
 
 
 def write_chrome_trace(log: Log, out: IO[str]) -> None:
     threads = defaultdict(list)
     for (pid, name, tid), track in log.tracks.items():
-        names = map(f'"{name[:-1]}{{}}"'.format, track.requests) if track.requests else repeat(json.dumps(name))
+        names: Iterable[str] = repeat(json.dumps(name))
+        if track.requests:  # "call_*" becomes "call_7"
+            template = json.dumps(name.replace("*", "{}"))
+            names = map(template.format, track.requests)
         threads[pid, tid.strip()].append(zip(track.begins, map(operator.neg, track.ends), names, strict=False))
     out.write(TIMELINE_START)
     row_count = 0
     for (pid, tid), tracks in threads.items():
-        # Perfetto drops spans that cross on one row, so overlapping requests and GPU spans spill into further rows.
-        rows: list[tuple[list[int], str]] = []  # the ends of the spans still open, and the JSON that names the row
-        for begin, negative_end, name in heapq.merge(*tracks):
-            for open_ends, row in rows:  # noqa: B007 (the row that fits is used below)
-                while open_ends and open_ends[-1] <= begin:
-                    open_ends.pop()
-                if not open_ends or -negative_end <= open_ends[-1]:
-                    break
-            else:
+        places: list[str] = []  # for each row of this thread, the JSON that puts an event there
+        for row, begin, end, name in assign_rows(heapq.merge(*tracks)):
+            if row == len(places):
+                comma = "," if row_count else ""
                 row_count += 1
-                open_ends, row = [], f'"pid":{pid},"tid":{row_count}'
-                title = json.dumps({"name": f"{tid} ({len(rows) + 1})" if rows else tid})
-                out.write(f'{"," if row_count > 1 else ""}\n{{"ph":"M","name":"thread_name",{row},"args":{title}}}')
-                rows.append((open_ends, row))
-            open_ends.append(-negative_end)
-            out.write(f',\n{{"ph":"X","name":{name},{row},"ts":{begin},"dur":{-negative_end - begin}}}')
+                places.append(f'"pid":{pid},"tid":{row_count}')
+                title = json.dumps({"name": f"{tid} ({row + 1})" if row else tid})
+                out.write(f'{comma}\n{{"ph":"M","name":"thread_name",{places[row]},"args":{title}}}')
+            out.write(f',\n{{"ph":"X","name":{name},{places[row]},"ts":{begin},"dur":{end - begin}}}')
     out.write("\n]}\n")
 
 
-# ---- 6. torch.profiler traces ----
+# ---- 7. torch.profiler traces ----
 
 # The capitalised categories are those of torch 1.x.
 KERNEL_CATEGORIES = {"kernel", "Kernel"}
@@ -638,11 +820,43 @@ GPU_CATEGORIES = KERNEL_CATEGORIES | {"gpu_memcpy", "gpu_memset", "Memcpy", "Mem
 CPU_CATEGORIES = {"cpu_op", "user_annotation", "cuda_runtime", "cuda_driver", "Operator", "Runtime"}
 PYTHON_CATEGORY = "python_function"
 TOP_ROWS = 10
+LAUNCH_GAP_US = 200  # a GPU's shorter rests are waits for the next launch, and longer ones for data or a peer
+LAUNCH_GAP_LIMIT = 0.30  # their share of the GPU's span
+EVENTS_START = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
+BETWEEN_EVENTS = re.compile(r'(?<=\})[\s,]*(?=\{\s*"\w+"\s*:)')  # never inside a string, where quotes are escaped
+EVENTS_END = re.compile(r"\}[\s,]*\]")
+TRACE_RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d+)')
+# Decimal, because a double near 1.7e15 resolves only 0.25 us and timestamps come in nanoseconds.
+TRACE_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 
 
 def load_trace(data: bytes) -> Report:
-    # Decimal, because a double near 1.7e15 resolves only 0.25 us and timestamps come in nanoseconds.
-    return json.loads(data.decode("utf-8-sig", errors="replace"), parse_float=Decimal)
+    """Read either form of the Trace Event Format, an object or a bare array of events, as the object."""
+    text = data.decode("utf-8-sig", errors="replace")
+    try:
+        trace = TRACE_DECODER.decode(text)
+    except json.JSONDecodeError:
+        return salvage_trace(text)
+    return {"traceEvents": trace} if isinstance(trace, list) else trace
+
+
+def salvage_trace(text: str) -> Report:
+    """torch writes names and paths unescaped, so one backslash or quote spoils the JSON. Read each event by itself."""
+    if not (start := EVENTS_START.search(text)):
+        raise ValueError("it has no list of events")
+    pieces = BETWEEN_EVENTS.split(text[start.end() :].strip())
+    is_array = start[0].strip() == "["  # the format lets this form end without its bracket
+    if not is_array and not (EVENTS_END.search(pieces[-1]) and text.rstrip().endswith("}")):
+        raise ValueError("it is cut short")
+    events = []
+    for piece in pieces:
+        with contextlib.suppress(json.JSONDecodeError):
+            event, _ = TRACE_DECODER.raw_decode(piece)  # which ignores what follows the last event
+            events.append(event)
+    trace: Report = {"traceEvents": events, "damaged_events": len(pieces) - len(events)}
+    if rank := TRACE_RANK.search(text):
+        trace["distributedInfo"] = {"rank": int(rank[1])}
+    return trace
 
 
 def select_events(trace: Report, categories: set[str]) -> list[Report]:
@@ -671,6 +885,7 @@ def summarize_trace(trace: Report, top: int | None = TOP_ROWS) -> Report:
     ranked = sorted(kernel_us.items(), key=operator.itemgetter(1), reverse=True)[:top]
     return {
         "rank": rank if isinstance(rank, int) else None,
+        "damaged_events": int(trace.get("damaged_events", 0)),
         "gpu": summarize_gpu(gpu_work) if gpu_work else None,
         "top_kernels": [{"name": name, "total_us": round(us, 3), "count": launches[name]} for name, us in ranked],
         "steps": [{"name": name, "dur_us": duration} for _, name, duration in steps],
@@ -690,10 +905,12 @@ def summarize_gpu(events: list[Report]) -> Report:
     everything, compute, communication = union(chain(*kinds.values())), union(kinds["compute"]), union(kinds["comm"])
     span_us, busy_us, comm_us = everything[-1][1] - everything[0][0], length(everything), length(communication)
     both_us = sum(overlap(compute, begin, end) for begin, end in communication)
+    gaps = [begin - end for (_, end), (begin, _) in pairwise(everything)]
     return {
         "span_us": round(span_us, 3),
         "busy_us": round(busy_us, 3),
         "idle_us": round(span_us - busy_us, 3),
+        "launch_gaps_us": round(sum(gap for gap in gaps if gap < LAUNCH_GAP_US), 3),
         "compute_us": round(length(compute), 3),
         "comm_us": round(comm_us, 3),
         "overlap_pct": round(100 * both_us / comm_us, 2) if comm_us else None,
@@ -728,12 +945,16 @@ def rank_cpu_ops(events: list[Report]) -> list[Report]:
     return [{"name": name, "self_us": round(self_us[name], 3), "count": calls[name]} for name in ranked]
 
 
-# ---- 7. Files, folders and pipes ----
+# ---- 8. Files, folders and pipes ----
 
 BLOCK_BYTES = 1 << 18
 GRACE_SECONDS = 5
 FOLDER_SUFFIXES = {".json", ".gz", ".log"}
-TRACE_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{(?:\s*"schemaVersion"|.*"traceEvents")\s*:', re.DOTALL)
+TRACE_START = re.compile(
+    rb"""(?:\xef\xbb\xbf)? \s*
+    (?: \{ \s* "schemaVersion" | \{ .* "traceEvents" | \[ \s* \{ .* "ph" ) \s* :""",
+    re.DOTALL | re.VERBOSE,
+)
 # A one-word prefix is a launcher's and goes with its line. A longer one is someone's unfinished line or progress bar.
 NOT_ECHOED = re.compile(rf"(?m)(?:^\S{{1,80}}[ |]*)?(?:{PROFILE_LINE.pattern}|{INFO_LINE.pattern})(?:\r?\n)?".encode())
 
@@ -790,6 +1011,20 @@ def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
     yield b"".join(pending)
 
 
+def refuse_wide_text(name: str, data: bytes) -> None:
+    """Read as UTF-8, such profile data would pass for other output. Looking for its words also finds it without a
+    byte order mark, and where PowerShell's >> has added it to a UTF-8 log."""
+    if b"\0" not in data:
+        return
+    for encoding in ("UTF-16", "UTF-32"):
+        for word in ("PROFILE", "traceEvents", '"ph"'):
+            if word.encode(f"{encoding}-LE").rstrip(b"\0") in data:  # stripped, it matches both byte orders
+                raise ProfileError(
+                    f"{name} holds {encoding} text, and only UTF-8 is read. Save it as UTF-8; "
+                    "in Windows PowerShell, write logs with '| Out-File -Encoding utf8' instead of '>'."
+                )
+
+
 def read_stream(name: str, descriptor: int, log: Log, traces: list[Report]) -> None:
     def note_damage() -> None:
         log.faults["damaged_lines"] += 1
@@ -811,9 +1046,11 @@ def read_stream(name: str, descriptor: int, log: Log, traces: list[Report]) -> N
         if summary["gpu"] or summary["top_cpu_ops"]:
             traces.append({"file": name, **summary})
         else:
-            print(f"{printable(name)} holds no torch operators or GPU work: skipped.", file=sys.stderr)
+            damage = f" beside {count} damaged event(s)" if (count := summary["damaged_events"]) else ""
+            print(f"{printable(name)} holds no torch operators or GPU work{damage}: skipped.", file=sys.stderr)
         return
     for lines in whole_lines(chain([head], blocks)):
+        refuse_wide_text(name, lines)
         add_text(log, lines.decode(errors="replace"))
         if live:
             with contextlib.suppress(OSError):
@@ -842,7 +1079,7 @@ def read_inputs(paths: Iterable[str | Path]) -> tuple[Log, list[Report]]:
     return finish_log(log), traces
 
 
-# ---- 8. The readable report ----
+# ---- 9. The readable report ----
 
 SPAN_COLUMNS = ("count", "mean_ms", "p50_ms", "p95_ms", "p99_ms", "max_ms", "qps")
 NAME_WIDTH = 72
@@ -872,8 +1109,10 @@ def format_log(report: Report) -> Iterator[str]:
         yield f"{report['call_count']:,} calls, observed QPS {format_cell(report['observed_qps'])}"
     steps = [(f"{op} {step}", figures) for op, steps in report["ops"].items() for step, figures in steps.items()]
     spans = [*report["requests"].items(), *steps, *report["other_spans"].items()]
-    rows = [(name, *(figures[column] for column in SPAN_COLUMNS)) for name, figures in spans]
-    yield format_table(["span", *(column.replace("_", " ") for column in SPAN_COLUMNS)], rows) or "No whole spans."
+    is_training = "forward" in report["ops"].get("train", {})  # whose phases answer no queries
+    columns = [column for column in SPAN_COLUMNS if column != "qps" or not is_training]
+    rows = [(name, *(figures[column] for column in columns)) for name, figures in spans]
+    yield format_table(["span", *(column.replace("_", " ") for column in columns)], rows) or "No whole spans."
     if faults := [f"{fault.replace('_', ' ')} {report[fault]:,}" for fault in FAULTS if report[fault]]:
         yield f"Left out: {', '.join(faults)}"
     if concurrency := report.get("concurrency"):
@@ -886,6 +1125,7 @@ def format_log(report: Report) -> Iterator[str]:
 
 
 def format_run(run: Report) -> Iterator[str]:
+    yield "Verdict. " + run["verdict"]["text"].replace(". ", ".\n")
     rate = Job(run["world_size"], run["batch_size"]).rate(run["step_ms"])
     yield (
         f"{run['script']} on {run['world_size']} rank(s): {rate}, {run['step_ms']:,.1f} ms a step over "
@@ -903,20 +1143,25 @@ def format_run(run: Report) -> Iterator[str]:
             f"Warm-up took {run['warmup_ms']:,.1f} ms. An epoch's first batch waits {run['epoch_start_wait_ms']:,.1f} "
             f"ms. Of the whole run: {pauses}."
         )
-    yield "Verdict. " + run["verdict"]["text"].replace(". ", ".\n")
 
 
 def format_traces(traces: list[Report]) -> Iterator[str]:
     def in_ms(microseconds: float | None) -> float | None:
         return None if microseconds is None else microseconds / 1000
 
+    gpus = [trace["gpu"] or {} for trace in traces]
+    gap_shares = [gpu["launch_gaps_us"] / gpu["span_us"] for gpu in gpus if gpu.get("launch_gaps_us")]
+    if (gap_share := max(gap_shares, default=0)) > LAUNCH_GAP_LIMIT:
+        yield (
+            f"Launch-bound while traced: the GPU spends {gap_share:.0%} of its time in short gaps between kernels.\n"
+            "A larger batch or torch.compile gives each launch more work. Tracing itself widens these gaps."
+        )
     titles = [Path(trace["file"]).name if trace["rank"] is None else f"rank {trace['rank']}" for trace in traces]
     rows: list[Sequence[object]] = [
         ("steps", *(len(trace["steps"]) for trace in traces)),
         ("mean step ms", *(in_ms(trace["mean_step_us"]) for trace in traces)),
         ("longest step ms", *(in_ms(max((s["dur_us"] for s in trace["steps"]), default=None)) for trace in traces)),
     ]
-    gpus = [trace["gpu"] or {} for trace in traces]
     if any(gpus):
         for key in ("span", "busy", "idle", "compute", "comm"):
             rows.append((f"GPU {key} ms", *(in_ms(gpu.get(f"{key}_us")) for gpu in gpus)))
@@ -924,6 +1169,8 @@ def format_traces(traces: list[Report]) -> Iterator[str]:
     yield format_table(["", *titles], rows)
     for trace in traces:
         yield printable(f"{trace['file']} (rank {format_cell(trace['rank'])})")
+        if trace.get("damaged_events"):
+            yield f"Left out: damaged events {trace['damaged_events']:,}"
         kernels = [(kernel["name"], in_ms(kernel["total_us"]), kernel["count"]) for kernel in trace["top_kernels"]]
         yield format_table(["GPU kernel", "total ms", "count"], kernels)
         operators = [(op["name"], in_ms(op["self_us"]), op["count"]) for op in trace["top_cpu_ops"]]
@@ -932,14 +1179,14 @@ def format_traces(traces: list[Report]) -> Iterator[str]:
 
 def format_report(report: Report) -> str:
     sections = chain(
+        format_run(report["run"]) if "run" in report else (),
         format_log(report) if "ops" in report else (),
         format_traces(report["traces"]) if "traces" in report else (),
-        format_run(report["run"]) if "run" in report else (),
     )
     return "\n\n".join(filter(None, sections))
 
 
-# ---- 9. Putting it together ----
+# ---- 10. Putting it together ----
 
 HOW_TO_PROFILE = (
     "To produce some, run 'torchrun train.py --config x.yaml --profile true 2>&1 | python analyze_profile.py' "

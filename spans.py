@@ -2,22 +2,46 @@
 
 import json
 import os
+import shlex
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import runtime
 
 
-def announce(script: str, batch_size: int, workers: int, device: torch.device) -> None:
-    """Tell the analyzer what it needs to turn spans into images a second and advice."""
+def announce(script: str, batch_size: int, workers: int, device: torch.device, **about: object) -> None:
+    """Tell the analyzer what it needs to turn spans into images a second, and into advice that applies to this run.
+    docs/profiling.md lists the fields of `about` that it reads."""
     sizes = {"world_size": runtime.WORLD_SIZE, "batch_size": batch_size, "workers": workers, "cores": runtime.CORES}
-    info = {"script": script, "rank": runtime.RANK, **sizes, "device": device.type}
+    abilities = {"fast_amp": device.type == "cuda" or runtime.has_fast_bf16(device), "can_compile": can_compile(device)}
+    info = {"script": script, "rank": runtime.RANK, **sizes, "device": device.type, **abilities, **about}
     runtime.log(f"profile-info {json.dumps(info)}", every_rank=True)
+
+
+def can_compile(device: torch.device) -> bool:
+    """torch.compile needs a compiler, and on CUDA also Triton."""
+    has_compiler = any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++", "cl"]))
+    return has_compiler and (device.type == "cpu" or (device.type == "cuda" and find_spec("triton") is not None))
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+class CudaSpan(NamedTuple):
+    name: str
+    begin: torch.cuda.Event
+    end: torch.cuda.Event
+    begin_us: int | None  # known if the device was idle, and so began at once
+    launched_us: int  # when the host had queued all of its work
 
 
 class Spans:
@@ -27,27 +51,28 @@ class Spans:
         self.enabled = enabled
         self.track = f"[{op}|{runtime.RANK}]" if worker is None else f"[{op}|{runtime.RANK}.{worker}]"
         self.device_type = device.type if device else "cpu"
-        self.pending: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
+        self.pending: deque[CudaSpan] = deque()
         if enabled and self.device_type == "cuda":
             self.origin = self.mark()  # ties the device's clock to the wall clock
             self.origin.synchronize()
-            self.origin_us = time.time_ns() // 1000
+            self.origin_us: float = now_us()
 
     @contextmanager
     def __call__(self, name: str, on_device: bool = False) -> Iterator[None]:
         if not self.enabled:
             yield
         elif on_device and self.device_type == "cuda":
-            begin = self.mark()
+            is_idle = torch.cuda.current_stream().query()  # asks without waiting
+            begin, idle_at_us = self.mark(), now_us() if is_idle else None
             yield
-            self.pending.append((name, begin, self.mark()))
+            self.pending.append(CudaSpan(name, begin, self.mark(), idle_at_us, now_us()))
             self.flush(wait=False)
         else:
-            begin_us = time.time_ns() // 1000
+            begin_us = now_us()
             yield
             if on_device and self.device_type == "mps":
                 torch.mps.synchronize()
-            self.write(name, begin_us, time.time_ns() // 1000)
+            self.write(name, begin_us, now_us())
 
     @staticmethod
     def mark() -> torch.cuda.Event:
@@ -57,11 +82,17 @@ class Spans:
 
     def flush(self, wait: bool = True) -> None:
         """Write the CUDA spans that have ended; with `wait`, all of them."""
-        while self.pending and (wait or self.pending[0][2].query()):
-            name, begin, end = self.pending.popleft()
-            end.synchronize()
-            begin_us = self.origin_us + round(self.origin.elapsed_time(begin) * 1000)
-            self.write(name, begin_us, begin_us + round(begin.elapsed_time(end) * 1000))
+        while self.pending and (wait or self.pending[0].end.query()):
+            span = self.pending.popleft()
+            span.end.synchronize()
+            # elapsed_time is float32 milliseconds, too coarse over hours, so each span is timed from the one before.
+            # One that found the device idle is timed by the wall clock, which also undoes the two clocks' drift.
+            begin_us = span.begin_us or self.origin_us + 1000 * self.origin.elapsed_time(span.begin)
+            end_us = begin_us + 1000 * span.begin.elapsed_time(span.end)
+            self.origin, self.origin_us = span.end, end_us
+            self.write(span.name, round(begin_us), round(end_us))
+            if span.name in ("forward", "backward"):  # next to no backlog means that the device waits for the host
+                self.write(f"{span.name}_backlog", span.launched_us, max(span.launched_us, round(end_us)))
 
     def write(self, name: str, begin_us: int, end_us: int) -> None:
         # One short write is atomic on a pipe, so the lines of several processes never interleave.
@@ -80,9 +111,13 @@ def trace_window(steps: list[int] | None, steps_done: int, folder: Path) -> Iter
         return
 
     def save(profiler: torch.profiler.profile) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(folder / f"rank{runtime.RANK}.json.gz"))
-        runtime.log(f"Trace saved. Read it with: python analyze_profile.py {folder}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            profiler.export_chrome_trace(str(folder / f"rank{runtime.RANK}.json.gz"))
+        except Exception as error:  # a by-product must not cost the run
+            runtime.log(f"Warning: the trace could not be saved in {folder}: {error}", every_rank=True)
+        else:
+            runtime.log(f"Trace saved. Read it with: python analyze_profile.py {shlex.quote(str(folder))}")
 
     before = max(0, steps[0] - 1 - steps_done)
     warmup = min(1, before)

@@ -28,13 +28,15 @@ def slowed(function: Callable, seconds: float) -> Callable:
 
 
 def train_with_fault(fault: str) -> None:
+    import cache
+    import checkpoint
     import config
     import train
 
     owner, name, seconds = {
-        "loader": (train.cache.Pixels, "__getitem__", 0.005),
+        "loader": (cache.Pixels, "__getitem__", 0.005),
         "rank": (train, "compute_loss", 0.06 * train.RANK),
-        "checkpoint": (train.checkpoint, "save", 1.5),
+        "checkpoint": (checkpoint, "save", 8),  # in the background, so it must outlast an epoch to hold the loop up
     }[fault]
     setattr(owner, name, slowed(getattr(owner, name), seconds))
     train.main(config.parse())
@@ -82,7 +84,7 @@ def main(work: Path) -> None:
     print(f"Following the advice, against the prediction: {', '.join(f'{error:+.1%}' for error in errors)}")
     verdict = analyzed(work, "--workers 0", "rank", f"{TORCHRUN} 2")["verdict"]
     assert (verdict["kind"], verdict["rank"]) == ("slow-rank", 1)
-    assert analyzed(work, "--workers 1", "checkpoint")["verdict"]["kind"] == "checkpoint-bound"
+    assert analyzed(work, "--workers 1 --epochs 3", "checkpoint")["verdict"]["kind"] == "checkpoint-bound"
     overhead(work)
 
 

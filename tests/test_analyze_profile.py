@@ -2,11 +2,15 @@ import gzip
 import json
 import os
 import random
+import re
+import shlex
 import signal
 import subprocess
 import sys
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -175,7 +179,7 @@ def test_no_bytes_crash_the_analyzer(tmp_path):
 
 def test_no_timings_crash_the_verdict():
     rng = random.Random(1)
-    names = [*ap.STEP_PHASES, *ap.PAUSE_LIMITS, "decode"]
+    names = [*ap.STEP_PHASES, *ap.PAUSES, *ap.BACKLOGS, "decode"]
     for _ in range(1500):
         op = rng.choice(["train", "predict"])
         text = f'profile-info {{"script": "{op}", "rank": 0, "device": "{rng.choice(["cpu", "cuda"])}"}}\n'
@@ -239,7 +243,7 @@ def test_op_config_as_people_type_it(pipeline, tmp_path, text):
         (b"cnn:\n  postp: 0", "no step of 'cnn' named 'postp'. Choose from: midp"),
         (b"no:\n  midp: 0", "no op named 'no'. Choose from: bow, cnn"),
         (b"cnn: [", "not YAML"),
-        ("cnn:\n  midp: 0".encode("utf-16"), "UTF-8"),
+        ("cnn:\n  midp: 0".encode("utf-16"), "UTF-16"),
     ],
 )
 def test_bad_op_config_is_refused_by_cause(pipeline, tmp_path, data, cause):
@@ -334,7 +338,9 @@ def test_healthy_run_is_compute_bound_despite_warmup_and_epoch_starts():
     assert run["phases"]["backward"] == pytest.approx({"mean_ms": 11, "share_pct": 55}, rel=0.01)
     assert sum(phase["share_pct"] for phase in run["phases"].values()) == pytest.approx(100)
     assert run["epoch_start_wait_ms"] > 300 and run["warmup_ms"] > 2000
-    assert "Verdict. Compute-bound" in ap.format_report(report)
+    table = ap.format_report(report)
+    assert table.startswith("Verdict. Compute-bound") and "qps" not in table
+    assert report["ops"]["train"]["backward"]["qps"] and "qps" in ap.format_report(summarize(PIPELINE))
 
 
 def test_epoch_starts_without_a_pause_do_not_blame_the_loader():
@@ -383,10 +389,10 @@ def test_loaders_that_are_all_slow_are_not_one_slow_rank():
     assert verdict["kind"] == "input-bound"
 
 
-@pytest.mark.parametrize(("pause", "option"), [("checkpoint", "--checkpoint-freq"), ("evaluation", "--val-fraction")])
-def test_slow_pause_is_named(pause, option):
+@pytest.mark.parametrize("pause", ["checkpoint", "evaluation"])
+def test_slow_pause_is_named(pause):
     verdict = summarize(simulate_training(ranks=2, **{pause: 1000}))["run"]["verdict"]
-    assert verdict["kind"] == f"{pause}-bound" and option in verdict["text"]
+    assert verdict["kind"] == f"{pause}-bound"
     after = summarize(simulate_training(ranks=2, **{pause: 1}))["run"]
     assert after["overall_images_per_s"] == pytest.approx(verdict["expected_images_per_s"], rel=0.05)
 
@@ -425,7 +431,245 @@ def test_slow_inference_rank_is_named():
     assert_matches(summarize(text)["run"]["verdict"], {"kind": "slow-rank", "rank": 1})
 
 
+# ---- Advice ----
+
+
+def simulate_steps(*, data=0, backlog=None, checkpoint=0):
+    """Twelve steps that compute for 20 ms, with a checkpoint after every third."""
+    text, now = "", 0
+    for step in range(12):
+        for name, ms in [("data", data), ("forward", 8), ("backward", 12), ("checkpoint", checkpoint * (step % 3 > 1))]:
+            text += line(1, (f"{name}#[train|0]", now, now + 1000 * ms))
+            if backlog is not None and name in ("forward", "backward"):
+                text += line(1, (f"{name}_backlog#[train|0]", now + 1000, now + 1000 + 1000 * backlog))
+            now += 1000 * ms
+    return text
+
+
+RUNS = {
+    "compute": simulate_steps(),
+    "launch": simulate_steps(backlog=0.2),
+    "input": simulate_training(steps=8, epochs=1, decode=200),
+    "starved": simulate_steps(data=50_000),
+    "checkpoint": simulate_training(steps=4, checkpoint=500),
+    "mid-epoch": simulate_steps(checkpoint=500),
+    "evaluation": simulate_training(steps=4, evaluation=500),
+}
+UNTUNED = {
+    **{"device": "cuda", "amp": False, "fast_amp": True, "compile": False, "can_compile": True, "held_out": True},
+    **{"cached": False, "cache_mode": "auto", "checkpoint_freq": 1, "checkpoint_minutes": 0.5, "decode_scale": 2.0},
+    **{"val_fraction": 0.2, "validation_batch_size": 64},
+}
+
+
+def verdict_on(text, script="train", **about):
+    info = {"script": script, "rank": 0, "batch_size": 32, "workers": 2, **about}
+    return summarize(f"{text}profile-info {json.dumps(info)}\n")["run"]["verdict"]
+
+
+def commands_in(verdict):
+    """Each run of flags, with whatever word follows each flag."""
+    return re.findall(r"--\S+ \S+(?: --\S+ \S+)*", verdict["text"])
+
+
+@pytest.mark.parametrize(
+    ("run", "about", "expected"),
+    [
+        ("compute", {}, ["--amp true", "--compile true"]),
+        ("compute", {"amp": True, "compile": True}, []),
+        ("compute", {"fast_amp": False, "can_compile": False}, []),
+        ("launch", {}, ["--batch-size 64 --output-dir runs/batch-size-64", "--compile true"]),
+        ("launch", {"compile": True, "batch_size": 8}, ["--batch-size 16 --output-dir runs/batch-size-16"]),
+        ("input", {"decode_scale": 1}, ["--cache-dir DIR", "--cache true", "--workers 12"]),
+        ("input", {"cache_mode": False}, ["--cache auto", "--workers 12"]),
+        ("input", {"cached": True}, ["--cache-dir DIR", "--workers 12"]),
+        ("starved", {}, ["--workers 512"]),
+        ("starved", {"workers": 512}, []),
+        ("checkpoint", {}, ["--checkpoint-freq 0"]),
+        ("checkpoint", {"checkpoint_freq": 0}, []),
+        ("mid-epoch", {"checkpoint_freq": 0}, ["--checkpoint-minutes 2"]),
+        ("evaluation", {"device": "cpu"}, ["--val-fraction 0.1 --output-dir runs/val-fraction-0.1"]),
+        ("evaluation", {"held_out": False}, ["--validation-batch-size 128"]),
+    ],
+)
+def test_advice_applies_to_the_run(run, about, expected):
+    commands = commands_in(verdict_on(RUNS[run], **UNTUNED | about))
+    assert [re.sub(r"--workers \d\d$", "--workers 12", command) for command in commands] == expected
+
+
+@pytest.mark.parametrize("value", [None, "x", [1], -1, float("nan")])
+def test_advice_needs_the_facts_that_it_rests_on(value):
+    for run in ("compute", "checkpoint", "mid-epoch", "evaluation"):
+        assert not commands_in(verdict_on(RUNS[run], **dict.fromkeys(UNTUNED, value)))
+
+
+def test_set_that_streams_is_named():
+    verdict = verdict_on(RUNS["input"], **UNTUNED)
+    assert verdict["kind"] == "input-bound" and "too large for the cache" in verdict["text"]
+    assert "--decode-scale 1.25 --output-dir runs/decode-scale-1.25 shrinks the cache to 39%" in verdict["text"]
+    assert "too large" not in verdict_on(RUNS["input"], **UNTUNED | {"cached": True})["text"]
+
+
+def test_all_training_advice_parses_and_is_not_refused_by_a_resume():
+    import config
+    import run_folder
+
+    abouts = [{}, UNTUNED, UNTUNED | {"cached": True}, UNTUNED | {"cache_mode": False}]
+    verdicts = [verdict_on(text, **about) for text, about in product(RUNS.values(), abouts)]
+    advised = set()
+    for command in {command for verdict in verdicts for command in commands_in(verdict)}:
+        config.parse(["--data", "photos", *shlex.split(command)])
+        options = {flag.replace("-", "_") for flag in re.findall(r"--(\S+)", command)}
+        assert ("output_dir" in options) != (options <= run_folder.FREE_OPTIONS), command
+        assert command[-1].isalnum(), command
+        advised |= options
+    assert len(advised) == 12
+
+
+@pytest.mark.parametrize("script", ["evaluate", "predict"])
+def test_all_inference_advice_parses(script):
+    import evaluate
+    import predict
+
+    commands = set()
+    for device, (decode, forward) in product(["cpu", "cuda"], [(1, 40), (40, 10), (9000, 1)]):
+        text = simulate_inference(device, 2, decode, forward, script=script)
+        advised = commands_in(verdict_on(text, script, **UNTUNED | {"device": device, "cores": 8}))
+        assert device == "cuda" or "--amp true" not in advised  # an ONNX file would refuse it
+        commands.update(advised)
+    assert commands == {"--workers 8", "--workers 6", "--workers 512", "--amp true"}
+    for command in commands:
+        {"evaluate": evaluate, "predict": predict}[script].parse_args(["model", "photos", *command.split()])
+
+
+# ---- What spans.py records ----
+
+
+def test_announce_tells_what_this_machine_can_do(monkeypatch, capsys):
+    import torch
+
+    import spans
+
+    monkeypatch.delenv("CXX", raising=False)
+    for able, expected in [(False, []), (True, ["--amp true", "--compile true"])]:
+        monkeypatch.setattr(spans.runtime, "has_fast_bf16", lambda _device, able=able: able)
+        monkeypatch.setattr(spans.shutil, "which", lambda name, able=able: name if able else None)
+        spans.announce("train", 32, 2, torch.device("cpu"), amp=False, compile=False)
+        assert commands_in(summarize(RUNS["compute"] + capsys.readouterr().err)["run"]["verdict"]) == expected
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A host and a CUDA stream on simulated clocks, in microseconds. The device's clock gains 50 ppm."""
+    import numpy as np
+    import torch
+
+    import spans
+
+    gpu = SimpleNamespace(now=1_700_000_000_000_000, free_at=0, waits=0)
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.at = max(gpu.now, gpu.free_at)
+
+        def query(self):
+            return self.at <= gpu.now
+
+        def synchronize(self):
+            gpu.waits += not self.query()
+            gpu.now = max(gpu.now, self.at)
+
+        def elapsed_time(self, other):
+            assert self.query() and other.query()
+            return float(np.float32((other.at - self.at) * 1.00005 / 1000))
+
+    def launch(name, host_us, device_us):
+        with gpu.spans(name, on_device=True):
+            begin = max(gpu.now, gpu.free_at)
+            gpu.now += host_us
+            gpu.free_at = max(begin + device_us, gpu.now + 20)
+        return begin, gpu.free_at
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(query=lambda: gpu.free_at <= gpu.now))
+    monkeypatch.setattr(spans, "now_us", lambda: gpu.now)
+    gpu.spans, gpu.launch = spans.Spans(True, "train", device=torch.device("cuda")), launch
+    return gpu
+
+
+def test_cuda_spans_stay_exact_after_days_and_never_wait(gpu, capfd):
+    expected = []
+    for _ in range(5):
+        gpu.now += 86_400 * 10**6  # float32 milliseconds resolve only 8 ms after a day
+        expected += [gpu.launch("optimizer", 100, 1234) for _ in range(10)]
+    assert gpu.waits == 0
+    gpu.spans.flush()
+    (track,) = ap.parse_log(capfd.readouterr().err.encode()).tracks.values()
+    for (begin, end), *written in zip(expected, track.begins, track.ends, strict=True):
+        assert written == pytest.approx([begin, end], rel=0, abs=2)
+
+
+@pytest.mark.parametrize("syncs_every", [1, 20])
+@pytest.mark.parametrize(("device_us", "kind"), [(2000, "launch-bound"), (13_000, "compute-bound")])
+def test_gpu_that_waits_for_launches_is_told_from_a_busy_one(gpu, capfd, syncs_every, device_us, kind):
+    gpu.now += 86_400 * 10**6
+    for step in range(1, 41):
+        with gpu.spans("data"):
+            gpu.now += 50
+        gpu.launch("forward", 10_000, device_us)
+        gpu.launch("backward", 10_000, device_us)
+        if step % syncs_every == 0:
+            with gpu.spans("sync"):
+                gpu.now = max(gpu.now, gpu.free_at)
+    gpu.spans.flush()
+    assert verdict_on(capfd.readouterr().err)["kind"] == kind
+
+
+def test_trace_that_cannot_be_saved_is_a_warning(tmp_path, capsys):
+    import spans
+
+    (tmp_path / "traces").write_text("a file is in the way")
+    with spans.trace_window([1, 2], 0, tmp_path / "traces") as mark_step:
+        for _ in range(4):
+            mark_step()
+    err = capsys.readouterr().err
+    assert "Warning: the trace could not be saved" in err and "Trace saved" not in err
+
+
 # ---- Chrome traces and torch.profiler traces ----
+
+
+def test_rows_never_hold_crossing_spans():
+    rng = random.Random(0)
+    for _ in range(200):
+        begins = [rng.randrange(40) for _ in range(30)]
+        spans = sorted((begin, -begin - rng.choice([0, 1, 3, 9, 30]), "") for begin in begins)
+        placed = list(ap.assign_rows(spans))
+        assert [(begin, -end, name) for _, begin, end, name in placed] == spans
+        for (row, begin, end, _), (other_row, other_begin, other_end, _) in product(placed, placed):
+            assert row != other_row or not begin < other_begin < end < other_end
+
+
+def test_rows_nest_and_are_reused():
+    spans = [(0, 10), (1, 2), (5, 20), (6, 18), (7, 8), (30, 40)]
+    assert [row for row, *_ in ap.assign_rows((begin, -end, "") for begin, end in spans)] == [0, 0, 1, 1, 0, 0]
+
+
+def test_overlapping_spans_take_n_log_n_comparisons():
+    comparisons = 0
+
+    class Time(int):
+        def __ge__(self, other):  # also answers `other <= self`
+            nonlocal comparisons
+            comparisons += 1
+            return int(self) >= other
+
+    count = 4000
+    rows = {row for row, *_ in ap.assign_rows((Time(n), -n - count // 2, "") for n in range(count))}
+    assert len(rows) == count // 2 and count <= comparisons < 12 * count
 
 
 @pytest.mark.parametrize("name", ["out.json", "out.json.gz"])
@@ -473,6 +717,42 @@ def test_folder_of_traces_is_recognised_by_content(tmp_path):
     assert [op["self_us"] for op in report["traces"][0]["top_cpu_ops"]] == [150, 40, 10]
     table = ap.format_report(report)
     assert "rank 0  rank 1" in table and "gemm<float" in table and "float, " * 20 not in table
+
+
+def event(name, category="cpu_op", begin=100, duration=20):
+    return f'{{"ph": "X", "cat": "{category}", "name": "{name}", "pid": 1, "tid": 1, "ts": {begin}, "dur": {duration}}}'
+
+
+@pytest.mark.parametrize("name", [r"work\code\main.py(3): step", 'say "hi"', "ends in \\", r"C:\users"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_damaged_events_are_counted_and_the_rest_is_read(tmp_path, name, place):
+    events = [event("aten::mm"), event("f<{lambda()#1}, {lambda()#2}>", "kernel")]
+    events.insert(place, event(name, "python_function"))
+    listed = ",\r\n".join(events)
+    header = '"schemaVersion": 1, "distributedInfo": {"backend": "gloo", "rank": 3}'
+    for text, rank in [(f'{{{header}, "traceEvents": [{listed}], "traceName": "D:\\x"}}', 3), (f"[{listed}]", None)]:
+        (tmp_path / "trace.json").write_text(text)
+        report = ap.analyze([tmp_path])
+        expected = {"rank": rank, "damaged_events": 1, "top_cpu_ops": [{"name": "aten::mm"}], "gpu": {"busy_us": 20}}
+        assert_matches(report, {"traces": [expected]})
+        assert "damaged events 1" in ap.format_report(report)
+
+
+@pytest.mark.parametrize(
+    "form", ["[%s]", "\ufeff [\r\n%s,\r\n]", "[%s,\n", "[%s", r'{"traceEvents": [%s], "traceName": "C:\Users"}']
+)
+def test_other_forms_of_a_trace_lose_nothing(tmp_path, form):
+    (tmp_path / "trace.json").write_bytes((form % f"{event('aten::mm')},{event('aten::mm', begin=200)}").encode())
+    expected = {"damaged_events": 0, "top_cpu_ops": [{"name": "aten::mm", "self_us": 40, "count": 2}]}
+    assert_matches(ap.analyze([tmp_path]), {"traces": [expected]})
+
+
+@pytest.mark.parametrize(("period", "gaps_us"), [(22, 18), (60, 360), (5000, 0)])
+def test_short_gaps_between_kernels_are_named(tmp_path, period, gaps_us):
+    (tmp_path / "trace.json").write_text(f"[{','.join(event('k', 'kernel', n * period) for n in range(10))}]")
+    report = ap.analyze([tmp_path])
+    assert report["traces"][0]["gpu"]["launch_gaps_us"] == gaps_us
+    assert ap.format_report(report).startswith("Launch-bound") == (period == 60)
 
 
 def test_nanoseconds_survive_large_timestamps():
@@ -554,6 +834,20 @@ def test_mistakes_get_one_message(pipeline, monkeypatch, capsys, args, message):
     assert ap.main(args) == 1
     out, err = capsys.readouterr()
     assert not out and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_text_is_refused_by_name_also_beside_a_good_log(pipeline, encoding):
+    log, trace = PIPELINE.encode(encoding), json.dumps(make_trace(0)).encode(encoding)
+    for data in (log, gzip.compress(log), PIPELINE.encode() + log, trace):
+        pipeline.with_name("wide.log").write_bytes(data)
+        with pytest.raises(ap.ProfileError, match=rf"wide\.log holds {encoding[:6].upper()}"):
+            ap.analyze([pipeline.parent])
+
+
+def test_utf16_on_a_pipe_is_refused():
+    result = run(stdin=PIPELINE.encode("utf-16"))
+    assert result.returncode == 1 and result.stderr.startswith(b"error: stdin holds UTF-16")
 
 
 def test_empty_pipe_fails_with_advice():
