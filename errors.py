@@ -71,8 +71,16 @@ def optional_import(module: str, packages: str) -> ModuleType:
 def read_text(path: str | Path) -> str:
     """The text of a file that a user wrote."""
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: 'CSV UTF-8').") from None
+        text = Path(path).read_text(encoding="utf-8-sig")
+        if "\0" not in text:
+            return text
+        seems = "UTF-16, or no text at all"
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        is_wide = error.object.startswith((b"\xff\xfe", b"\xfe\xff"))
+        seems = "UTF-16" if is_wide else f"an older encoding, such as Latin-1 or Windows-1252 (line {line})"
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
+    raise UserError(
+        f"{path} is not UTF-8 text: it looks like {seems}. Save it as UTF-8 (in a spreadsheet: 'CSV UTF-8')."
+    )

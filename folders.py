@@ -1,20 +1,33 @@
 """Find the images below a folder."""
 
 import os
-from collections import Counter
-from collections.abc import Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 
-from errors import some
+from errors import UserError, some
 from images import is_image
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"}
+CLUTTER |= {"lost+found"}
+MASK_WORD = re.compile(r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)
+
+
+class UnreadableFolder(UserError, PermissionError):
+    """Going on without it would lose a class or a part of one."""
 
 
 def visible(folder: str) -> list[os.DirEntry]:
     """A folder's entries without hidden ones and clutter, in an order that makes whole paths come out sorted."""
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
+    try:
+        with os.scandir(folder) as entries:
+            kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
+    except PermissionError:
+        raise UnreadableFolder(
+            f"no permission to read the folder {folder}. Allow it (chmod +rx), or move the folder out of the data."
+        ) from None
     return sorted(kept, key=lambda entry: entry.name + os.sep * is_folder(entry))
 
 
@@ -55,3 +68,46 @@ def kind_of(entry: os.DirEntry) -> str:
 def passed_over_note(passed_over: Counter[str]) -> str:
     kinds = some(f"{count} {extension}" for extension, count in passed_over.most_common())
     return f"Passed over {passed_over.total()} files that are not images: {kinds}"
+
+
+def path_below(places: Iterable[str | None]) -> Callable[[str], str]:
+    """Gives the part of a path below the first place that holds it, with forward slashes. A file stands for its
+    folder. Patterns see only this part, so that they mean the same wherever the data lies."""
+    roots = [os.path.abspath(place if os.path.isdir(place) else os.path.dirname(place)) for place in places if place]
+    prefixes = [os.path.join(root, "") for root in roots]
+
+    def below(path: str) -> str:
+        path = os.path.abspath(path)
+        prefix = next((prefix for prefix in prefixes if path.startswith(prefix)), "")
+        return path[len(prefix) :].replace(os.sep, "/")
+
+    return below
+
+
+def likely_masks(labelled_paths: Iterable[tuple[str, int]], sample: int = 20_000) -> tuple[str, str, str] | None:
+    """(a pattern for them, one of them, its photo), if many images have a namesake in their class: 1.png beside
+    1.jpg, 1_mask.png, or masks/1.png."""
+    namesakes = defaultdict(list)
+    for path, label in islice(labelled_paths, sample):
+        namesakes[label, MASK_WORD.sub("", os.path.splitext(os.path.basename(path))[0])].append(path)
+    found = defaultdict(list)
+    for paths in namesakes.values():
+        for pair in pairwise(paths):
+            for mask, photo in (pair, pair[::-1]):
+                if pattern := mask_pattern(mask, photo):
+                    found[pattern].append((pattern, mask, photo))
+                    break
+    commonest: list = max(found.values(), key=len, default=[])
+    return commonest[0] if len(commonest) > len(namesakes) / 20 else None
+
+
+def mask_pattern(mask: str, photo: str) -> str | None:
+    (folder, name), (photo_folder, photo_name) = os.path.split(mask), os.path.split(photo)
+    if (word := MASK_WORD.search(name)) and not MASK_WORD.search(photo_name):
+        return f"*{word[0]}*"
+    if folder != photo_folder:
+        return f"{os.path.basename(folder)}/*" if MASK_WORD.search(os.path.basename(folder)) else None
+    (stem, extension), (photo_stem, photo_extension) = os.path.splitext(name), os.path.splitext(photo_name)
+    mask_formats = [".tif", ".tiff", ".bmp", ".png", ".gif"]  # the later, the likelier
+    ranks = [mask_formats.index(e.lower()) if e.lower() in mask_formats else -1 for e in (extension, photo_extension)]
+    return f"*{extension}" if stem == photo_stem and ranks[0] > ranks[1] else None

@@ -1,70 +1,218 @@
 """Find the training, validation and test parts that a set comes with."""
 
 import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
+
+import first_format
 import folders
-from config import Config
+from config import DEFAULTS, Config
 from errors import UserError, some
+from exclusion import Exclusion
 from runtime import log
-from sources import LAYOUT, Source, open_source, read_class_map, with_classes
+from sources import LAYOUT, OTHER_LABELS, Source, natural, open_with_splits, own_table, read_class_map, with_classes
+from table_labels import SPLIT_NAMES, loosely
+from tables import is_table
 
 TRAIN_NAMES = ["train", "training"]
-VAL_NAMES = ["val", "valid", "validation", "test"]
+VAL_NAMES = ["val", "valid", "validation", "test", "testing"]
+TEST_NAMES = ["test", "testing"]
+SPLIT_LIKE = re.compile(r"(?:.*[\W_])?(train|val|test)(?:ing|id|idation)?[\W_]*(?:set|data|images?|imgs?|\d*)")
+
+Parts = tuple[Source, Source | None, Source | None]
 
 
-def find_part(data: str, names: list[str], avoid: str | None = None) -> str | None:
+def has_labels(folder: str, cfg: Config | None = None) -> bool:
+    cfg = cfg or Config(**DEFAULTS)
+    if cfg.label_pattern:
+        return any(re.search(cfg.label_pattern, os.path.basename(path)) for path in folders.walk(folder, Counter()))
+    holds_more = any(folders.is_folder(entry) or entry.name.endswith(".tar") for entry in folders.visible(folder))
+    return holds_more or bool(own_table(folder, cfg))
+
+
+def find_part(
+    data: str, names: list[str], avoid: str | None = None, labelled: Callable[[str], bool] = has_labels
+) -> str | None:
     """The first of the named folders in `data` that has labels. Kaggle's test/ has none."""
     found = {entry.name.lower(): entry.path for entry in folders.visible(data)} if os.path.isdir(data) else {}
     for path in (found[name] for name in names if os.path.isdir(found.get(name, ""))):
         if avoid and os.path.realpath(path) == os.path.realpath(avoid):
             continue
-        if any(folders.is_folder(entry) or entry.name.endswith(".tar") for entry in folders.visible(path)):
+        if labelled(path):
             return path
-        log(f"{path} has no class folders, so it is not taken as a split")
+        log(f"{path} has no class folders or other labels, so it is not taken as a split")
     return None
 
 
-def named_part(data: str, part: str) -> str:
+def named_part(data: str, part: str, labelled: Callable[[str], bool] = has_labels) -> str:
     folder = data if os.path.isdir(data) else os.path.dirname(data)
     inside = os.path.join(folder, part)
     if os.path.exists(inside) or ":" in part or os.path.exists(part):
         return inside if os.path.exists(inside) else part
     if "{" in part or "*" in part:  # shards
         return part if os.path.isdir(os.path.dirname(part)) else inside
-    return find_part(folder, [part.lower()]) or inside
+    return find_part(folder, [part.lower()], labelled=labelled) or inside
 
 
-def open_for_evaluation(data: str, cfg: Config) -> Source:
-    """Given a folder with train/ and a validation part, this takes that part."""
-    location = find_part(data, VAL_NAMES) if find_part(data, TRAIN_NAMES) else None
-    if location:
-        log(f"Taking {location}")
-    return open_source(location or data, cfg)
-
-
-def open_parts(cfg: Config) -> tuple[Source, Source | None, Source | None]:
-    """(training, validation, test), all numbered by the training part's classes."""
+def locate(cfg: Config, val_names: list[str], labelled: Callable[[str], bool]) -> tuple[str | None, str | None]:
+    """Where the training and the validation part are, if the data has such."""
     by_name = cfg.data.startswith("torch/") and not os.path.exists(cfg.data)
     if by_name and cfg.train_split:
         raise UserError(f"{cfg.data} has its own training part: drop train_split")
-    train_part = named_part(cfg.data, cfg.train_split) if cfg.train_split else find_part(cfg.data, TRAIN_NAMES)
-    val_part = named_part(cfg.data, cfg.val_split) if cfg.val_split else find_part(cfg.data, VAL_NAMES, cfg.test_path)
-    if by_name and not val_part and cfg.test_path != cfg.data:
-        val_part = cfg.data
-    if val_part and not train_part and not cfg.val_split and not by_name:
-        raise UserError(f"{cfg.data} has {os.path.basename(val_part)}/ but no train/. Name it with --train-split.")
+    train, val = (
+        named_part(cfg.data, given, labelled) if given else find_part(cfg.data, names, avoid, labelled)
+        for given, names, avoid in ((cfg.train_split, TRAIN_NAMES, None), (cfg.val_split, val_names, cfg.test_path))
+    )
+    if by_name and not val and cfg.test_path != cfg.data:
+        val = cfg.data
+    if val and not train and not cfg.val_split and not by_name:
+        raise UserError(f"{cfg.data} has {os.path.basename(val)}/ but no train/. Name it with --train-split.")
+    return train, val
 
-    train = open_source(train_part or cfg.data, cfg, training=True)
+
+def open_divided(location: str, cfg: Config, exclusion: Exclusion, training: bool = False) -> dict[str, Source]:
+    """A source under the key "", or a table's rows under the values of its split column."""
+    source, splits = open_with_splits(location, cfg, exclusion, training)
+    if not splits or len(set(splits)) == 1:
+        return {"": source}
+    column, parts = np.array(splits, object), {}
+    for name in sorted(set(splits)):
+        part = source.subset(np.flatnonzero(column == name))
+        present = [label for label, count in zip(part.classes, part.counts(), strict=True) if count]
+        parts[name] = replace(with_classes(part, present), location=f"{location} ({name or 'no split'} rows)")
+    return parts
+
+
+def open_part(location: str, cfg: Config, exclusion: Exclusion, wanted: list[str]) -> Source:
+    """Of a table with a split column, the first of the `wanted` splits that it has."""
+    parts = open_divided(location, cfg, exclusion)
+    name = next((name for name in ["", *wanted] if name in parts and (name or len(parts) == 1)), None)
+    if name is None:
+        raise UserError(f"{location} has no {' or '.join(wanted)} rows. Its splits are {some(map(repr, parts))}.")
+    if name:
+        log(f"Taking {parts[name].location}")
+    return parts[name]
+
+
+def open_for_evaluation(data: str, cfg: Config) -> Source:
+    """Given a set with a training and a validation part, this takes the second."""
+    cfg = Config(**DEFAULTS | vars(cfg) | {"data": data})
+    labelled = partial(has_labels, cfg=cfg)
+    location = find_part(data, VAL_NAMES, None, labelled) if find_part(data, TRAIN_NAMES, None, labelled) else None
+    if location:
+        log(f"Taking {location}")
+    with Exclusion(cfg.exclude) as exclusion:
+        return open_part(location or data, cfg, exclusion, ["val", "test"])
+
+
+def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
+    """The parts under 'train', 'val' and 'test', each with its own classes. For training, a test part stands in for
+    a missing validation part. With `every`, it stays what it is, and test/ is opened even beside val/."""
+    labelled = partial(has_labels, cfg=cfg)
+    with Exclusion(cfg.exclude) as exclusion:
+        # Of a table, train_split and val_split may name values of the split column, and not other files.
+        by_value = is_table(cfg.data) and not is_table(cfg.train_split or "")
+        rows = open_divided(cfg.data, cfg, exclusion, True) if by_value else {}
+        train_at = val_at = None
+        if len(rows) < 2:
+            val_names = [name for name in VAL_NAMES if not every or name not in TEST_NAMES]
+            train_at, val_at = locate(cfg, val_names, labelled)
+            rows = rows if rows and not train_at else open_divided(train_at or cfg.data, cfg, exclusion, True)
+        parts = {"train": rows[""]} if len(rows) == 1 else chosen_rows(rows, cfg, every, has_val=bool(val_at))
+        if "val" not in parts and (val_at := val_at or (cfg.val_split and named_part(cfg.data, cfg.val_split))):
+            parts["val"] = open_part(val_at, cfg, exclusion, ["val", "test"])
+        test_at = cfg.test_path or (find_part(cfg.data, TEST_NAMES, val_at, labelled) if every and train_at else None)
+        if test_at and "test" not in parts:
+            parts["test"] = open_part(test_at, cfg, exclusion, ["test", "val"])
+    if train_at and os.path.isdir(cfg.data):
+        note_other_folders(cfg.data, [train_at, val_at, test_at])
+    elif not train_at:
+        refuse_splits_as_classes(parts["train"])
+    return parts
+
+
+def chosen_rows(rows: dict[str, Source], cfg: Config, every: bool, has_val: bool) -> dict[str, Source]:
+    given = [loosely(cfg.train_split or "train"), loosely(cfg.val_split or "val")]
+    train_name, val_name = (SPLIT_NAMES.get(name, name) for name in given)
+    if train_name not in rows and cfg.train_split and os.path.exists(named_part(cfg.data, cfg.train_split)):
+        train_name = "train"
+    if train_name not in rows:
+        raise UserError(
+            f"{cfg.data} has no {train_name} rows. Choose among {some(map(repr, rows))} with --train-split."
+        )
+    rest = dict(rows)
+    parts = {"train": rest.pop(train_name)}
+    if val_name in rest and not has_val:
+        parts["val"] = rest.pop(val_name)
+    if "test" in rest and cfg.test_path in (None, cfg.data):
+        stands_in = not (every or has_val or cfg.val_split or cfg.test_path or "val" in parts)
+        parts["val" if stands_in else "test"] = rest.pop("test")
+    for part in rest.values():
+        log(f"Note: the {len(part)} images of {part.location} are not used")
+    return parts
+
+
+def note_other_folders(data: str, used: list[str | None]) -> None:
+    inside = {os.path.relpath(path, data).split(os.sep)[0] for path in used if path}
+    others = [entry.name for entry in folders.visible(data) if folders.is_folder(entry) and entry.name not in inside]
+    if others:
+        log(f"Note: not used in {data}: {some(f'{name}/' for name in others)}. See --val-split and --test-path.")
+
+
+def refuse_splits_as_classes(source: Source) -> None:
+    """A class may be called train, but not one of a few beside test1."""
+    found = [SPLIT_LIKE.fullmatch(name.lower()) for name in source.classes]
+    kinds = {match[1] for match in found if match}
+    are_splits = len(kinds) > 1 and found.count(None) < 3 and ("train" in kinds or all(found))
+    if are_splits and os.path.isdir(source.location):
+        raise UserError(
+            f"{source.location} has the folders {some(source.classes)}, which look like splits and not classes. "
+            f"{LAYOUT} Splits under other names need --train-split and --val-split. {OTHER_LABELS}"
+        )
+
+
+def open_parts(cfg: Config, format_version: int = 2) -> Parts:
+    """(training, validation, test), all numbered by the training part's classes. `format_version` is that of the
+    run: the first format's runs go on with what its rules gave them."""
+    cfg = Config(**DEFAULTS | vars(cfg))
+    alike: Callable[[str], str] = loosely
+    if format_version == 1:
+        train_at, val_at = locate(cfg, first_format.VAL_NAMES, first_format.has_labels)
+        places = {"train": train_at or cfg.data, "val": val_at, "test": cfg.test_path}
+        parts = {name: first_format.open_source(at, cfg, name == "train") for name, at in places.items() if at}
+        alike = str.casefold
+    else:
+        parts = given_parts(cfg, every=False)
+    train = parts["train"]
     if cfg.class_map:
-        train = with_classes(train, read_class_map(cfg.class_map), drop_others=True)
+        train = with_classes(train, read_class_map(cfg.class_map), True, alike)
         if absent := [name for name, count in zip(train.classes, train.counts(), strict=True) if not count]:
             raise UserError(f"{cfg.class_map} lists classes that {train.location} lacks: {some(absent)}")
     if len(train.classes) < 2:
-        raise UserError(f"{train.location} has only the class '{train.classes[0]}', and two are needed. {LAYOUT}")
-    if train_part is None and {name.lower() for name in train.classes} <= {*TRAIN_NAMES, *VAL_NAMES}:
-        raise UserError(f"{cfg.data} has the folders {some(train.classes)} with no classes inside. {LAYOUT}")
+        found = f"only the class '{train.classes[0]}'" if train.classes else "no classes"
+        raise UserError(f"{train.location} has {found}, and two are needed. {LAYOUT} {OTHER_LABELS}")
     val, test = (
-        with_classes(open_source(part, cfg), train.classes, drop_others=bool(cfg.class_map)) if part else None
-        for part in (val_part, cfg.test_path)
+        with_classes(parts[name], train.classes, bool(cfg.class_map), alike) if name in parts else None
+        for name in ("val", "test")
     )
     return train, val, test
+
+
+def every_part(cfg: Config) -> dict[str, Source]:
+    """Every labelled split that is there, under 'train', 'val' and 'test', numbered by the classes of them all."""
+    cfg = Config(**DEFAULTS | vars(cfg))
+    parts = given_parts(cfg, every=True)
+    classes: list[str] = []
+    for part in parts.values():
+        known = set(map(loosely, classes))
+        classes += [name for name in part.classes if loosely(name) not in known]
+    if cfg.class_map:
+        classes = read_class_map(cfg.class_map)
+    elif classes != parts["train"].classes:
+        classes.sort(key=natural)
+    return {name: with_classes(part, classes, drop_others=bool(cfg.class_map)) for name, part in parts.items()}

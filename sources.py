@@ -1,6 +1,6 @@
-"""A folder, a CSV file, tar shards or a torchvision set, as one numbered list of labelled images.
+"""A folder, a table, tar shards or a torchvision set, as one numbered list of labelled images.
 
-For a source of your own, add a branch to `open_source` that gives `from_files` its (path, class name) pairs.
+For a source of your own, add a branch to `open_with_splits` that gives `from_files` its (path, class name) pairs.
 """
 
 import hashlib
@@ -9,8 +9,9 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -19,13 +20,17 @@ from torchvision import datasets
 import cache_entries
 import folders
 import shards
-from config import Config
+from config import DEFAULTS, Config
 from errors import UserError, read_text, some, suggestion
+from exclusion import Exclusion
 from images import Encoded
 from runtime import log
-from tables import read_labels
+from table_labels import JOINER, loosely
+from tables import holds_labels, is_table, label_in_name, listed_paths, read_labels, read_listing  # noqa: F401
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
+OTHER_LABELS = "For labels in file names, give --label-pattern, such as '^([a-z]+)' for cat.1.jpg. Or name a table."
+PUBLISHED_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # as Hugging Face and Roboflow name theirs
 TORCHVISION_SETS = {
     "torch/cifar10": datasets.CIFAR10,
     "torch/cifar100": datasets.CIFAR100,
@@ -34,6 +39,7 @@ TORCHVISION_SETS = {
     "torch/mnist": datasets.MNIST,
 }
 MAX_CLASSES = 100_000
+MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
 
 
 class Names:
@@ -59,10 +65,15 @@ class Names:
 class Source:
     location: str
     names: Names  # paths, for files
-    labels: np.ndarray  # indices into `classes`
+    labels: np.ndarray  # indices into `classes`; with multi_label, a bool matrix of (images, classes)
     classes: list[str]
     stamps: np.ndarray  # (size, modification time) of a file; (size, hash) of an image in `store`
     store: np.ndarray | shards.Shards | None = None  # holds the images when they are not files
+    groups: np.ndarray | None = None  # equal for the images of one patient or the like, also between sources
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim == 2
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -75,10 +86,11 @@ class Source:
         if store is not None:
             store = store.subset(rows) if isinstance(store, shards.Shards) else store[rows]
         names = Names(self.names[row] for row in rows)
-        return Source(self.location, names, self.labels[rows], self.classes, self.stamps[rows], store)
+        groups = None if self.groups is None else self.groups[rows]
+        return Source(self.location, names, self.labels[rows], self.classes, self.stamps[rows], store, groups)
 
     def counts(self) -> np.ndarray:
-        return np.bincount(self.labels, minlength=len(self.classes))
+        return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=len(self.classes))
 
     def class_weights(self) -> torch.Tensor:
         """Every class weighs the same in sum, and the mean image weighs 1."""
@@ -100,27 +112,120 @@ class Source:
 
 
 def open_source(location: str, cfg: Config, training: bool = False) -> Source:
-    """`training` picks the half of a torchvision set."""
+    """All images of `location`. `training` picks the half of a torchvision set."""
+    cfg = Config(**DEFAULTS | vars(cfg))
+    with Exclusion(cfg.exclude) as exclusion:
+        return open_with_splits(location, cfg, exclusion, training)[0]
+
+
+def open_with_splits(
+    location: str, cfg: Config, exclusion: Exclusion, training: bool = False
+) -> tuple[Source, list[str] | None]:
+    """The source, and each row's split if a table has a column for that."""
+    if cfg.group_column and cfg.group_pattern:
+        raise UserError("give --group-column or --group-pattern, not both")
+    below = folders.path_below([cfg.data, cfg.image_dir, location])
+    excluded = (lambda path: exclusion.leaves_out(path, below(path))) if cfg.exclude else None
+    splits = groups = None
     if location.startswith("torch/") and not os.path.exists(location):
-        source = from_torchvision(location, cfg, training)
+        source = filtered(from_torchvision(location, cfg, training), cfg, excluded)
     elif shards.is_shards(location):
-        source = from_shards(location, cfg)
+        source = filtered(from_shards(location, cfg), cfg, excluded)
+    elif table := location if is_table(location) else own_table(location, cfg):
+        source, splits, groups = from_table(table, cfg, excluded, training)
+        source.location = location
+        if table != location:
+            note_unlisted(source, table, excluded)
     elif os.path.isdir(location):
-        source = from_files(location, class_folder_images(location))
-    elif location.lower().endswith((".csv", ".tsv", ".txt")):
-        source = from_files(location, read_labels(location, cfg))
-        spellings = Counter(name.casefold() for name in source.classes)
-        if not cfg.class_map and (alike := [name for name in source.classes if spellings[name.casefold()] > 1]):
-            raise UserError(
-                f"{location}: the labels {some(alike)} differ only in letter case. "
-                "Spell them one way, or list the classes that you mean in a --class-map file."
-            )
+        source = from_folder(location, cfg, excluded)
     else:
         problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
         raise UserError(f"{location} {problem}. {LAYOUT}")
     if not len(source):
-        raise UserError(f"{location} holds no labelled images. {LAYOUT}")
+        advice = "Check --exclude." if exclusion.left_out else f"{LAYOUT} {OTHER_LABELS}"
+        raise UserError(f"{location} holds no labelled images. {advice}")
+    if cfg.multi_label and not source.multi_label:
+        matrix = label_matrix(len(source), len(source.classes))
+        matrix[np.arange(len(source)), source.labels] = True
+        source.labels = matrix
+    if cfg.group_pattern:
+        groups = [group_in_path(below(name), cfg.group_pattern) for name in source.names]
+    if groups:
+        number = {name: shards.content_stamp(os.fsencode(composed(loosely(name))))[1] for name in set(groups)}
+        source.groups = np.array([number[name] for name in groups], np.int64)
+    elif cfg.group_column:
+        raise UserError(f"--group-column needs a table, and {location} is none. Use --group-pattern for paths.")
+    return source, splits
+
+
+def group_in_path(path: str, pattern: str) -> str:
+    found = re.search(pattern, path)
+    if not found or not found[1]:
+        raise UserError(f"--group-pattern '{pattern}' finds no group in {path}. Mend it, or --exclude such files.")
+    return found[1]
+
+
+def filtered(source: Source, cfg: Config, excluded: Callable[[str], bool] | None) -> Source:
+    """For images that are not files, whose names are known only once they are listed."""
+    if cfg.label_pattern:
+        raise UserError(f"--label-pattern is for files, and {source.location} carries its own labels. Drop it.")
+    return source.subset(np.flatnonzero([not excluded(name) for name in source.names])) if excluded else source
+
+
+def own_table(folder: str, cfg: Config) -> str | None:
+    """The table that labels a folder's images. Two class folders come first, unless it has a well-known name."""
+    if cfg.label_pattern or not os.path.isdir(folder):
+        return None
+    entries = folders.visible(folder)
+    tables = [entry.path for entry in entries if is_table(entry.path) and os.path.isfile(entry)]
+    published = [path for path in tables if os.path.basename(path).lower() in PUBLISHED_TABLES]
+    if len(tables) > 20:  # captions or boxes, a file for each image
+        tables = [path for path in tables if path in published or not path.lower().endswith(".txt")][:20]
+    subfolders = (entry for entry in entries if tables and folders.is_folder(entry))
+    with_images = (entry for entry in subfolders if any(folders.walk(entry.path, Counter())))
+    has_classes = len(list(islice(with_images, 2))) == 2
+    tables = [path for path in tables if holds_labels(path, cfg, by_name=has_classes)]
+    published = [path for path in published if path in tables]
+    if has_classes and not published:
+        if tables:
+            log(f"Note: the folders in {folder} are taken as its classes. To use {some(tables, 3)}, name it instead.")
+        return None
+    if len(published or tables) > 1:
+        raise UserError(f"{folder} holds several tables of labels: {some(published or tables)}. Name the one to use.")
+    return next(iter(published or tables), None)
+
+
+def note_unlisted(source: Source, table: str, excluded: Callable[[str], bool] | None) -> None:
+    listed = set(source.names)
+    found = (os.path.normpath(path) for path in folders.walk(source.location, Counter()))
+    if unlisted := [path for path in found if path not in listed and not (excluded and excluded(path))]:
+        log(f"{source.location}: left out {len(unlisted)} images that {table} does not list: {some(unlisted, 3)}")
+
+
+def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None) -> Source:
+    passed_over: Counter[str] = Counter()
+    found = ((path, "") for path in folders.walk(root, passed_over)) if cfg.label_pattern else class_folder_images(root)
+    kept = ((path, label) for path, label in found if not (excluded and excluded(path)))
+    source = from_files(root, ((path, label or label_in_name(path, cfg.label_pattern)) for path, label in kept))
+    if passed_over:
+        log(f"{root}: {folders.passed_over_note(passed_over)}")
+    if masks := folders.likely_masks(zip(source.names, source.labels.tolist(), strict=True)):
+        pattern, mask, photo = masks
+        log(
+            f"Warning: {root}: files such as {mask} look like masks or copies of others ({os.path.basename(photo)}), "
+            f"and are taken as images of their class. To leave them out, add --exclude '{pattern}'"
+        )
     return source
+
+
+def from_table(
+    file: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool
+) -> tuple[Source, list[str] | None, list[str] | None]:
+    """The source, and each row's split and group."""
+    listing = read_listing(file, cfg, excluded, training)
+    labels, classes = numbered_lists(listing.labels) if cfg.multi_label else numbered(listing.labels)
+    source = Source(file, Names(listing.paths), labels, classes, np.array(listing.stamps, np.int64).reshape(-1, 2))
+    return source, listing.splits, listing.groups
 
 
 def class_folder_images(root: str) -> Iterator[tuple[str, str]]:
@@ -158,7 +263,26 @@ def numbered(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     if len(classes) > MAX_CLASSES:
         raise UserError(f"{len(classes)} classes is over the limit of {MAX_CLASSES}. Is this the right label column?")
     number = {name: i for i, name in enumerate(classes)}
-    return np.array([number[composed(label)] for label in labels], np.int64), classes
+    number |= {label: number[composed(label)] for label in set(labels)}
+    return np.array([number[label] for label in labels], np.int64), classes
+
+
+def label_matrix(images: int, classes: int) -> np.ndarray:
+    if images * classes > MAX_LABEL_CELLS:
+        raise UserError(
+            f"{images} images times {classes} labels is over the limit of {MAX_LABEL_CELLS:,} for multi_label. "
+            "Is this the right label column?"
+        )
+    return np.zeros((images, classes), bool)
+
+
+def numbered_lists(lists: Sequence[Sequence[str]]) -> tuple[np.ndarray, list[str]]:
+    numbers, classes = numbered([label for labels in lists for label in labels])
+    if joined := [name for name in classes if JOINER in name]:
+        raise UserError(f"the label '{joined[0]}' holds '{JOINER}', which parts the labels of an image. Rename it.")
+    matrix = label_matrix(len(lists), len(classes))
+    matrix[np.repeat(np.arange(len(lists)), [len(labels) for labels in lists]), numbers] = True
+    return matrix, classes
 
 
 def from_files(location: str, labelled_paths: Iterable[tuple[str, str]]) -> Source:
@@ -178,14 +302,15 @@ def from_files(location: str, labelled_paths: Iterable[tuple[str, str]]) -> Sour
     return Source(location, names, *numbered(labels), np.array(stamps, np.int64).reshape(-1, 2))
 
 
-def from_shards(location: str, cfg: Config) -> Source:
+def from_shards(location: str, cfg: Config, reader: shards.Reader | None = None) -> Source:
     urls = shards.expand(location)
     on_disk = [
         (os.path.abspath(url), os.path.getsize(url), os.path.getmtime(url)) for url in urls if os.path.exists(url)
     ]
-    found = cache_entries.remembered(cfg, ("shards", urls, on_disk), lambda: shards.index(urls))
+    key = ("shards", (reader or shards.stream).__name__, urls, on_disk)
+    found = cache_entries.remembered(cfg, key, lambda: shards.index(urls, reader))
     stamps, places = (np.array(found[key], np.int64).reshape(-1, 2) for key in ("stamps", "places"))
-    store = shards.Shards(urls, places, stamps[:, 0])
+    store = shards.Shards(urls, places, stamps[:, 0], reader)
     return Source(location, Names(found["names"]), *numbered(found["labels"]), stamps, store)
 
 
@@ -208,7 +333,7 @@ def from_torchvision(name: str, cfg: Config, training: bool) -> Source:
 
 
 def read_class_map(file: str) -> list[str]:
-    classes = [composed(line.strip()) for line in read_text(file).splitlines() if line.strip()]
+    classes = [composed(line.strip()) for line in read_text(file).split("\n") if line.strip()]
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{file} lists {some(repeated)} more than once")
     if not classes:
@@ -216,20 +341,31 @@ def read_class_map(file: str) -> list[str]:
     return classes
 
 
-def with_classes(source: Source, classes: list[str], drop_others: bool = False) -> Source:
-    """Renumber a source to `classes`, by name. Letter case counts only where it tells two classes apart."""
-    spellings = Counter(name.casefold() for name in classes)
-    number = {name.casefold(): i for i, name in enumerate(classes) if spellings[name.casefold()] == 1}
+def with_classes(
+    source: Source, classes: list[str], drop_others: bool = False, alike: Callable[[str], str] = loosely
+) -> Source:
+    """Renumber a source to `classes`, by name. Letter case, outer spaces and the .0 of a whole number count only
+    where they tell two classes apart. With several labels, `drop_others` drops labels and keeps their images."""
+    spellings = Counter(map(alike, classes))
+    number = {alike(name): i for i, name in enumerate(classes) if spellings[alike(name)] == 1}
     number |= {name: i for i, name in enumerate(classes)}
-    new_number = np.array([number.get(name, number.get(name.casefold(), -1)) for name in source.classes])
-    labels = new_number[source.labels]
-    unknown = [source.classes[old] for old in np.unique(source.labels[labels < 0])]
-    if unknown and (not drop_others or (labels < 0).all()):
+    new_number = np.array([number.get(name, number.get(alike(name), -1)) for name in source.classes], np.int64)
+    present = np.flatnonzero(source.counts())
+    unknown = [source.classes[old] for old in present if new_number[old] < 0]
+    if unknown and (not drop_others or len(unknown) == len(present)):
         raise UserError(
             f"{source.location} has classes that the model does not: {some(unknown)}. The model's are {some(classes)}."
             f"{suggestion(unknown[0], classes)} Rename them, or pick classes with --class-map."
         )
-    renumbered = Source(source.location, source.names, labels, classes, source.stamps, source.store)
+    if source.multi_label:
+        labels = label_matrix(len(source), len(classes))
+        for old in present[new_number[present] >= 0]:
+            labels[:, new_number[old]] |= source.labels[:, old]
+        if unknown:
+            log(f"{source.location}: class_map leaves out the labels {some(unknown)}")
+        return replace(source, labels=labels, classes=classes)
+    labels = new_number[source.labels]
+    renumbered = replace(source, labels=labels, classes=classes)
     if unknown:
         log(f"{source.location}: class_map leaves out {(labels < 0).sum()} images of {some(unknown)}")
         return renumbered.subset(np.flatnonzero(labels >= 0))

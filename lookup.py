@@ -1,0 +1,100 @@
+"""Find the files that a table's cells stand for: whole paths, the ends of paths, or ids without an extension."""
+
+import os
+import re
+import stat
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
+
+from errors import UserError, some
+from folders import walk
+
+NO_FILE = (0, 0)
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)", re.IGNORECASE)
+PLAIN_ENDING = re.compile(r"(ing|id|idation)?[\W_]*(images?|imgs?|photos|data|set|jpe?g|png|tiff?|\d*)", re.IGNORECASE)
+
+
+def file_stamp(path: str) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return NO_FILE
+    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else NO_FILE
+
+
+def find_images(
+    table: str, cells: list[str], image_dir: str | None, excluded: Callable[[str], bool] | None = None
+) -> tuple[list[str], list[tuple[int, int]], str]:
+    """(each row's path, its size and time, the folder that holds them all)."""
+    folder = os.path.normpath(image_dir or os.path.dirname(table))
+    prefix = os.path.join(folder, "")
+    paths = [os.path.normpath(cell if os.path.isabs(cell) else prefix + cell) for cell in cells]
+    stamps = [file_stamp(path) for path in paths]
+    lost = [row for row, stamp in enumerate(stamps) if stamp is NO_FILE]
+    # A table that gives whole paths means them: another file of the same name is no stand-in for a missing one.
+    if lost and len(lost) >= len(paths) / 2 and os.path.isdir(folder):
+        endings = [os.path.normpath(cells[row]) for row in lost]
+        for row, ending, matches in zip(lost, endings, files_ending_in(endings, folder, table), strict=True):
+            if len(matches) > 1:
+                matches = narrowed(matches, ending, excluded)
+            if len(matches) > 1:
+                raise UserError(
+                    f"{table}: '{cells[row]}' fits {len(matches)} files, and could be {some(matches, 3)}. "
+                    "Name the right folder with --image-dir, --exclude the others, or give whole paths."
+                )
+            if matches:
+                paths[row], stamps[row] = os.path.normpath(matches[0]), file_stamp(matches[0])
+    missing = [paths[row] for row in lost if stamps[row] is NO_FILE]
+    if len(missing) > len(paths) / 2:
+        raise UserError(
+            f"{table}: {len(missing)} of {len(paths)} images are not there ({some(missing, 2)}). "
+            "Name their folder with --image-dir, or their column with --path-column."
+        )
+    found = [path for path, stamp in zip(paths, stamps, strict=True) if stamp is not NO_FILE]
+    common = os.path.commonprefix(found)  # noqa: RUF071 (commonpath is ten times as slow)
+    return paths, stamps, os.path.dirname(common) or folder
+
+
+def folded(name: str) -> str:
+    """Windows and macOS find a file in any letter case, so tables made there may use any."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def files_ending_in(endings: list[str], folder: str, table: str) -> list[tuple[str, ...]]:
+    """Kaggle's tables give a bare name or id, and keep the images in some folder beside the table."""
+    keys = [folded(ending) for ending in endings]
+    depths = {key.count(os.sep) + 1 for key in keys}
+    matches: dict[str, list[str]] = {key: [] for key in keys}
+    top_folders: dict[str, str] = {}  # of each match
+    start = len(os.path.join(folder, ""))
+    for path in walk(folder, Counter()):
+        parts = folded(path).split(os.sep)
+        for depth in depths:
+            name = os.sep.join(parts[-depth:])
+            for key in {name, os.path.splitext(name)[0]}:
+                if key in matches:
+                    matches[key].append(path)
+                    top_folders[path] = path[start:].partition(os.sep)[0] if os.sep in path[start:] else ""
+    allowed = folders_meant(table, set(top_folders.values()))
+    found = {key: tuple(path for path in paths if top_folders[path] in allowed) for key, paths in matches.items()}
+    return [found[key] for key in keys]
+
+
+def folders_meant(table: str, folders: set[str]) -> set[str]:
+    """train.csv means train/7.jpg or train_images/7.jpg and never test/7.jpg, not even when the first is missing.
+    It gives no such right to train_masks/ over images/."""
+    name = os.path.splitext(os.path.basename(table))[0].lower()
+    if not any(folder.lower().startswith(name) for folder in folders) and (word := SPLIT_WORD.search(name)):
+        name = word[0]
+    own = {folder for folder in folders if folder.lower().startswith(name)}
+    if any(PLAIN_ENDING.fullmatch(folder[len(name) :]) for folder in own):
+        return own
+    return own | {folder for folder in folders if not own or not SPLIT_WORD.search(folder)}
+
+
+def narrowed(matches: tuple[str, ...], ending: str, excluded: Callable[[str], bool] | None) -> tuple[str, ...]:
+    tail = os.sep + ending
+    exact = [path for path in matches if path.endswith(tail) or os.path.splitext(path)[0].endswith(tail)]
+    kept = [path for path in exact or matches if not (excluded and excluded(path))]
+    return tuple(kept) or matches[:1]  # a row whose files are all excluded is left out with them
