@@ -37,7 +37,7 @@ LEAST_LIKENESS = 0.6  # the cosine of two summaries, below which a pair is not w
 FAINTEST_DETAIL = 1.0  # grey levels; anything fainter could come from compression
 LEAST_CORRELATION = 0.9  # of the detail around a pixel, for that pixel to agree
 LEAST_AGREEMENT = 0.6  # the share of the pixels with detail that must agree; the rest leaves room for a watermark
-CROWD, CROWD_LIKENESS = 20, 0.55  # an image is in a crowd of look-alikes if this many others are this like it
+CROWD, CROWD_SAMPLE, CROWD_LIKENESS = 20, 4096, 0.55  # an image is in a crowd if so many of a sample are so like it
 LEAST_AGREEMENT_IN_CROWD = 0.75
 MOST_TONE_ERROR_IN_CROWD = 0.1  # relative to the strength of the detail
 HOPELESS_AGREEMENT = 0.3  # at a coarse size, this ends the comparison
@@ -185,10 +185,9 @@ def candidates(grey: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     homes = torch.cat([(chunk @ centres.T).topk(each).indices for chunk in wholes.split(1024)]).flatten()
     cells = [members // each for members in by_value(homes, len(centres))]
     crowded = torch.zeros(len(grey), dtype=torch.bool)
-    for members in cells:
-        for few in members.split(1024):
-            look_alikes = (wholes[few] @ wholes[members].T >= CROWD_LIKENESS).sum(1) - 1
-            crowded[rows[few]] |= look_alikes >= min(CROWD, len(rows) // 10)
+    sample = wholes[:: len(wholes) // CROWD_SAMPLE + 1]  # in a large set, some images are alike by chance
+    look_alikes = torch.cat([(chunk @ sample.T >= CROWD_LIKENESS).sum(1) for chunk in wholes.split(BATCH)])
+    crowded[rows] = look_alikes > min(CROWD, len(rows) // 10)
     found = []
     for chunk in torch.arange(len(rows)).split(2048):
         views = torch.cat([summaries(grey[rows[few]]) for few in chunk.split(BATCH)])
@@ -237,13 +236,13 @@ def are_copies(thumbnails: Thumbnails, pairs: Tensor, in_crowd: Tensor) -> Tenso
 
     one, other = facing(thumbnails.grey)
     going = hues_agree(*facing(thumbnails.colour))
-    going &= ~thumbnails.plain[pairs].all(1) | look_the_same(thumbnails, pairs)
+    going &= ~thumbnails.plain[pairs].any(1) | look_the_same(thumbnails, pairs)
     shares, shortest_side = torch.zeros(len(pairs)), thumbnails.sizes[pairs].amin((1, 2))
     for side in (SIDE // 4, SIDE // 2, SIDE):
         if going.any():
             boxes[going] = aligned(one[going], other[going], boxes[going], side)
             shares[going] = agreeing_share(one[going], other[going], boxes[going], side)
-        going &= (shares >= HOPELESS_AGREEMENT) & (shortest_side >= 1.5 * side)
+        going &= (shares >= HOPELESS_AGREEMENT) & (shortest_side >= 1.75 * side)
     copies = shares >= torch.where(in_crowd, LEAST_AGREEMENT_IN_CROWD, LEAST_AGREEMENT)
     if (doubted := copies & in_crowd).any():
         views = cropped(one[doubted], boxes[doubted], SIDE // 2), resized(other[doubted], SIDE // 2)
@@ -292,7 +291,7 @@ def agreeing_share(outer: Tensor, inner: Tensor, boxes: Tensor, side: int) -> Te
     power, other_power = local_mean(one.square()), local_mean(other.square())
     detailed = shared & (torch.maximum(power, other_power) > FAINTEST_DETAIL**2)
     agrees = local_mean(one * other) > LEAST_CORRELATION * (power * other_power).sqrt()
-    return (agrees & detailed).sum((1, 2)) / detailed.sum((1, 2)).clamp(min=side**2 // 16)
+    return (agrees & detailed).sum((1, 2)) / detailed.sum((1, 2)).clamp(min=side**2 // 6)
 
 
 def tone_error(one: Tensor, other: Tensor) -> Tensor:
