@@ -107,8 +107,8 @@ def refuse_if_many_have_gone(source: Source, row: int) -> None:
     gone = sum(has_gone(source, other) for other in probed)
     if gone >= min(len(probed), max(2, len(probed) // 50)):
         raise UserError(
-            f"{gone} of {len(probed)} files checked in {source.location} were there at the start and are now missing or "
-            f"changed, such as {source.names[row]}. Is its disk still there? Once they are back, the same command resumes."
+            f"{gone} of {len(probed)} files checked in {source.location} have gone or changed since the start, such "
+            f"as {source.names[row]}. Is its disk still there? Once they are back, the same command resumes."
         )
 
 

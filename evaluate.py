@@ -120,8 +120,8 @@ def summary(scores: AnyScores) -> list[str]:
     return [
         f"top-1 {scores.top1:.2f}% (95% interval {low:.1f} to {high:.1f}){top5}",
         f"always guessing the commonest class gives {scores.baseline_top1:.2f}%",
-        f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%{auc}, loss {scores.loss:.4f}",
-        f"expected calibration error {scores.ece:.2f} points at temperature {scores.temperature:.2f}",
+        f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%{auc}",
+        f"loss {scores.loss:.4f}, calibration error {scores.ece:.2f} points at temperature {scores.temperature:.2f}",
         *([threshold_advice(scores.target_recall)] if scores.target_recall else []),
     ]
 

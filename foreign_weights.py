@@ -22,7 +22,7 @@ AVERAGE = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
 USUAL_PLACE = re.compile(r"((state_dict|model_state_dict|model|module)\.)*")
 MAKERS = {
     r"(^|\.)(embeddings|embedder|encoder\.(layers?|stages)\.\d+)\.": "Transformers'",
-    r"(^|\.)(features\.\d+\.|encoder\.layers\.encoder_layer_|heads\.head\.|trunk_output\.|conv_proj\.)": "torchvision's",
+    r"(^|\.)(features\.\d+\.|encoder_layer_|heads\.head\.|trunk_output\.|conv_proj\.)": "torchvision's",
 }
 
 

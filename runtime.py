@@ -34,7 +34,7 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
     quotas = [math.inf]
     lines = membership.read_text().splitlines() if membership.exists() else []
     own_groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines]
-    for group in {Path(), *own_groups, *(parent for group in own_groups for parent in group.parents)}:
+    for group in {Path(), *own_groups, *(parent for own in own_groups for parent in own.parents)}:
         version_2 = [root / group / "cpu.max"]
         version_1 = [root / "cpu" / group / name for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
         for files in (version_2, version_1):

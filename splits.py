@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import near_copies
 import numpy as np
 
 import cache_entries
+import near_copies
 import runtime
 from config import DEFAULTS, Config
 from duplicates import Place, identical_images, joined_groups, report_duplicates
@@ -76,7 +76,7 @@ def open_splits(cfg: Config, stored: dict | None = None) -> Splits:
 
 
 def splits_of_run(trained_with: dict, data: str | None = None) -> Splits:
-    """From the options in a checkpoint. That may come from anyone, so a URL or `pipe:` command in it is never opened."""
+    """From the options in a checkpoint. It may come from anyone, so a URL or `pipe:` in it is never opened."""
     safe = {"data_download": False, "cache": False, "test_path": None}
     cfg = Config(**DEFAULTS | trained_with | safe | ({"data": data} if data else {}))
     parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)
