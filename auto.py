@@ -92,9 +92,8 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     crop_modes = [given["crop_mode"]] if "crop_mode" in given else ["squash", "center"] if stretch > 1.2 else ["squash"]
 
     log(f"Comparing models by {FOLDS}-fold head fits on {len(sample)} training images")
-    log(
-        f"  {'model':32} {'size':>5} {'crop':7} {'pool':7} parameters epochs {'mAP' if cfg.multi_label else 'top-1':>6}   loss"
-    )
+    metric = "mAP" if cfg.multi_label else "top-1"
+    log(f"  {'model':32} {'size':>5} {'crop':7} {'pool':7} parameters epochs {metric:>6}   loss")
     trials: list[Trial] = []
     for candidate in (candidate for candidate in candidates if side >= candidate.needs_side):
         for crop_mode in crop_modes:

@@ -26,6 +26,35 @@ TINY += " --amp false --device cpu --epochs 2"
 # Everything that is random or has state.
 EVENTFUL = f"{TINY} --grad-accum-steps 2 --batch-size 3 --mixup 0.4 --cutmix 1 --drop 0.2 --ema --reprob 0.3"
 EVENTFUL += " --aa rand-m5 --log-interval 2"
+ALWAYS_SAVE = "--checkpoint-minutes 1e-9"
+
+
+class Killed(BaseException):
+    pass
+
+
+def on_call(patch, owner, name, number, action):
+    """Do `action` just before the `number`-th call of a function."""
+    original, calls = getattr(owner, name), []
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == number:
+            action()
+        return original(*args, **kwargs)
+
+    patch.setattr(owner, name, counted)
+
+
+def raising(error):
+    def action():
+        raise error
+
+    return action
+
+
+def contents(folder):
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("[!.]*")}
 
 
 def picture(colour, rng, size=None):

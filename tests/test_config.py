@@ -1,4 +1,6 @@
 import os
+import runpy
+import shutil
 import subprocess
 import sys
 
@@ -71,6 +73,13 @@ def test_files_as_people_type_them(tmp_path, text, key, value):
         ("ImportConfig: {BaseConfig: x.yaml}", "imports itself"),
         ("ImportConfig: {BaseConfig: gone.yaml}", "gone.yaml"),
         ("lr: 1".encode("utf-16"), "not UTF-8"),
+        ("weight_decay: -1", "at least 0"),
+        ("folds: 3\nfold: 4", "one of 1 to folds"),
+        ("val_fraction: 0\npatience: 2", "needs a validation split"),
+        ("multi_label: true\nbalance: sampling", "does not work with"),
+        ("eval_metric: map", "needs multi_label"),
+        ("model: auto\npretrained: false", "compares pretrained"),
+        ("label_pattern: abc", "a group in brackets"),
         ("aug_splits: 2", "views that differ"),
         ("aug_splits: 2\naa: v0\nmixup: 1", "loss of its own"),
         ("freeze_backbone: true\npretrained: false", "random weights"),
@@ -127,3 +136,33 @@ def test_extras_are_applied(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAINFIT_TEST", "")
     config.apply_extras(from_file(tmp_path, "ExtraPath: lib\nExtraEnv: {PLAINFIT_TEST: 5}"))
     assert (sys.path, os.environ["PLAINFIT_TEST"]) == ([str(tmp_path / "lib")], "5")
+
+
+@pytest.mark.parametrize(
+    ("line", "words", "default", "given"),
+    [
+        ("1e-3", "2", 0.001, 2.0),
+        ("null", "2", None, 2),
+        ("null", "1e-3", None, 0.001),
+        ("null", "runs/big", None, "runs/big"),
+        ("[2, 4]", "1 3 5", [2, 4], [1, 3, 5]),
+        ("[2, 4]", "[1,3]", [2, 4], [1, 3]),
+        ("[]", "1", [], [1]),
+        ("[0.5]", "-1 -1e-2", [0.5], [-1.0, -0.01]),
+        ("-0.5", "-0.25", -0.5, -0.25),
+    ],
+)
+def test_a_new_line_in_the_defaults_makes_an_option(tmp_path, line, words, default, given):
+    (tmp_path / "default.yaml").write_text(f"{config.DEFAULT_TEXT}  novel: {line}  # help\n")
+    edited = runpy.run_path(shutil.copy(ROOT / "config.py", tmp_path))
+    cfg = edited["parse"](["--data", "x", "--novel", *words.split()])
+    assert repr((edited["DEFAULTS"]["novel"], cfg.novel)) == repr((default, given))
+    (tmp_path / "x.yaml").write_text(edited["to_yaml"](cfg))
+    assert edited["parse"](["--config", str(tmp_path / "x.yaml")]).novel == given
+
+
+def test_a_comma_in_an_environment_value(tmp_path):
+    with pytest.raises(UserError, match="quote it, as in '0,1'"):
+        from_file(tmp_path, "ExtraEnv: {GPUS: 0,1}")
+    for text in ("ExtraEnv: {GPUS: [0, 1]}", "ExtraEnv: {GPUS: '0,1'}", "ExtraEnv:\n  GPUS: 0,1"):
+        assert from_file(tmp_path, text).ExtraEnv == {"GPUS": "0,1"}

@@ -38,7 +38,7 @@ def test_metrics_worked_by_arithmetic():
     scores = scores_of(logits, labels)
     assert (scores.top1, scores.top5, scores.confusion()) == (75, None, [[2, 1, 0], [0, 1, 0], [0, 0, 0]])
     assert (scores.balanced_accuracy, scores.macro_f1) == pytest.approx(((200 / 3 + 100) / 2, (80 + 200 / 3) / 2))
-    assert scores.per_class["b"] == pytest.approx({"precision": 50, "recall": 100, "f1": 200 / 3, "support": 1})
+    assert list(scores.per_class["b"].values())[:6] == pytest.approx([50, 100, 200 / 3, 1, 200 / 3, 250 / 3])
     assert scores.loss == pytest.approx(float(torch.nn.functional.cross_entropy(logits, torch.tensor(labels))))
     assert scores.ece == pytest.approx(20, abs=1e-4)
     assert scores.coverage[75] == {"threshold": 0.75, "coverage": 50, "accuracy": 100}
@@ -71,7 +71,7 @@ def test_the_table_and_the_output_folder(trained, data, tmp_path, capsys):
     evaluate_script.main(
         evaluate_script.parse_args([str(trained), str(tmp_path / "wrong"), "--output-dir", str(tmp_path)])
     )
-    assert capsys.readouterr().out.splitlines()[1].split() == ["blue", "0.00", "0.00", "0.00", "5"]
+    assert capsys.readouterr().out.splitlines()[1].split()[:5] == ["blue", "0.00", "0.00", "0.00", "5"]
     mistakes = list(csv.DictReader((tmp_path / "mistakes.csv").open()))
     chances = [float(row["probability"]) for row in mistakes]
     assert [row["predicted"] for row in mistakes] == ["red"] * 5 and chances == sorted(chances, reverse=True)

@@ -13,6 +13,25 @@ import pytest
 from helpers import ROOT, TINY, free_port, history
 
 SPANS = "PROFILE\tpid:1\tmidp#[bow|0]_0:2000 midp#[bow|0]_1:12000\n"
+APPLICATION = """
+import sys, warnings
+import config, models, timm
+from PIL import Image
+
+Image.MAX_IMAGE_PIXELS = 12345
+Image.init()
+before = list(sys.path), list(Image.ID), warnings.filters.copy()
+import plainfit
+
+for weights in ("run", "model.onnx"):
+    model = plainfit.load(weights, device="cpu")
+    print(model.predict(sys.argv[1])[0], model.predict([Image.open(sys.argv[1])] * 2)[1][0])
+import errors, images
+
+assert config.MINE and models.MINE and errors.MINE and images.MINE and "checkpoint" not in sys.modules
+assert (Image.MAX_IMAGE_PIXELS, sys.path, Image.ID) == (12345, *before[:2])
+assert not any(entry[2] is Image.DecompressionBombWarning for entry in warnings.filters if entry not in before[2])
+"""
 
 
 def sh(*words, cwd, stdin=""):
@@ -54,6 +73,10 @@ def test_installing(copy, data, tmp_path):
     scores = json.loads(sh(plainfit, "evaluate", "run", data, "--json", cwd=tmp_path))
     assert scores["top1"] == history(tmp_path / "run")[-1]["best_top1"]
     assert len(sh(plainfit, "predict", "model.onnx", data / "val", cwd=tmp_path).splitlines()) == 16
+    (tmp_path / "app.py").write_text(APPLICATION)
+    for name in ("config", "models", "errors", "images"):
+        (tmp_path / f"{name}.py").write_text("MINE = True")
+    assert sh(python, "app.py", next(data.glob("val/red/*")), cwd=tmp_path).split() == ["red"] * 4
     assert "bow" in sh(plainfit, "analyze", cwd=tmp_path, stdin=SPANS)
 
 

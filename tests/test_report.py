@@ -1,4 +1,6 @@
+import math
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -30,10 +32,21 @@ def test_a_thousand_classes_stay_small_and_names_stay_text(trained):
     assert html.count("data:image/jpeg") == metrics.THUMBNAILS and "http" not in html.replace("http-equiv", "")
 
 
-@pytest.mark.parametrize("values", [[0], [100, 100], [1e-9, 3e-4], [0.31, 2.3], [1]])
-def test_ticks_span_any_values(values):
-    ticks = report.ticks(values)
-    assert 2 <= len(ticks) <= 7 and ticks[0] <= min(values) and max(values) <= ticks[-1] * (1 + 1e-9)
+def awkward_values(seed):
+    rng = random.Random(seed)
+    base = rng.choice([0, 5e-324, 1e-12, 1e-3, 1, 155 / 3, 100, -7.5, 1e30]) * rng.choice([1, rng.random()])
+    nearby = [base, math.nextafter(base, math.inf), base * (1 + 1e-9), base * 1.001, base + 1, 0]
+    return rng.choices(nearby[: rng.randint(1, 6)], k=rng.randint(1, 4))
+
+
+def test_charts_take_any_values():
+    for values in [[51.666666666666664, 51.66666666666667], *map(awkward_values, range(2000))]:
+        ticks = report.ticks(values)
+        assert len({f"{tick:.4g}" for tick in ticks}) >= 2 and len(ticks) <= 7, values
+        svg = report.chart("t", "x", range(1, len(values) + 1), {"y": values}, x_step=1)
+        heights = [float(y) for y in re.findall(r'cy="(.*?)"', svg)]
+        assert len(heights) == len(values) and all(10 <= y <= 170 for y in heights), values
+    assert report.chart("t", "x", [1, 2, 3], {"y": [math.nan, None, 2.0]}).count("<circle") == 1
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

@@ -11,41 +11,28 @@ import torch
 from filelock import FileLock
 
 import checkpoint
+import config
 import errors
 import run_folder
+import splits
 import train as train_script
 from errors import UserError
-from helpers import EVENTFUL, TINY, assert_same_run, draw_set, history, run, saved, train
-
-ALWAYS_SAVE = "--checkpoint-minutes 1e-9"
-
-
-class Killed(BaseException):
-    pass
-
-
-def on_call(patch, owner, name, number, action):
-    """Do `action` just before the `number`-th call of a function."""
-    original, calls = getattr(owner, name), []
-
-    def counted(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == number:
-            action()
-        return original(*args, **kwargs)
-
-    patch.setattr(owner, name, counted)
-
-
-def raising(error):
-    def action():
-        raise error
-
-    return action
-
-
-def contents(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("[!.]*")}
+from helpers import (
+    ALWAYS_SAVE,
+    EVENTFUL,
+    TINY,
+    Killed,
+    assert_same_run,
+    contents,
+    draw_set,
+    history,
+    on_call,
+    options,
+    raising,
+    run,
+    saved,
+    train,
+)
 
 
 @pytest.fixture(scope="module")
@@ -179,12 +166,35 @@ def test_two_live_runs_cannot_share_a_folder(data, finished, monkeypatch):
         train(data, finished, EVENTFUL)
 
 
-@pytest.mark.parametrize("saving", ["", ALWAYS_SAVE])
-def test_a_diverged_run_stops_and_saves_nothing_bad(data, tmp_path, saving):
+def test_a_diverged_run_stops_and_saves_nothing(data, tmp_path):
     with pytest.raises(UserError, match=r"step \d+.*Lower lr"):
-        train(data, tmp_path, f"{TINY} --opt sgd --lr 1e20 {saving}")
-    for path in tmp_path.glob("*.pth"):
-        assert all(tensor.isfinite().all() for tensor in saved(tmp_path, path.name)["model"].values())
+        train(data, tmp_path, f"{TINY} --opt sgd --lr 1e20")
+    assert not list(tmp_path.glob("*.pth"))
+
+
+@pytest.mark.parametrize("spoilt", ["loss", "weights"])
+def test_the_last_finite_step_is_the_last_one_saved(data, tmp_path, monkeypatch, spoilt):
+    name = "compute_loss" if spoilt == "loss" else "learning_rate"
+    original, factors = getattr(train_script, name), iter([1, 1, 1])
+    monkeypatch.setattr(train_script, name, lambda *args: original(*args) * next(factors, float("nan")))
+    with pytest.raises(UserError, match=rf"the {spoilt} .* step 4"):
+        train(data, tmp_path, f"{TINY} {ALWAYS_SAVE}")
+    assert saved(tmp_path)["training"]["progress"]["step"] == 3
+
+
+def test_a_resume_keeps_its_options_and_split_whatever_the_defaults_become(tmp_path, monkeypatch):
+    data, flags = draw_set(tmp_path / "data", 10), TINY.replace("--lr 0.02", "")
+    whole = train(data, tmp_path / "whole", f"{flags} --checkpoint-freq 1")
+    (tmp_path / "resumed").mkdir()
+    shutil.copy(whole / "checkpoint0001.pth", tmp_path / "resumed/checkpoint.pth")
+    for key, value in {"hflip": 0.0, "weight_decay": 0.5, "val_fraction": 0.5, "seed": 7}.items():
+        monkeypatch.setitem(config.DEFAULTS, key, value)
+    monkeypatch.setattr(train_script, "default_lr", lambda *_: 9.0)
+    monkeypatch.setattr(splits, "choose_held_out", None)
+    cfg = options(f"{flags} --output-dir {tmp_path / 'resumed'}", data)
+    before = dict(vars(cfg))
+    train_script.main(cfg)
+    assert vars(cfg) == before and history(tmp_path / "resumed")[1]["train_loss"] == history(whole)[1]["train_loss"]
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])

@@ -15,7 +15,7 @@ import checkpoint
 import models
 import train as train_script
 from errors import UserError
-from helpers import ROOT, SHARED, TINY, assert_same_run, draw_set, evaluate, history, options, saved, train
+from helpers import ROOT, SHARED, TINY, assert_same_run, draw_set, evaluate, history, options, run, saved, train
 
 ONE_EPOCH = f"{TINY} --epochs 1 --batch-size 15"
 CPU = torch.device("cpu")
@@ -99,9 +99,7 @@ def test_each_option_changes_the_result(weights_after, base, flags):
     assert not torch.equal(weights_after(base), weights_after(f"{base} {flags}"))
 
 
-@pytest.mark.parametrize(
-    "flags", ["--workers 2", "--cache false", "--pin-memory false", "--validation-batch-size 2", "--profile"]
-)
+@pytest.mark.parametrize("flags", ["--workers 2", "--cache false", "--validation-batch-size 2", "--profile"])
 def test_speed_options_do_not(weights_after, flags):
     assert torch.equal(weights_after(""), weights_after(flags))
 
@@ -127,6 +125,27 @@ def test_weight_decay_spares_norms_and_biases():
         (True, 0.05),
         (False, 0),
     }
+
+
+@pytest.mark.parametrize("amp", ["false", "fp16"])
+def test_clipping_bounds_the_true_gradient(data, tmp_path, monkeypatch, amp):
+    norms, step, scaler = [], torch.optim.SGD.step, torch.amp.GradScaler
+
+    def watched(optimizer, *args, **kwargs):
+        gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
+        norms.append(float(torch.nn.utils.get_total_norm(gradients)))
+        return step(optimizer, *args, **kwargs)
+
+    monkeypatch.setattr(torch.optim.SGD, "step", watched)
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **kwargs: scaler(*args, init_scale=64.0, **kwargs))
+    train(data, tmp_path, f"{ONE_EPOCH} --opt sgd --clip-grad 0.01 --amp {amp}")
+    assert norms == pytest.approx([0.01] * 3, rel=1e-3)
+
+
+def test_layer_decay_scales_each_blocks_rate(data, tmp_path):
+    flags = "--model test_vit --model-kwargs patch_size=8 depth=2 --layer-decay 0.5 --sched constant --warmup-epochs 0"
+    groups = saved(train(data, tmp_path, f"{ONE_EPOCH} {flags}"))["training"]["optimizer"]["param_groups"]
+    assert sorted({group["lr"] for group in groups}) == pytest.approx([0.0025, 0.005, 0.01, 0.02])
 
 
 def test_losses():
@@ -227,6 +246,9 @@ def test_recipes_run(recipe, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real photos")
 def test_real_photos(tmp_path, capsys):
+    """With the published ResNet-18, which is downloaded."""
     photos = SHARED / "data/hymenoptera"
-    scores = evaluate(capsys, train(photos, tmp_path, ONE_EPOCH), photos / "val")
-    assert (scores["count"], scores["top1"]) == (153, history(tmp_path)[0]["test_top1"])
+    flags = f"--data {photos} --output-dir {tmp_path} --img-size 128 --epochs 1 --freeze-backbone --no-aug"
+    run("train.py", f"{flags} --amp false --device cpu", HF_HUB_OFFLINE="0")
+    scores = evaluate(capsys, tmp_path, photos / "val")
+    assert scores["count"] == 153 and scores["top1"] == history(tmp_path)[0]["best_top1"] > 80

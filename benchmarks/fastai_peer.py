@@ -1,0 +1,36 @@
+"""fastai's default recipe on the same ResNet-18. fastai is installed apart from the project, and put on PYTHONPATH.
+
+fastai_peer.py EPOCHS TRAIN_FOLDER TEST_FOLDER
+fastai_peer.py EPOCHS TRAIN.csv TEST.csv        # columns path and labels, joined by |
+"""
+
+import sys
+from pathlib import Path
+
+import pandas
+from fastai.vision import all as fastai
+from sklearn.metrics import average_precision_score
+
+
+def main(epochs: int, train: Path, test: Path) -> None:
+    fastai.set_seed(0)
+    same = {"valid_pct": 0.2, "seed": 0, "item_tfms": fastai.Resize(224), "num_workers": 0}
+    if train.is_dir():
+        loaders = fastai.ImageDataLoaders.from_folder(train, **same)
+        unseen = fastai.get_image_files(test)
+    else:
+        loaders = fastai.ImageDataLoaders.from_df(pandas.read_csv(train), path="/", label_delim="|", **same)
+        unseen = pandas.read_csv(test)
+    learner = fastai.vision_learner(loaders, "resnet18.a1_in1k")
+    with learner.no_bar():
+        learner.fine_tune(epochs)
+        probabilities, truth = learner.get_preds(dl=loaders.test_dl(unseen, with_labels=True, num_workers=0))
+    if train.is_dir():
+        print(f"Test set  top-1: {100 * float((probabilities.argmax(1) == truth).float().mean()):.2f}%")
+    else:
+        present = truth.sum(0) > 0
+        print(f"Test set  mAP: {100 * average_precision_score(truth[:, present], probabilities[:, present]):.2f}%")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]))

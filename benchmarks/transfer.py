@@ -1,0 +1,67 @@
+"""--model auto beside the default and fastai on small real sets, and what --unfamiliar catches. Linux only.
+
+    python benchmarks/transfer.py SUITE WORK --fastai PACKAGES [SET:RECIPE ...]
+
+SUITE has a folder with train/ and test/ for each set. A recipe is default, fastai, auto or auto1 (another seed).
+WORK keeps the runs. PACKAGES is a folder that fastai was installed into with pip's --target.
+"""
+
+import argparse
+import re
+import tempfile
+from pathlib import Path
+
+from timing import ROOT, absolute, linked_subset, timed
+
+RECIPES = {"default": "", "auto": "--model auto", "auto1": "--model auto --seed 1"}
+TEST_SCORE = r"Test set +\S+ ([\d.]+)%"
+
+
+def train(args: argparse.Namespace, name: str, recipe: str) -> None:
+    data, out = args.suite / name, args.work / f"{name}_{recipe}"
+    if recipe == "fastai":
+        run = timed(f"{ROOT}/benchmarks/fastai_peer.py 9 {data}/train {data}/test", PYTHONPATH=str(args.fastai))
+        return print(f"{name}, fastai: {run.last(TEST_SCORE):.1f}% in {run.seconds:.0f} s", flush=True)
+    flags = f"--data {data}/train --test-path {data}/test --device cpu --output-dir {out} --cache-dir {out}_cache"
+    run = timed(f"train.py {flags} {RECIPES[recipe]}")
+    Path(f"{out}.log").write_text(run.text)
+    model = re.findall(r"Model: (.*)", run.text)[0]
+    first_at = run.numbers(r"Head fit +\S+ ([\d.]+)%")[0][0]
+    print(f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.seconds:.0f} s; a model at {first_at:.0f} s; {model}", flush=True)
+
+
+def first_model(args: argparse.Namespace, name: str) -> None:
+    """The head fit that an auto run saves first, made again and scored on the test set."""
+    with tempfile.TemporaryDirectory() as out:
+        still = "--epochs 1 --freeze-backbone --no-aug --layer-decay null --lr 1e-12"
+        run = timed(f"train.py --config {args.work}/{name}_auto/config.yaml {still} --output-dir {out}")
+    print(f"{name}, auto's first model: {run.last(TEST_SCORE):.1f}%", flush=True)
+
+
+def unfamiliar(args: argparse.Namespace, name: str, recipe: str) -> None:
+    """Also gives the speed of prediction."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for data in args.suite.iterdir():
+            linked_subset(data / "test", Path(scratch, data.name), 100 // len(list(data.glob("test/*"))))
+        run = timed(f"predict.py {args.work}/{name}_{recipe} {scratch} --unfamiliar --device cpu")
+        rows = [(at, line) for at, line in run.lines if line.startswith(scratch)]
+        own = [",true," in line for _, line in rows if line.startswith(f"{scratch}/{name}/")]
+        foreign = [",true," in line for _, line in rows if not line.startswith(f"{scratch}/{name}/")]
+    shares = f"{sum(foreign) / len(foreign):.1%} of {len(foreign)} foreign images and {sum(own) / len(own):.1%} of its own"
+    print(f"{name}, {recipe}: --unfamiliar flags {shares}; {len(rows) / (rows[-1][0] - rows[0][0]):.0f} img/s", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", type=absolute)
+    parser.add_argument("work", type=absolute)
+    parser.add_argument("rows", nargs="*", metavar="SET:RECIPE", help="also SET:first and SET:RECIPE:unfamiliar; default: all")
+    parser.add_argument("--fastai", type=absolute, required=True, metavar="PACKAGES")
+    arguments = parser.parse_intermixed_args()
+    everything = [*RECIPES, "fastai", "first", "default:unfamiliar", "auto:unfamiliar"]
+    for row in arguments.rows or [f"{data.name}:{job}" for data in sorted(arguments.suite.iterdir()) for job in everything]:
+        set_name, job, *check = row.split(":")
+        if job == "first":
+            first_model(arguments, set_name)
+        else:
+            (unfamiliar if check else train)(arguments, set_name, job)

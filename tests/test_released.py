@@ -1,0 +1,89 @@
+"""What release 0.1 (commit cb6e849) wrote and offered still works. make_format_1.py describes the fixture."""
+
+import importlib
+import inspect
+import json
+import runpy
+import shutil
+from functools import reduce
+
+import pytest
+import torch
+
+import unfamiliar
+from errors import UserError
+from helpers import ROOT, contents, evaluate, history, options, predict, saved, train
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/format_1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads((tmp_path / "about.json").read_text())
+
+
+def assert_same_history(one, other):
+    for line, expected in zip(history(one), history(other), strict=True):
+        assert line == pytest.approx(expected, rel=2e-3, abs=1e-4)  # another processor rounds differently
+
+
+@pytest.mark.parametrize("by_config", [False, True])
+def test_a_stopped_run_resumes_with_its_own_split(old, tmp_path, by_config):
+    stopped, flags = tmp_path / "stopped", "--config stopped/config.yaml" if by_config else old["flags"]
+    assert saved(stopped)["format_version"] == 1 and saved(stopped)["training"]["progress"]["position"] > 0
+    train("data", stopped, flags)
+    assert_same_history(stopped, tmp_path / "whole")
+    listed, expected = ((folder / "val_split.csv").read_text().splitlines() for folder in (stopped, tmp_path / "whole"))
+    assert [row.split("/")[-1] for row in listed] == [row.split("/")[-1] for row in expected]
+    assert not list(stopped.glob("*.bak")) and "Most confident mistakes" in (stopped / "report.html").read_text()
+    assert "<section" not in str(saved(stopped)["training"]["progress"])
+    assert len(history(train("data", stopped, f"{flags} --epochs 3"))) == 3  # now from format 2
+
+
+def test_its_model_evaluates_and_predicts(old, tmp_path, capsys):
+    rows = (tmp_path / "whole/val_split.csv").read_text().splitlines()
+    (tmp_path / "val.csv").write_text("\n".join([rows[0], *(row[row.index("data/") :] for row in rows[1:])]))
+    assert evaluate(capsys, "whole", "val.csv")["loss"] == pytest.approx(
+        saved(tmp_path / "whole", "best.pth")["scores"]["loss"], abs=1e-5
+    )
+    ours, exported = (predict(capsys, model, "data/Testing")[1] for model in ("whole", "model.onnx"))
+    assert len(ours) == 3 and all(
+        one == pytest.approx(other, abs=1e-4) for one, other in zip(ours, exported, strict=True)
+    )
+
+    with pytest.raises(UserError, match="python unfamiliar.py whole"):
+        predict(capsys, "whole", "data/Testing", "--unfamiliar")
+    weights = saved(tmp_path / "whole", "best.pth")["model"]
+    unfamiliar.main(["whole", "--data", "data", "--device", "cpu"])
+    assert not any(row["unfamiliar"] for row in predict(capsys, "whole", "data/Training", "--unfamiliar")[1][::2])
+    torch.testing.assert_close(saved(tmp_path / "whole", "best.pth")["model"], weights, rtol=0, atol=0)
+
+
+def test_its_best_model_alone_is_never_lost(old, tmp_path):
+    (tmp_path / "whole/log.txt").unlink()
+    best = saved(tmp_path / "whole", "best.pth")
+    torch.save(best | {"epoch": 1}, "whole/best.pth")  # as a run that died in its first epoch left it
+    before = contents(tmp_path / "whole")["best.pth"]
+    train("data", tmp_path / "whole", old["flags"])
+    assert contents(tmp_path / "whole")["best.pth.bak"] == before
+
+
+def test_its_train_script_runs_on_todays_helpers(old, tmp_path):
+    old_main = runpy.run_path("old_train.py")["main"]
+    flags = f"{old['flags']} --output-dir theirs"
+    old_main(options(flags, "data"))
+    assert history(tmp_path / "theirs") == history(train("data", tmp_path / "ours", old["flags"]))
+    old_main(options(f"{flags} --epochs 3", "data"))
+    assert len(history(tmp_path / "theirs")) == 3 and (tmp_path / "theirs/report.html").exists()
+
+
+def test_every_name_and_argument_is_still_there(old):
+    for place, arguments in old["names"].items():
+        module, name = place.split(":")
+        if module != "__main__":
+            found = reduce(getattr, name.split("."), importlib.import_module(module))
+            if arguments and inspect.isfunction(found):
+                parameters = inspect.signature(found).parameters
+                assert list(parameters)[: len(arguments)] == arguments, place
+                added = [value for value in list(parameters.values())[len(arguments) :] if value.default is value.empty]
+                assert all(value.kind in (value.VAR_POSITIONAL, value.VAR_KEYWORD) for value in added), place
