@@ -77,7 +77,7 @@ def read_text(path: str | Path) -> str:
         seems = "UTF-16, or no text at all"
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        is_wide = error.object.startswith((b"\xff\xfe", b"\xfe\xff"))
+        is_wide = b"\0" in error.object
         seems = "UTF-16" if is_wide else f"an older encoding, such as Latin-1 or Windows-1252 (line {line})"
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None

@@ -1,14 +1,22 @@
 """One file to upright RGB pixels. Training, evaluation and prediction all decode here."""
 
 import io
+import logging
 import os
 import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-Encoded = str | bytes | np.ndarray | Image.Image  # a path, a file's content, or pixels already decoded
+import tiffs
+from intensities import guessed_range, to_8_bits
+
+Encoded = str | os.PathLike | bytes | np.ndarray | Image.Image  # a path, a file's content, or pixels already decoded
+RangeOf = Callable[[np.ndarray], Sequence[float]]  # gives the black and the white of 16-bit or float values
 
 MAX_PIXELS = 300_000_000
 BACKGROUND = (255, 255, 255)  # shows through transparent pixels
@@ -17,14 +25,18 @@ EXTENSIONS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp"
 EXTENSIONS |= {".heic", ".heif", ".ppm", ".pgm", ".jp2"}
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns above its limit and refuses above twice that
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 Image.init()
+FORMATS = [name for name in FORMATS if name in Image.OPEN]
 if find_spec("pillow_heif"):
     import pillow_heif
 
-    pillow_heif.register_heif_opener()
-FORMATS = [name for name in [*FORMATS, "HEIF"] if name in Image.OPEN]
+    FORMATS.append("HEIF")
+if not __package__:  # inside an application, Pillow's settings are the application's
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns above its limit and refuses above twice that
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())  # it logs each file that tifffile gets
+    if "HEIF" in FORMATS:
+        pillow_heif.register_heif_opener()
 
 
 class UnreadableImage(Exception):
@@ -45,44 +57,162 @@ def is_image(path: str) -> bool:
 
 
 def open_file(file: str | bytes) -> Image.Image:
-    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
-
-
-def decode(encoded: Encoded, shortest_side: int | None = None) -> Image.Image:
-    """An upright 8-bit RGB image. A large JPEG may come back smaller, but never under `shortest_side`."""
-    if isinstance(encoded, np.ndarray):
-        return to_rgb(Image.fromarray(encoded))
-    if isinstance(encoded, Image.Image):
-        return to_rgb(ImageOps.exif_transpose(encoded))
+    stream = io.BytesIO(file) if isinstance(file, bytes) else file
     try:
-        with open_file(encoded) as image:
-            if shortest_side:
-                image.draft(None, (shortest_side, shortest_side))
-            wide_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return to_rgb(with_low_bytes(image, encoded) if wide_colour else image)
-    except Image.DecompressionBombError:
-        raise UnreadableImage(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels") from None
+        return Image.open(stream, formats=[name for name in FORMATS if name in Image.OPEN])
     except Image.UnidentifiedImageError:
-        raise UnreadableImage(why_unidentified(encoded)) from None
+        if "HEIF" in FORMATS and "HEIF" not in Image.OPEN and first_bytes(file)[4:] in HEIC_BRANDS:
+            return pillow_heif.HeifImageFile(io.BytesIO(file) if isinstance(file, bytes) else file)
+        raise
+
+
+def first_bytes(file: str | bytes) -> bytes:
+    with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
+        return stream.read(12)
+
+
+@contextmanager
+def enough_memory() -> Iterator[None]:
+    """One huge image is a fault of that file, which the caller names, and not of the batch size."""
+    try:
+        yield
     except MemoryError:
+        raise UnreadableImage("too large to decode in the memory that is free. Make it smaller") from None
+
+
+def decode(
+    encoded: Encoded, shortest_side: int | None = None, pixel_range: Sequence[float] | None = None
+) -> Image.Image:
+    """An upright 8-bit RGB image. A large JPEG may come back smaller, but never under `shortest_side`.
+    `pixel_range` gives the black and the white of 16-bit and float images."""
+    with enough_memory():
+        return decode_with(encoded, shortest_side, (lambda _: pixel_range) if pixel_range else guessed_range)
+
+
+def decode_with(encoded: Encoded, shortest_side: int | None, range_of: RangeOf) -> Image.Image:
+    if isinstance(encoded, np.ndarray):
+        return to_rgb(from_array(encoded, range_of))
+    if not isinstance(encoded, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
+        raise UnreadableImage(f"expected a path, bytes, a PIL image or a NumPy array, not {type(encoded).__name__}")
+    try:
+        file = file_of(encoded)
+        if isinstance(file, Image.Image):
+            return to_rgb(ImageOps.exif_transpose(reduced_like_its_file(file, shortest_side)), range_of)
+        return to_rgb(read_file(file, shortest_side, range_of), range_of)
+    except Image.DecompressionBombError:
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+        raise UnreadableImage(f"larger than the limit of {limit // 10**6} megapixels") from None
+    except tiffs.Unsupported as reason:
+        raise UnreadableImage(str(reason)) from None
+    except (MemoryError, UnreadableImage):
         raise
     except Exception as error:  # damaged files make Pillow's decoders raise nearly anything
         raise UnreadableImage(getattr(error, "strerror", None) or f"damaged: {error}") from None
 
 
+def file_of(encoded: Any) -> str | bytes | Image.Image:
+    """A PIL image that is only opened stands for its file, which is decoded apart from it."""
+    if not isinstance(encoded, Image.Image):
+        return os.fsdecode(encoded) if isinstance(encoded, str | os.PathLike) else bytes(encoded)
+    is_loaded = vars(encoded).get("_im", vars(encoded).get("im")) is not None  # Pillow 11 renamed it
+    if is_loaded or encoded.tell() or encoded.format not in (*FORMATS, "MPO"):
+        return encoded
+    stream = getattr(encoded, "fp", None)
+    if stream is None or getattr(stream, "closed", False):
+        raise UnreadableImage("its file was closed before its pixels were read. Pass the path, or keep it open")
+    position = stream.tell()
+    stream.seek(0)
+    content = stream.read()
+    stream.seek(position)
+    return content
+
+
+def reduced_like_its_file(image: Image.Image, shortest_side: int | None) -> Image.Image:
+    """Averaging blocks comes close to decoding a JPEG at a half, a quarter or an eighth of its size."""
+    room = min(image.size) // shortest_side if shortest_side and image.format in ("JPEG", "MPO") else 1
+    factor = next((factor for factor in (8, 4, 2) if factor <= room), None)
+    return image.reduce(factor) if factor else image
+
+
+def read_file(file: str | bytes, shortest_side: int | None, range_of: RangeOf) -> Image.Image:
+    try:
+        image = open_file(file)
+    except Image.UnidentifiedImageError:
+        if not first_bytes(file).startswith(tiffs.SIGNATURES):
+            raise UnreadableImage(why_unidentified(file)) from None
+        return read_with_tifffile(file, range_of)
+    with image:
+        if image.width * image.height > MAX_PIXELS:  # an application may have lifted Pillow's limit
+            raise Image.DecompressionBombError
+        if image.format == "TIFF" and tiffs.pillow_misreads(image):
+            return read_with_tifffile(file, range_of)
+        if shortest_side:
+            image.draft(None, (shortest_side, shortest_side))
+        wide_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        pixels = with_low_bytes(image, file, range_of) if wide_colour else image
+        return tiff_as_meant(pixels, image, file, range_of) if image.format == "TIFF" else pixels
+
+
 def why_unidentified(file: str | bytes) -> str:
-    with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
-        head = stream.read(12)
+    head = first_bytes(file)
     if head[4:] in HEIC_BRANDS and "HEIF" not in FORMATS:
         return "HEIC needs an optional package: pip install pillow-heif"
     return "not an image in a known format" if head else "the file is empty"
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def read_with_tifffile(file: str | bytes, range_of: RangeOf) -> Image.Image:
+    values, white_is_zero, orientation = tiffs.read_samples(file, MAX_PIXELS)
+    image = from_array(values, range_of)
+    image = ImageOps.invert(image) if white_is_zero and image.mode in ("L", "RGB") else image
+    image.getexif()[tiffs.ORIENTATION] = orientation
+    return without_false_alpha(ImageOps.exif_transpose(image), file)
+
+
+def tiff_as_meant(pixels: Image.Image, opened: Any, file: str | bytes, range_of: RangeOf) -> Image.Image:
+    """What Pillow passes over in a TIFF that it can read."""
+    tiffs.warn_of_bands(file, opened.tag_v2.get(tiffs.SAMPLES, 1), len(pixels.getbands()))
+    if opened.is_animated:
+        tiffs.warn_of_pages(file)
+    if pixels.mode.startswith(("I", "F")) and opened.tag_v2.get(tiffs.PHOTOMETRIC) == tiffs.WHITE_IS_ZERO:
+        return ImageOps.invert(from_array(np.asarray(pixels), range_of))
+    return without_false_alpha(pixels, file)
+
+
+def without_false_alpha(image: Image.Image, file: str | bytes) -> Image.Image:
+    """TIFF writers tag a fourth band as alpha unless told otherwise. Real alpha is even, or opaque somewhere."""
+    if image.mode != "RGBA":
+        return image
+    shares = np.array(image.getchannel("A").histogram()) / (image.width * image.height)
+    if shares[255] < 0.001 and shares.max() < 1:
+        tiffs.warn_once("alpha", file, "has a fourth band that is tagged as alpha but nowhere opaque. It is left out")
+        return image.convert("RGB")
+    if shares[0] + shares[255] < 0.5:
+        tiffs.warn_once("alpha", file, "has a fourth band that is taken as alpha. If it is infrared, save 3 bands")
+    return image
+
+
+def from_array(values: np.ndarray, range_of: RangeOf) -> Image.Image:
+    """An 8-bit image of grey values or RGB, either perhaps with alpha."""
+    if values.ndim not in (2, 3) or np.atleast_3d(values).shape[2] > 4 or not values.size:
+        raise UnreadableImage(f"expected an array of (height, width) or (height, width, 1 to 4), not {values.shape}")
+    if values.dtype.kind not in "buif":
+        raise UnreadableImage(f"expected an array of numbers, not of {values.dtype}")
+    values = np.atleast_3d(values * np.uint8(255) if values.dtype == bool else values)
+    if values.dtype != np.uint8:
+        colours, alpha = np.split(values, [3 if values.shape[2] > 2 else 1], axis=2)
+        low, high = range_of(colours)
+        if (low, high) == (0, 65535) and colours.shape[2] == 3 and values.dtype == np.uint16:
+            values = (values >> 8).astype(np.uint8)  # as Pillow reads such files
+        else:
+            values = np.dstack([to_8_bits(colours, (low, high)), *([to_8_bits(alpha)] if alpha.size else [])])
+    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+
+
+def to_rgb(image: Image.Image, range_of: RangeOf = guessed_range) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(to_8_bits(np.asarray(image)))
+        image = from_array(np.asarray(image), range_of)
     if image.mode == "CMYK" and "icc_profile" in image.info:  # without its profile, print colours come out garish
         profile = io.BytesIO(image.info["icc_profile"])
         if ImageCms.getOpenProfile(profile).profile.xcolor_space == "CMYK":
@@ -93,30 +223,56 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Files do not say how much of their range is in use, so take the smallest usual range that holds the data."""
-    is_float = values.dtype.kind == "f"
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    ranges = [top for top in ((1, 255) if is_float else (255, 4095, 65535)) if low >= 0 and high <= top]
-    if ranges and not (is_float and high < ranges[0] / 16):
-        low, high = 0, ranges[0]
-    return np.rint((values - low) * (255 / (high - low or 1))).astype(np.uint8)
-
-
-def with_low_bytes(image: Image.Image, file: str | bytes) -> Image.Image:
-    """Pillow keeps the high bytes of 16-bit colour, which leaves 12-bit data black. Read the others too."""
-    high = np.array(image)
-    if high[..., :3].max() >= 16:
+def with_low_bytes(image: Image.Image, file: str | bytes, range_of: RangeOf = guessed_range) -> Image.Image:
+    """Pillow keeps the high bytes of 16-bit colour, which leaves 12-bit data black. Read the others too.
+    tifffile cannot stand in for this: it reads no PNG, and LZW only with a further package."""
+    high = np.asarray(image)
+    fills_16_bits = np.mean((high[..., :3] >= 16) & (high[..., :3] < 255)) > 0.01
+    if fills_16_bits and range_of is guessed_range:  # then the high bytes are the answer
         return image
     with open_file(file) as again:
         tiles = []
         for tile in again.tile:  # type: ignore[attr-defined]
             layout = tile.args if isinstance(tile.args, str) else tile.args[0]
+            if layout.startswith("LA"):  # grey with alpha has no layout for its low bytes
+                return image
             swapped = layout[:-1] + ("L" if layout.endswith("B") else "B")
             tiles.append(tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:])))
         again.tile = tiles  # type: ignore[attr-defined]
         values = high.astype(np.uint16) * 256 + np.asarray(ImageOps.exif_transpose(again))
-    high[..., :3] = to_8_bits(values[..., :3])
-    high[..., 3:] = to_8_bits(values[..., 3:]) if image.mode == "RGBA" else 0
-    return Image.fromarray(high)
+    return from_array(values, range_of)
+
+
+def warn_of_mixed_ranges(sample: Iterable[Encoded]) -> str | None:
+    """A warning if the guessed ranges give one value different brightness in different files. Of an ordinary file,
+    only the header is read."""
+    examples: dict[tuple[float, ...], str] = {}
+
+    def noting_range(values: np.ndarray) -> Sequence[float]:
+        limits = guessed_range(values)
+        examples.setdefault(limits, f"{limits[0]:g} to {limits[1]:g}{name}")
+        return limits
+
+    for encoded in sample:
+        name = f" ({os.fspath(encoded)})" if isinstance(encoded, str | os.PathLike) else ""
+        with suppress(UnreadableImage, MemoryError):  # it is named when its turn comes
+            if may_be_deep(encoded):
+                decode_with(encoded, None, noting_range)
+    if len(examples) < 2:
+        return None
+    low, high = min(low for low, _ in examples), max(high for _, high in examples)
+    return (
+        f"Warning: 16-bit and float images are scaled file by file, here from {' and '.join([*examples.values()][:2])}"
+        f", so equal values differ in brightness. Give one range for all, such as --pixel-range {low:g} {high:g}"
+    )
+
+
+def may_be_deep(encoded: Encoded) -> bool:
+    if isinstance(encoded, np.ndarray | Image.Image):
+        return not isinstance(encoded, np.ndarray) or encoded.dtype != np.uint8
+    try:
+        with open_file(encoded if isinstance(encoded, bytes) else os.fspath(encoded)) as image:
+            bits = np.max(getattr(image, "tag_v2", {}).get(tiffs.BITS, 8))
+            return bool(bits > 8) or image.mode.startswith(("I", "F")) or ";16" in str(getattr(image, "tile", ""))
+    except Exception:
+        return True  # perhaps one for tifffile

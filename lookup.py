@@ -35,6 +35,8 @@ def find_images(
     # A table that gives whole paths means them: another file of the same name is no stand-in for a missing one.
     if lost and len(lost) >= len(paths) / 2 and os.path.isdir(folder):
         endings = [os.path.normpath(cells[row]) for row in lost]
+        if all(re.fullmatch(r"\d+\.0", ending) for ending in endings):  # ids that pandas took for floats
+            endings = [ending.removesuffix(".0") for ending in endings]
         for row, ending, matches in zip(lost, endings, files_ending_in(endings, folder, table), strict=True):
             if len(matches) > 1:
                 matches = narrowed(matches, ending, excluded)

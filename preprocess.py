@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from images import Encoded, decode
+from images import Encoded, decode, enough_memory
 
-warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # cached pixels are only ever read
+if not __package__:  # inside an application, the filters are the application's
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # cached pixels are only ever read
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Preprocess:
     crop_pct: float
     crop_mode: str  # center, squash or pad
     interpolation: str
+    pixel_range: list[float] | None = None  # black and white in 16-bit and float images; None guesses for each file
 
     @property
     def fill(self) -> tuple[int, ...]:
@@ -33,11 +35,12 @@ class Preprocess:
     def in_channels(self, image: Image.Image) -> Image.Image:
         return image.convert("L") if len(self.mean) == 1 else image
 
+    @enough_memory()
     def evaluation_view(self, encoded: Encoded) -> np.ndarray:
         """Resize and take the centre, as timm does. Returns uint8 (height, width, channels)."""
         height, width = self.img_size
         full_height, full_width = math.floor(height / self.crop_pct), math.floor(width / self.crop_pct)
-        image = self.in_channels(decode(encoded, shortest_side=2 * max(full_height, full_width)))
+        image = self.in_channels(decode(encoded, 2 * max(full_height, full_width), self.pixel_range))
         if self.crop_mode != "squash":
             zoom = (max if self.crop_mode == "center" else min)(full_height / image.height, full_width / image.width)
             sides = [image.height * zoom, image.width * zoom]
@@ -55,10 +58,11 @@ class Preprocess:
         image = image.resize((kept_width, kept_height), Image.Resampling[self.interpolation.upper()], box)
         return padded(np.atleast_3d(np.array(image)), height, width, self.fill)
 
+    @enough_memory()
     def training_view(self, encoded: Encoded, scale: float) -> np.ndarray:
         """The whole image, shrunk until it just covers `scale` times the input size. Crops are taken from this."""
         height, width = self.img_size
-        image = self.in_channels(decode(encoded, shortest_side=math.ceil(scale * max(height, width))))
+        image = self.in_channels(decode(encoded, math.ceil(scale * max(height, width)), self.pixel_range))
         pixels = np.atleast_3d(np.array(image))
         zoom = scale * (min if self.crop_mode == "pad" else max)(height / image.height, width / image.width)
         if zoom >= 1:

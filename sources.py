@@ -26,7 +26,7 @@ from exclusion import Exclusion
 from images import Encoded
 from runtime import log
 from table_labels import JOINER, loosely
-from tables import holds_labels, is_table, label_in_name, listed_paths, read_labels, read_listing  # noqa: F401
+from tables import crosses_folders, holds_labels, is_table, label_in_name, listed_paths, read_labels, read_listing  # noqa: F401
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
 OTHER_LABELS = "For labels in file names, give --label-pattern, such as '^([a-z]+)' for cat.1.jpg. Or name a table."
@@ -173,7 +173,7 @@ def filtered(source: Source, cfg: Config, excluded: Callable[[str], bool] | None
 
 
 def own_table(folder: str, cfg: Config) -> str | None:
-    """The table that labels a folder's images. Two class folders come first, unless it has a well-known name."""
+    """The table that labels a folder's images. Class folders come first, unless a well-known table gainsays them."""
     if cfg.label_pattern or not os.path.isdir(folder):
         return None
     entries = folders.visible(folder)
@@ -183,9 +183,10 @@ def own_table(folder: str, cfg: Config) -> str | None:
         tables = [path for path in tables if path in published or not path.lower().endswith(".txt")][:20]
     subfolders = (entry for entry in entries if tables and folders.is_folder(entry))
     with_images = (entry for entry in subfolders if any(folders.walk(entry.path, Counter())))
-    has_classes = len(list(islice(with_images, 2))) == 2
+    names = [entry.name.lower() for entry in islice(with_images, 20)]
+    has_classes = len(names) > 1 and not {"images", "imgs", "jpegimages"}.intersection(names)
     tables = [path for path in tables if holds_labels(path, cfg, by_name=has_classes)]
-    published = [path for path in published if path in tables]
+    published = [path for path in published if path in tables and (not has_classes or crosses_folders(path, cfg))]
     if has_classes and not published:
         if tables:
             log(f"Note: the folders in {folder} are taken as its classes. To use {some(tables, 3)}, name it instead.")

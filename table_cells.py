@@ -84,7 +84,8 @@ def read_table(file: str, path_column: str | None = None, label_column: str | No
     image_names = [path_column] if path_column and not path_column.isdecimal() else PATH_COLUMNS
     label_names = [label_column] if label_column else LABEL_COLUMNS
     separator, first, header = (
-        named_header(head, SEPARATORS, image_names, label_names)
+        plain_list(file, head)
+        or named_header(head, SEPARATORS, image_names, label_names)
         or around_first_image(head, image_names)
         or named_header(head, SPACES, image_names, label_names)
         or unmarked(head, image_names, numbered=bool(path_column))
@@ -115,6 +116,13 @@ def read_table(file: str, path_column: str | None = None, label_column: str | No
 
 
 Start = tuple[str, int, list[str]]  # the separator, the index of the first row's line, and the header if there is one
+
+
+def plain_list(file: str, head: list[str]) -> Start | None:
+    """If the first line is a file's path, its commas and spaces part nothing."""
+    path = next((line.strip() for line in head if line.strip()), "")
+    is_there = os.path.isfile(path) or os.path.isfile(os.path.join(os.path.dirname(file), path))
+    return ("\t", 0, []) if is_there and names_image(path) else None
 
 
 def named_header(head: list[str], separators: str, image_names: list[str], label_names: list[str]) -> Start | None:

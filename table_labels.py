@@ -26,8 +26,8 @@ SUBJECT = re.compile(r"^(patient|subject|person|lesion|case|study|slide|specimen
 
 
 def without_zero_fraction(cell: str) -> str:
-    """One empty cell makes pandas write every whole number of its column as 1.0."""
-    whole = re.fullmatch(r"(-?\d+)[.,]0+", cell)
+    """One empty cell makes pandas write every whole number of its column as 1.0, and NumPy writes 1.0e+00."""
+    whole = re.fullmatch(r"(-?\d+)([.,]0+)?([eE]\+0+)?", cell)
     return whole[1] if whole else cell
 
 
@@ -51,7 +51,7 @@ def split_column(table: Table, taken: list[int]) -> tuple[int | None, list[str] 
 
 
 def label_columns(table: Table, chosen: str | None, multi_label: bool, taken: list[int]) -> list[int]:
-    """One column of labels, or several: one of 0 and 1 for each class. None if the table has only images."""
+    """One column of labels, or several: one of 0 and 1 for each class. Empty if the table has only images."""
     if chosen:
         is_list = "," in chosen and column_chosen(table.header, chosen) is None
         return [table.chosen(name.strip(), "--label-column") for name in (chosen.split(",") if is_list else [chosen])]
@@ -61,7 +61,7 @@ def label_columns(table: Table, chosen: str | None, multi_label: bool, taken: li
     others = [at for at, name in enumerate(table.header) if at not in taken and any(table.column(at))]
     others = [at for at in others if simple(table.header[at]) not in ("", "unnamed0", "index", *PATH_COLUMNS)]
     flags = [at for at in others if holds_flags(table.column(at))]
-    if len(flags) > 1 and (table.has_header or flags == others):
+    if len(flags) > 1 and (table.has_header or (flags == others and all(table.column(flags[-1])))):
         return flags
     if len(others) < 2:
         return others

@@ -171,6 +171,14 @@ def holds_labels(file: str, cfg: Config, by_name: bool) -> bool:
     return not by_name and any(any(cells) and (len(set(cells)) < len(cells) or table.has_header) for cells in others)
 
 
+def crosses_folders(file: str, cfg: Config) -> bool:
+    """Whether the table gives different labels to the images of one folder."""
+    table = open_table(file, cfg)
+    labels = table.column(choose_columns(table, cfg).labels[0])
+    pairs = {(path.split("/")[0], label) for path, label in zip(image_cells(table), labels, strict=True)}
+    return len(pairs) > len(dict(pairs))
+
+
 def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
     if len(columns) > 1:
         lists = table_labels.flagged_labels(table, columns)
@@ -309,6 +317,9 @@ def listed_paths(file: str, cfg: Config) -> list[str]:
     table = open_table(file, Config(**DEFAULTS | vars(cfg)))
     if not table.rows:
         raise UserError(f"{file} lists no images")
-    paths, _, folder = find_images(file, image_cells(table), getattr(cfg, "image_dir", None))
+    cells, image_dir = image_cells(table), getattr(cfg, "image_dir", None)
+    if not image_dir and os.path.isfile(cells[0]) and not os.path.isfile(os.path.join(os.path.dirname(file), cells[0])):
+        image_dir = os.curdir  # as `find photos > elsewhere/list.txt` writes them
+    paths, _, folder = find_images(file, cells, image_dir)
     log(f"{file}: {len(paths)} rows from line {table.lines[0]}; images from {table.title(table.image_at)}, in {folder}")
     return paths

@@ -1,13 +1,18 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from timm.data import create_transform
 
 import images
+import tiffs
+from helpers import ROOT
 from images import UnreadableImage, decode
 from preprocess import Preprocess
 
@@ -132,3 +137,130 @@ def test_evaluation_view_is_timms(size, mode, timm_mode):
 def test_a_long_strip_needs_no_more_memory_than_its_crop():
     preprocess = Preprocess([224, 224], [0.5], [0.5], 0.9, "center", "bicubic")
     assert preprocess.evaluation_view(np.zeros((1, 1_000_000), np.uint8)).shape == (224, 224, 1)
+
+
+def tiff(values, **options):
+    content = io.BytesIO()
+    tifffile.imwrite(content, values, **options)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize(("dtype", "top"), [("u1", 255), ("u2", 4095), ("u2", 65535), ("i2", 4095), ("f4", 1)])
+def test_tiff_layouts(dtype, top, byteorder, compression):
+    colour, grey = ((values / 255 * top).astype(dtype) for values in (SCENE, GREY))
+    planes = colour.transpose(2, 0, 1)
+    for values, options, expected in [
+        (grey, {}, GREY),
+        (grey, {"photometric": "miniswhite"}, 255 - GREY),
+        (colour, {"photometric": "rgb"}, SCENE),
+        (colour, {"photometric": "minisblack", "planarconfig": "contig"}, SCENE),
+        (planes, {"photometric": "rgb", "planarconfig": "separate"}, SCENE),
+        (planes[:, ::-1], {"photometric": "rgb", "planarconfig": "separate", "extratags": [(274, 3, 1, 4)]}, SCENE),
+        (np.stack([planes, planes * 0]), {"imagej": True, "metadata": {"axes": "ZCYX"}}, SCENE),
+        (np.stack([planes, planes * 0], 1), {"ome": True, "metadata": {"axes": "CZYX"}}, SCENE),
+    ]:
+        assert difference(tiff(values, byteorder=byteorder, compression=compression, **options), expected) < 1.1
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "warning"),
+    [
+        (np.dstack([SCENE] * 4 + [GREY]), {"photometric": "minisblack", "planarconfig": "contig"}, "13 bands"),
+        (np.dstack([SCENE, GREY]), {"photometric": "rgb", "extrasamples": [0]}, "4 bands"),
+        (np.dstack([SCENE, GREY // 2]), {}, "fourth band"),
+        (np.stack([SCENE, SCENE * 0]), {}, "several pages"),
+    ],
+)
+def test_what_is_left_out_gets_one_warning(values, options, warning, monkeypatch, capsys):
+    monkeypatch.setattr(tiffs, "WARNED", set())
+    assert [difference(tiff(values, **options), SCENE) for _ in range(2)] == [0, 0]
+    assert capsys.readouterr().err.count(warning) == 1
+
+
+def test_tiffs_without_their_package_name_it(monkeypatch):
+    plain, planar = tiff(SCENE), tiff(SCENE.transpose(2, 0, 1).astype("u2"), photometric="rgb")
+    monkeypatch.setitem(sys.modules, "tifffile", None)
+    assert difference(plain, SCENE) == 0
+    with pytest.raises(UnreadableImage, match="pip install tifffile"):
+        decode(planar)
+
+
+@pytest.mark.parametrize(
+    ("values", "odd", "where"),
+    [
+        (GREY.astype("u2") * 16, 4096, np.s_[9, 9]),
+        (GREY.astype("u2") * 16, 60000, np.s_[9:30:7, 9]),
+        (GREY.astype("u2") * 16, 65535, np.s_[:20]),
+        (SCENE.astype("u2") * 16, 30000, np.s_[9, 9]),
+        (GREY.astype("f4") / 255, -9999, np.s_[:30]),
+        (GREY.astype("f4") / 255, -3.4e38, np.s_[0]),
+        (GREY.astype("f4") + 300, np.nan, np.s_[9, 9]),
+        (GREY.astype("f4") - 500, 1e6, np.s_[9, 9]),
+    ],
+)
+def test_hot_and_no_data_pixels_do_not_rescale(values, odd, where):
+    spoilt = values.copy()
+    spoilt[where] = odd
+    clean, decoded = (np.array(decode(tiff(pixels))) for pixels in (values, spoilt))
+    decoded[where] = clean[where]
+    assert (decoded == clean).all() and np.ptp(clean) > 100
+
+
+def test_a_small_bright_spot_is_no_hot_pixel():
+    spot = (300 + 20000 * np.exp(-((X - 30) ** 2 + (Y - 20) ** 2) / 2)).astype("u2")
+    assert (np.asarray(decode(spot))[..., 0] == np.rint(spot / 257)).all()
+
+
+def test_pixel_range_holds_for_every_file():
+    dim, bright = (np.full((8, 8, 3), 200, "u2") for _ in range(2))
+    bright[4:] = 9000
+    files = [tiff(dim[..., 0]), tiff(bright), png(8, 8, 16, 2, [row.astype(">u2").tobytes() for row in bright])]
+    assert "--pixel-range 0 65535" in images.warn_of_mixed_ranges(files)
+    assert images.warn_of_mixed_ranges([*files[1:], encoded(SCENE, "JPEG"), b"broken"]) is None
+    preprocess = Preprocess([8, 8], [0.5], [0.5], 1.0, "center", "nearest", [100, 1120])
+    for file in files:
+        assert preprocess.evaluation_view(file)[0, 0] == preprocess.training_view(file, 1)[0, 0] == 25
+    assert (np.asarray(decode(encoded(SCENE, "PNG"), pixel_range=[100, 1120])) == SCENE).all()
+
+
+def test_an_opened_image_gives_what_its_path_gives(tmp_path):
+    photo = encoded(Image.fromarray(SCENE).resize((640, 480)), "JPEG")
+    deep = png(64, 48, 16, 2, [row.astype(">u2").tobytes() for row in SCENE.astype("u2") * 16])
+    for content in (deep, encoded(SCENE, "WEBP"), photo):
+        (tmp_path / "file").write_bytes(content)
+        expected = np.asarray(decode(tmp_path / "file", 100), int)
+        with Image.open(tmp_path / "file") as image:
+            assert (np.asarray(decode(image, 100)) == expected).all()
+            assert image.tobytes() == Image.open(io.BytesIO(content)).tobytes()
+    assert expected.shape == (120, 160, 3) and np.abs(np.asarray(decode(image, 100)) - expected).mean() < 1.5
+
+
+def test_arrays_work_or_say_why():
+    assert (
+        difference(SCENE / 255, SCENE) == difference(SCENE.astype(int), SCENE) == difference(GREY[..., None], GREY) == 0
+    )
+    for unusable in (SCENE.transpose(2, 0, 1), SCENE[None], SCENE[:0], SCENE.astype(str), [SCENE], None):
+        with pytest.raises(UnreadableImage, match="expected a"):
+            decode(unusable)
+
+
+def test_no_memory_for_one_image_is_that_images_fault(monkeypatch):
+    monkeypatch.setattr(images, "to_rgb", lambda *_: bytearray(2**60))
+    with pytest.raises(UnreadableImage, match="memory"):
+        decode(encoded(SCENE, "PNG"))
+
+
+def test_inside_an_application_pillow_is_left_alone(tmp_path):
+    (tmp_path / "a.heic").write_bytes(encoded(SCENE, "HEIF"))
+    script = f"""
+import sys, warnings, numpy
+from PIL import Image
+sys.path.insert(0, {str(ROOT)!r})
+settings = lambda: (Image.MAX_IMAGE_PIXELS, list(warnings.filters), "HEIF" in Image.OPEN)
+before, module = settings(), {{"__name__": "plainfit.images", "__package__": "plainfit"}}
+exec(open({images.__file__!r}).read(), module)
+assert module["decode"]("a.heic").size == (64, 48) and settings() == before
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

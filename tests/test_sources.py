@@ -37,7 +37,7 @@ def labelled(source):
     return [(Path(name).name, source.classes[label]) for name, label in zip(source.names, source.labels, strict=True)]
 
 
-@pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION", "test"])
+@pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION", "test", "Testing"])
 def test_splits_are_found(tmp_path, capsys, name):
     draw_set(tmp_path / "Train", 2)
     draw_set(tmp_path / name, 1, seed=1, colours={"RED": (200, 0, 0)})
