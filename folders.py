@@ -35,6 +35,10 @@ def is_folder(entry: os.DirEntry) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # is_dir raises on a link to itself
 
 
+def is_file_or_broken_link(entry: os.DirEntry) -> bool:
+    return (os.path.isfile(entry) or not os.path.exists(entry)) if entry.is_symlink() else entry.is_file()
+
+
 def identity(folder: str | Path | os.DirEntry) -> tuple[int, int]:
     status = os.stat(folder)
     return status.st_dev, status.st_ino
@@ -55,7 +59,7 @@ def walk(folder: str, passed_over: Counter[str], seen: set[tuple[int, int]] | No
                 seen.add(identity(entry))
                 yield from walk(entry.path, passed_over, seen)
         # A broken link is listed, so that it is named as unreadable. A pipe or device would hang the reader.
-        elif (os.path.isfile(entry) or not os.path.exists(entry)) and is_image(entry.path):
+        elif is_file_or_broken_link(entry) and is_image(entry.path):
             yield entry.path
         else:
             passed_over[kind_of(entry)] += 1

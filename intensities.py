@@ -34,8 +34,9 @@ def guessed_range(values: np.ndarray) -> Limits:
         tops = [top for top in ((1, 255) if is_float else (255, 4095, 65535)) if low >= 0 and high <= top]
         return (0, tops[0]) if tops and not (is_float and high < tops[0] / 16) else None
 
-    usual = usual_range(float(values.min()), float(values.max()))
-    if usual and values.max() != 65535 and np.count_nonzero(values > (usual[1] + 1) / 16) > 3 * MOST_HOT:
+    low, high = float(values.min()), float(values.max())
+    usual = usual_range(low, high)
+    if usual and high != 65535 and np.count_nonzero(values > (usual[1] + 1) / 16) > 3 * MOST_HOT:
         return usual  # too many pixels need this range for the search below to change it
     values = np.atleast_3d(without_no_data(as_floats(values)))
     if np.isnan(values).all():

@@ -5,7 +5,7 @@ import re
 import stat
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from errors import UserError, some
 from folders import walk
@@ -63,24 +63,29 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def files_ending_in(endings: list[str], folder: str, table: str) -> list[tuple[str, ...]]:
+def files_ending_in(endings: list[str], folder: str, table: str) -> Iterator[list[str]]:
     """Kaggle's tables give a bare name or id, and keep the images in some folder beside the table."""
     keys = [folded(ending) for ending in endings]
     depths = {key.count(os.sep) + 1 for key in keys}
     matches: dict[str, list[str]] = {key: [] for key in keys}
-    top_folders: dict[str, str] = {}  # of each match
     start = len(os.path.join(folder, ""))
+
+    def top_folder(path: str) -> str:
+        return path[start : max(start, path.find(os.sep, start))]
+
+    top_folders = set()
     for path in walk(folder, Counter()):
         parts = folded(path).split(os.sep)
         for depth in depths:
             name = os.sep.join(parts[-depth:])
-            for key in {name, os.path.splitext(name)[0]}:
+            for key in (name, name.rpartition(".")[0]) if "." in parts[-1] else (name,):
                 if key in matches:
                     matches[key].append(path)
-                    top_folders[path] = path[start:].partition(os.sep)[0] if os.sep in path[start:] else ""
-    allowed = folders_meant(table, set(top_folders.values()))
-    found = {key: tuple(path for path in paths if top_folders[path] in allowed) for key, paths in matches.items()}
-    return [found[key] for key in keys]
+                    top_folders.add(top_folder(path))
+    meant = folders_meant(table, top_folders)
+    if meant == top_folders:
+        return (matches[key] for key in keys)
+    return ([path for path in matches[key] if top_folder(path) in meant] for key in keys)
 
 
 def folders_meant(table: str, folders: set[str]) -> set[str]:
@@ -95,8 +100,8 @@ def folders_meant(table: str, folders: set[str]) -> set[str]:
     return own | {folder for folder in folders if not own or not SPLIT_WORD.search(folder)}
 
 
-def narrowed(matches: tuple[str, ...], ending: str, excluded: Callable[[str], bool] | None) -> tuple[str, ...]:
+def narrowed(matches: list[str], ending: str, excluded: Callable[[str], bool] | None) -> list[str]:
     tail = os.sep + ending
     exact = [path for path in matches if path.endswith(tail) or os.path.splitext(path)[0].endswith(tail)]
     kept = [path for path in exact or matches if not (excluded and excluded(path))]
-    return tuple(kept) or matches[:1]  # a row whose files are all excluded is left out with them
+    return kept or matches[:1]  # a row whose files are all excluded is left out with them

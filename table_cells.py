@@ -107,10 +107,10 @@ def read_table(file: str, path_column: str | None = None, label_column: str | No
     table.header = header or [str(at + 1) for at in range(width)]
     table.image_at = image_column(table, path_column)
     refuse_swallowed_rows(table, lines)
-    for row, cells in enumerate(table.rows if width > len(table.header) else []):
+    for number, cells in enumerate(table.rows if width > len(table.header) else []):
         if "".join(cells[len(header) :]).strip():
             raise UserError(
-                f"{table.where(row)}: more cells than the header has. Quote a name that holds '{separator}'."
+                f"{table.where(number)}: more cells than the header has. Quote a name that holds '{separator}'."
             )
     return table
 

@@ -7,8 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-
-import numpy as np
+from itertools import compress
 
 from errors import UserError, some
 from runtime import log
@@ -103,7 +102,7 @@ def flagged_labels(table: Table, columns: list[int]) -> list[tuple[str, ...]]:
                 f"{table.where(row)}: {table.title(at)} needs 0 or 1, but has '{cells[row]}'. "
                 "If it is no class, name the columns that are: --label-column a,b,c."
             )
-        for row in np.flatnonzero([meanings[cell] for cell in cells]).tolist():
+        for row in compress(range(len(cells)), map(meanings.get, cells)):
             labels[row] += (table.header[at],)
     return labels
 

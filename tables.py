@@ -242,7 +242,8 @@ def read_listing(
 
     def leave_out(unwanted: list[bool], *others: list | None) -> None:
         kept = [not out for out in unwanted] if any(unwanted) else []
-        for values in (table.rows, table.lines, columns.splits, *others):
+        by_row: list = [table.rows, table.lines, columns.splits, *others]
+        for values in by_row:
             if kept and values:
                 values[:] = compress(values, kept)
 
