@@ -33,8 +33,8 @@ SAMPLE_IMAGES = (300, 1000)  # the least and the most; between them, ten a class
 FOLDS = 5
 PENALTIES = (1.0, 0.1, 10.0)
 POOLS = ("token", "avgmax")  # a transformer's class token, or the mean and maximum of its patches
-MOST_EPOCHS, FEWEST_EPOCHS = 12, 3
-# Frozen scores do not show what fine-tuning adds, so with a quarter of the epochs a loss must be 30% lower to win.
+MOST_EPOCHS, FEWEST_EPOCHS = 10, 3
+# Frozen scores do not show what fine-tuning adds, so with 3 epochs in place of 10 a loss must be a quarter lower.
 HANDICAP = 0.25
 TRANSFORMER_RECIPE = {
     **{"lr": 5e-5, "layer_decay": 0.85, "batch_size": 16, "clip_grad": 1.0, "smoothing": 0.1},

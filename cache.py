@@ -21,8 +21,10 @@ from filelock import FileLock
 from torch.utils.data import DataLoader
 
 import images
+import intensities
 import preprocess
 import runtime
+import tiffs
 from cache_entries import cache_folder, download_lock, entry_path, remembered  # noqa: F401 (released here)
 from config import Config
 from errors import UserError, explained
@@ -117,7 +119,7 @@ def cached(source: Source, view: Callable[[images.Encoded], np.ndarray], cfg: Co
     if not cfg.cache or not len(source):
         return pixels
     # People edit these scripts, so the decoding code is part of the key.
-    code = [Path(str(module.__file__)).read_bytes() for module in (images, preprocess)]
+    code = [Path(str(module.__file__)).read_bytes() for module in (images, intensities, preprocess, tiffs)]
     try:
         file = entry_path(cfg, (source.version(), view, code, PIL.__version__, images.FORMATS), ".pixels")
         with FileLock(f"{file}.lock"):  # on each machine one rank builds, and the others wait here

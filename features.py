@@ -21,7 +21,7 @@ NO_FEATURES = "the output of {} is not one linear layer on one feature vector, s
 
 def linear_head(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
     """The last layer, if it is a linear one or the 1x1 convolution that some models use in its place."""
-    head = getattr(model, "get_classifier", lambda: None)()
+    head: Any = getattr(model, "get_classifier", lambda: None)()
     is_pointwise = isinstance(head, nn.Conv2d) and head.kernel_size == (1, 1) and head.groups == 1
     return head if (isinstance(head, nn.Linear) or is_pointwise) and head.bias is not None else None
 

@@ -15,7 +15,7 @@ import runtime
 from config import Config
 from errors import UserError
 from files import keep_as_backup, write_atomically
-from images import UnreadableImage, decode
+from images import UnreadableImage, decode, warn_of_mixed_ranges
 from loaders import TrainLoader
 from preprocess import Preprocess
 from sources import Source
@@ -30,6 +30,8 @@ def warn_of_lost_content(source: Source, preprocess: Preprocess) -> None:
     spread = range(0, len(source), len(source) // INSPECTED_IMAGES + 1)
     rows = spread if source.store is None else range(len(spread))  # shards can only be read from their start
     sample, kept_shares = [source.read(row) for row in rows], []
+    if preprocess.pixel_range is None and (warning := warn_of_mixed_ranges(sample)):
+        runtime.log(warning)
     for encoded in sample if preprocess.crop_mode == "center" else []:
         with suppress(UnreadableImage):
             width, height = decode(encoded, shortest_side=32).size

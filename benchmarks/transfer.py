@@ -27,7 +27,10 @@ def train(args: argparse.Namespace, name: str, recipe: str) -> None:
     Path(f"{out}.log").write_text(run.text)
     model = re.findall(r"Model: (.*)", run.text)[0]
     first_at = run.numbers(r"Head fit +\S+ ([\d.]+)%")[0][0]
-    print(f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.seconds:.0f} s; a model at {first_at:.0f} s; {model}", flush=True)
+    print(
+        f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.seconds:.0f} s; a model at {first_at:.0f} s; {model}",
+        flush=True,
+    )
 
 
 def first_model(args: argparse.Namespace, name: str) -> None:
@@ -47,19 +50,27 @@ def unfamiliar(args: argparse.Namespace, name: str, recipe: str) -> None:
         rows = [(at, line) for at, line in run.lines if line.startswith(scratch)]
         own = [",true," in line for _, line in rows if line.startswith(f"{scratch}/{name}/")]
         foreign = [",true," in line for _, line in rows if not line.startswith(f"{scratch}/{name}/")]
-    shares = f"{sum(foreign) / len(foreign):.1%} of {len(foreign)} foreign images and {sum(own) / len(own):.1%} of its own"
-    print(f"{name}, {recipe}: --unfamiliar flags {shares}; {len(rows) / (rows[-1][0] - rows[0][0]):.0f} img/s", flush=True)
+    shares = (
+        f"{sum(foreign) / len(foreign):.1%} of {len(foreign)} foreign images and {sum(own) / len(own):.1%} of its own"
+    )
+    print(
+        f"{name}, {recipe}: --unfamiliar flags {shares}; {len(rows) / (rows[-1][0] - rows[0][0]):.0f} img/s", flush=True
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", type=absolute)
     parser.add_argument("work", type=absolute)
-    parser.add_argument("rows", nargs="*", metavar="SET:RECIPE", help="also SET:first and SET:RECIPE:unfamiliar; default: all")
+    parser.add_argument(
+        "rows", nargs="*", metavar="SET:RECIPE", help="also SET:first and SET:RECIPE:unfamiliar; default: all"
+    )
     parser.add_argument("--fastai", type=absolute, required=True, metavar="PACKAGES")
     arguments = parser.parse_intermixed_args()
     everything = [*RECIPES, "fastai", "first", "default:unfamiliar", "auto:unfamiliar"]
-    for row in arguments.rows or [f"{data.name}:{job}" for data in sorted(arguments.suite.iterdir()) for job in everything]:
+    for row in arguments.rows or [
+        f"{data.name}:{job}" for data in sorted(arguments.suite.iterdir()) for job in everything
+    ]:
         set_name, job, *check = row.split(":")
         if job == "first":
             first_model(arguments, set_name)

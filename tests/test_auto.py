@@ -1,6 +1,5 @@
 """--model auto, on tiny stand-ins for its candidates, and the real DINOv2."""
 
-
 import pytest
 import timm
 import torch

@@ -51,7 +51,7 @@ def test_its_model_evaluates_and_predicts(old, tmp_path, capsys):
         one == pytest.approx(other, abs=1e-4) for one, other in zip(ours, exported, strict=True)
     )
 
-    with pytest.raises(UserError, match="python unfamiliar.py whole"):
+    with pytest.raises(UserError, match=r"python unfamiliar\.py whole"):
         predict(capsys, "whole", "data/Testing", "--unfamiliar")
     weights = saved(tmp_path / "whole", "best.pth")["model"]
     unfamiliar.main(["whole", "--data", "data", "--device", "cpu"])
