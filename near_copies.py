@@ -41,7 +41,7 @@ CROWD, CROWD_SAMPLE, CROWD_LIKENESS = 20, 4096, 0.55  # an image is in a crowd i
 LEAST_AGREEMENT_IN_CROWD = 0.75
 MOST_TONE_ERROR_IN_CROWD = 0.1  # relative to the strength of the detail
 HOPELESS_AGREEMENT = 0.3  # at a coarse size, this ends the comparison
-PLAIN_SHARE = 0.8  # an image is plain if two tones cover this much of it
+PLAIN_SHARE = 0.8  # where two tones cover this much, there is too little detail to tell a crop from a look-alike
 BATCH = 128  # small enough for the processor's cache
 
 
@@ -53,7 +53,7 @@ class Thumbnails:
     grey: Tensor  # uint8 (image, SIDE, SIDE)
     colour: Tensor  # uint8 (image, COLOUR_SIDE, COLOUR_SIDE, 3)
     sizes: Tensor  # the original's (width, height)
-    plain: Tensor  # a blank, a mask or a drawn shape: too little detail to tell a crop from a look-alike
+    plainness: Tensor  # the share that its two commonest tones cover: near 1 in a blank, a mask or a drawn shape
     digests: list[bytes]  # equal for equal thumbnails
     skipped: dict[Place, str]  # the unreadable images, and why
 
@@ -61,12 +61,12 @@ class Thumbnails:
 def find(parts: list[Source], thumbnails: Thumbnails | None = None) -> list[list[Place]]:
     """Groups of copies, in rising order. Pass `thumbnails` if these parts have been read already."""
     thumbnails = thumbnails or read_thumbnails(parts)
+    if not thumbnails.places:
+        return []
     equal = defaultdict(list)
     for row, digest in enumerate(thumbnails.digests):
         equal[digest].append(row)
     distinct = torch.tensor([rows[0] for rows in equal.values()], dtype=torch.int64)
-    if not equal:
-        return []
     pairs, crowded = candidates(thumbnails.grey, distinct)
     groups = around_originals(distinct.tolist(), pairs, partial(copies_among, thumbnails, crowded))
     found = (
@@ -80,7 +80,7 @@ def read_thumbnails(parts: list[Source]) -> Thumbnails:
     places = [(number, row) for number, part in enumerate(parts) for row in range(len(part))]
     grey = np.empty((len(places), SIDE, SIDE), np.uint8)
     colour = np.empty((len(places), COLOUR_SIDE, COLOUR_SIDE, 3), np.uint8)
-    sizes, plain = np.empty((len(places), 2), np.int64), np.empty(len(places), bool)
+    sizes, plainness = np.empty((len(places), 2), np.int64), np.empty(len(places))
     kept: list[Place] = []
     digests, skipped = [], {}
 
@@ -97,17 +97,17 @@ def read_thumbnails(parts: list[Source]) -> Thumbnails:
                 skipped[place] = result
                 continue
             row = len(kept)
-            grey[row], colour[row], sizes[row], plain[row] = result
+            grey[row], colour[row], sizes[row], plainness[row] = result
             digests.append(hashlib.sha1(grey[row].tobytes() + colour[row].tobytes()).digest())
             kept.append(place)
     finally:
         pool.shutdown(cancel_futures=True)
-    greys, colours, all_sizes, plains = (torch.from_numpy(rows[: len(kept)]) for rows in (grey, colour, sizes, plain))
-    return Thumbnails(kept, greys, colours, all_sizes, plains, digests, skipped)
+    greys, colours, all_sizes, shares = (torch.from_numpy(rows[: len(kept)]) for rows in (grey, colour, sizes, plainness))
+    return Thumbnails(kept, greys, colours, all_sizes, shares, digests, skipped)
 
 
 def thumbnail(encoded: images.Encoded) -> tuple | str:
-    """(grey, colour, original size, whether it is plain), or why it cannot be read."""
+    """(grey, colour, original size, plainness), or why it cannot be read."""
     try:
         image = images.decode(encoded, shortest_side=2 * SIDE)
     except images.UnreadableImage as reason:
@@ -124,7 +124,7 @@ def thumbnail(encoded: images.Encoded) -> tuple | str:
         np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BICUBIC)),
         np.asarray(image.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.BOX)),
         size,
-        two_tones >= PLAIN_SHARE * image.width * image.height,
+        two_tones / (image.width * image.height),
     )
 
 
@@ -216,8 +216,9 @@ def by_value(values: Tensor, count: int) -> tuple[Tensor, ...]:
 
 
 def copies_among(thumbnails: Thumbnails, crowded: Tensor, pairs: Tensor) -> list[list[int]]:
-    batches = pairs.split(BATCH) if len(pairs) else ()
-    batches = runtime.progress_bar("Comparing images", len(batches), batches, delay=1)
+    if not len(pairs):
+        return []
+    batches = runtime.progress_bar("Comparing images", len(pairs) // BATCH, pairs.split(BATCH), delay=1)
     return [pair for few in batches for pair in few[are_copies(thumbnails, few, crowded[few].any(1))].tolist()]
 
 
@@ -236,7 +237,7 @@ def are_copies(thumbnails: Thumbnails, pairs: Tensor, in_crowd: Tensor) -> Tenso
 
     one, other = facing(thumbnails.grey)
     going = hues_agree(*facing(thumbnails.colour))
-    going &= ~thumbnails.plain[pairs].any(1) | look_the_same(thumbnails, pairs)
+    going &= (thumbnails.plainness[pairs] < PLAIN_SHARE).all(1) | look_the_same(thumbnails, pairs)
     shares, shortest_side = torch.zeros(len(pairs)), thumbnails.sizes[pairs].amin((1, 2))
     for side in (SIDE // 4, SIDE // 2, SIDE):
         if going.any():
