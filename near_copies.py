@@ -102,7 +102,9 @@ def read_thumbnails(parts: list[Source]) -> Thumbnails:
             kept.append(place)
     finally:
         pool.shutdown(cancel_futures=True)
-    greys, colours, all_sizes, shares = (torch.from_numpy(rows[: len(kept)]) for rows in (grey, colour, sizes, plainness))
+    greys, colours, all_sizes, shares = (
+        torch.from_numpy(rows[: len(kept)]) for rows in (grey, colour, sizes, plainness)
+    )
     return Thumbnails(kept, greys, colours, all_sizes, shares, digests, skipped)
 
 

@@ -1,0 +1,206 @@
+"""Check a labelled set before training: copies, leaks between splits, suspect labels, odd and unreadable images.
+
+python audit.py photos
+python audit.py photos --output-dir audit    # a page with every finding, and CSV files
+python train.py --data photos --exclude audit/exclude.csv
+"""
+
+import argparse
+import gc
+from collections.abc import Sequence
+
+import arguments
+import config
+from config import Config
+from errors import explained
+
+DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "group_column", "group_pattern", "train_split", "val_split", "test_path"]
+DATA_OPTIONS += ["class_map"]
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Config:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("data", metavar="DATA", help="a folder, a CSV file, tar shards or torch/<name>")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a summary")
+    parser.add_argument("--output-dir", metavar="DIR", help="write audit.html, exclude.csv and other CSV files")
+    parser.add_argument("--model", help="a checkpoint, run folder or timm model to give features; default: DINOv2")
+    parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    config.add_flags(parser.add_argument_group("the data"), DATA_OPTIONS)
+    args = parser.parse_args(config.with_dashes(argv))
+    own = {key: value for key, value in vars(args).items() if key not in DATA_OPTIONS}
+    return Config(**config.DEFAULTS | own | config.given_flags(args, DATA_OPTIONS))
+
+
+if __name__ == "__main__":
+    with explained():
+        ARGS = parse_args()
+    gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
+
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import audit_features
+import audit_report
+import classifiers
+import features
+import inference
+import layouts
+import near_copies
+import runtime
+from audit_report import Findings, Suspect
+from cache import Pixels
+from duplicates import Place, joined_groups
+from errors import UserError
+from models import Classifier
+from near_copies import Thumbnails
+from sources import Source
+
+MOST_IMAGES = 200_000
+MOST_SCORES = 50_000_000  # images times classes, for the check of the labels
+MASK_SHARE = 0.97  # of an image, that two tones cover
+USUAL_SHARE = 0.75  # a class with so many plain images is one of drawings, and they are not odd in it
+
+
+def given_backbone(name: str) -> Classifier:
+    classifier = classifiers.for_inference(Config(**config.DEFAULTS | {"weights": name, "model": None}))
+    backbone = features.backbone_of(classifier)
+    if backbone is None:
+        raise UserError(f"{name} gives no features: that takes a model that ends in one linear layer. Drop --model.")
+    return backbone
+
+
+def column(parts: list[Source], places: list[Place], name: str) -> np.ndarray:
+    return np.array([getattr(parts[part], name)[row] for part, row in places])
+
+
+def kinds_of(parts: list[Source], places: list[Place]) -> np.ndarray:
+    """Within what an image is odd or usual: its class, or with several labels the whole set."""
+    return np.zeros(len(places), np.int64) if parts[0].multi_label else column(parts, places, "labels")
+
+
+def blanks_and_masks(parts: list[Source], thumbnails: Thumbnails) -> dict[Place, str]:
+    kinds, plainness = kinds_of(parts, thumbnails.places), thumbnails.plainness.numpy()
+    is_usual = np.bincount(kinds, plainness >= near_copies.PLAIN_SHARE) > USUAL_SHARE * np.bincount(kinds)
+    odd = {}
+    for row in np.flatnonzero((plainness >= MASK_SHARE) & ~is_usual[kinds]):
+        is_blank = thumbnails.grey[row].max() - thumbnails.grey[row].min() < 8
+        odd[thumbnails.places[row]] = "blank" if is_blank else "two tones, like a mask"
+    return odd
+
+
+def rows_by_group(parts: list[Source], places: list[Place]) -> list[list[Place]]:
+    members = defaultdict(list)
+    for part, row in places:
+        if (groups := parts[part].groups) is not None:
+            members[groups[row]].append((part, row))
+    return list(members.values())
+
+
+def check_pixels(named_parts: dict[str, Source]) -> Findings:
+    parts = list(named_parts.values())
+    thumbnails = near_copies.read_thumbnails(parts)
+    if not thumbnails.places:
+        (part, row), reason = next(iter(thumbnails.skipped.items()))
+        raise UserError(f"no image can be read. The first is {parts[part].names[row]}: {reason}")
+    copies = near_copies.find(parts, thumbnails)
+    return Findings(
+        parts=named_parts,
+        readable=thumbnails.places,
+        sizes=thumbnails.sizes.numpy(),
+        skipped=thumbnails.skipped,
+        copies=copies,
+        conflicts=[group for group in copies if len(np.unique(column(parts, group, "labels"), axis=0)) > 1],
+        straddling=[group for group in rows_by_group(parts, thumbnails.places) if group[0][0] != group[-1][0]],
+        odd=blanks_and_masks(parts, thumbnails),
+    )
+
+
+def read_features(
+    parts: list[Source], places: list[Place], backbone: Classifier, device: torch.device
+) -> tuple[list[Place], torch.Tensor]:
+    settings, read, vectors = inference.default_settings(backbone, device), [], []
+    for number, part in enumerate(parts):
+        if len(rows := np.array([row for of_part, row in places if of_part == number])):
+            pixels = Pixels(part.subset(rows), backbone.preprocess.evaluation_view)
+            kept, found = features.extract(backbone, pixels, settings)
+            read += [(number, row) for row in rows[kept].tolist()]
+            vectors.append(found)
+    return read, torch.cat(vectors)
+
+
+def check_features(findings: Findings, backbone: Classifier | None, device: torch.device) -> None:
+    """Adds the images that are unlike the rest, the suspect labels and the estimate, or why it cannot."""
+    parts = list(findings.parts.values())
+    places = [place for place in findings.readable if place not in findings.odd]
+    if not places:
+        findings.not_checked = "labels and the accuracy to expect, as every image is a blank or a mask."
+        return
+    try:
+        backbone = backbone or audit_features.default_backbone(len(places), int(np.median(findings.sizes.min(1))))
+    except UserError as error:
+        cause = str(error).splitlines()[0]
+        findings.not_checked = f"labels, the accuracy to expect, and images of something else ({cause}). See --model."
+        return
+    findings.features_from = f"{backbone.name} at {'x'.join(map(str, backbone.preprocess.img_size))}"
+    runtime.log(f"Reading the features of {len(places):,} images with {findings.features_from}")
+    places, vectors = read_features(parts, places, backbone, device)
+    labels, classes = kinds_of(parts, places), parts[0].classes
+    contents = vectors[:, : getattr(backbone.model, "content_values", None)]
+    for row in np.flatnonzero(audit_features.unlike_the_rest(contents, labels)):
+        findings.odd[places[row]] = "unlike the rest"
+
+    # A head that has seen a copy, or another image of the same patient, would only repeat its label.
+    together = joined_groups([*findings.copies, *rows_by_group(parts, places)])
+    first_of = {place: group[0] for group in together for place in group}
+    groups = np.unique([first_of.get(place, place) for place in places], axis=0, return_inverse=True)[1].ravel()
+    obstacles = {
+        "an image can have several labels": parts[0].multi_label,
+        "that needs two classes and five different images or groups": len(set(labels)) < 2 or groups.max() < 4,
+        f"images times classes is over {MOST_SCORES:,}": len(places) * len(classes) > MOST_SCORES,
+    }
+    if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+        findings.not_checked = f"labels and the accuracy to expect, as {obstacle}."
+        return
+    scores = audit_features.held_out_scores(vectors, labels, len(classes), groups)
+    likeliest, doubt = scores.argmax(1).numpy(), audit_features.doubts(scores, labels)
+    # An image with no other of its class to learn from is always taken for something else.
+    is_learnable = np.bincount(np.unique([labels, groups], axis=1)[0])[labels] > 1
+    suspects = [row for row in np.argsort(-doubt, kind="stable") if likeliest[row] != labels[row] and is_learnable[row]]
+    findings.suspects = [Suspect(places[row], classes[likeliest[row]], min(1, float(doubt[row]))) for row in suspects]
+    repeats = {place for group in findings.copies for place in group[1:]}
+    counted = np.array([place not in repeats for place in places])
+    findings.estimate = audit_features.estimate(labels[counted], likeliest[counted])
+
+
+def main(args: Config) -> None:
+    device = runtime.start(args.device)
+    if runtime.WORLD_SIZE > 1:
+        raise UserError("audit.py uses all cores from one process. Run it without torchrun.")
+    parts = layouts.every_part(args)
+    if (count := sum(map(len, parts.values()))) > MOST_IMAGES:
+        raise UserError(
+            f"{count:,} images is over the audit's limit of {MOST_IMAGES:,}. "
+            "Audit some classes at a time with --class-map, or leave files out with --exclude."
+        )
+    backbone = given_backbone(args.model) if args.model else None
+    if args.output_dir:
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    findings = check_pixels(parts)
+    check_features(findings, backbone, device)
+    print(json.dumps(audit_report.as_json(findings)) if args.json else "\n".join(audit_report.summary(findings)))
+    if args.output_dir:
+        audit_report.write(Path(args.output_dir), findings, f"Audit of {args.data}")
+        runtime.log(f"Wrote {Path(args.output_dir, 'audit.html')}. Look it over before you use exclude.csv beside it.")
+    elif not args.json:
+        runtime.log("Add --output-dir DIR to see each finding, and for a list that train.py --exclude takes.")
+
+
+if __name__ == "__main__":
+    with explained():
+        main(ARGS)

@@ -1,0 +1,288 @@
+"""The findings of audit.py: in words, as JSON, as CSV files and as one page of thumbnails."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import images
+import label_kinds
+import report
+from duplicates import Place
+from errors import some
+from files import keep_as_backup, write_atomically, write_output
+from metrics import interval
+from sources import Source
+from tables import csv_bytes, safe_path, safe_text
+
+SPLITS = {"train": "training", "val": "validation", "test": "test"}
+MOST_SHOWN, MOST_OF_GROUP = 120, 5  # findings of one kind on the page, and images of one finding
+PICTURE_SIDE = 128
+CSS = """
+.summary li { margin: 3px 0; overflow-wrap: anywhere; }
+.findings { display: flex; flex-wrap: wrap; gap: 10px; }
+.findings .gallery { display: flex; flex-wrap: wrap; gap: 6px; padding: 6px; border: 1px solid var(--rule);
+  border-radius: 8px; }
+.findings figure { width: 118px; }
+"""
+
+
+class Suspect(NamedTuple):
+    place: Place
+    suggested: str
+    score: float
+
+
+@dataclass
+class Findings:
+    """Groups are in rising order, and part 0 is for training: if a group has training images, they come first."""
+
+    parts: dict[str, Source]
+    readable: list[Place]
+    sizes: np.ndarray  # (width, height) of each readable image
+    skipped: dict[Place, str]
+    copies: list[list[Place]]
+    conflicts: list[list[Place]]
+    straddling: list[list[Place]]  # groups of the user's, such as patients, that are in two splits
+    odd: dict[Place, str]
+    suspects: list[Suspect] = field(default_factory=list)
+    estimate: dict[str, float] | None = None
+    features_from: str | None = None
+    not_checked: str | None = None
+
+    @property
+    def leaking(self) -> list[list[Place]]:
+        return [group for group in self.copies if group[0][0] == 0 and group[-1][0] > 0]
+
+    @property
+    def leaks(self) -> list[Place]:
+        return sorted(place for group in self.leaking for place in group if place[0] > 0)
+
+    def split(self, place: Place) -> str:
+        return list(self.parts)[place[0]]
+
+    def source(self, place: Place) -> Source:
+        return self.parts[self.split(place)]
+
+    def path(self, place: Place) -> str:
+        return self.source(place).names[place[1]]
+
+    def label(self, place: Place) -> str:
+        return label_kinds.as_text(self.source(place).labels[place[1]], self.source(place).classes)
+
+
+def to_leave_out(found: Findings) -> dict[Place, str]:
+    """Of a leak the training side goes, so that scores stay comparable. A suspect label may well be right."""
+    reasons = {place: "has a copy outside training" for group in found.leaking for place in group if place[0] == 0}
+    reasons |= dict.fromkeys(chain(*found.conflicts), "has a copy under another label")
+    reasons |= found.odd | {place: f"unreadable: {reason}" for place, reason in found.skipped.items()}
+    return dict(sorted(reasons.items()))
+
+
+def as_json(found: Findings) -> dict[str, Any]:
+    def paths(places: Sequence[Place]) -> list[str]:
+        return [found.path(place) for place in places]
+
+    return {
+        "counts": {
+            name: dict(zip(part.classes, part.counts().tolist(), strict=True)) for name, part in found.parts.items()
+        },
+        "sizes": spread_of_sizes(found.sizes),
+        "copies": list(map(paths, found.copies)),
+        "leaks": paths(found.leaks),
+        "conflicts": list(map(paths, found.conflicts)),
+        "straddling_groups": list(map(paths, found.straddling)),
+        "suspect_labels": [
+            {"path": found.path(place), "label": found.label(place), "suggested": suggested, "score": score}
+            for place, suggested, score in found.suspects
+        ],
+        "odd_ones": paths(sorted(found.odd)),
+        "skipped": paths(sorted(found.skipped)),
+        "estimate": found.estimate,
+        "features": found.features_from,
+        "not_checked": found.not_checked,
+    }
+
+
+def spread_of_sizes(sizes: np.ndarray) -> dict[str, list[float]]:
+    """The least, the median and the greatest."""
+    columns = {"width": sizes[:, 0], "height": sizes[:, 1], "aspect": (sizes[:, 0] / sizes[:, 1]).round(2)}
+    return {name: np.quantile(values, [0, 0.5, 1], method="lower").tolist() for name, values in columns.items()}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_set(found: Findings) -> list[str]:
+    train = found.parts["train"]
+    totals = np.sum([part.counts() for part in found.parts.values()], axis=0)
+    splits = ", ".join(f"{len(part):,} {SPLITS[name]}" for name, part in found.parts.items())
+    lines = [f"Images: {splits if len(found.parts) > 1 else f'{len(train):,}, not yet split'}."]
+    if len(totals):
+        largest, smallest = (f"{train.classes[at]} ({totals[at]:,})" for at in (totals.argmax(), totals.argmin()))
+        balance = f"from {largest} down to {smallest}" if np.ptp(totals) else f"with {totals[0]:,} images each"
+        lines.append(f"Classes: {len(totals):,}, {balance}.")
+    for name, part in found.parts.items():
+        if absent := [label for label, count in zip(part.classes, part.counts(), strict=True) if not count]:
+            lines.append(f"No {SPLITS[name]} images of: {some(absent)}.")
+    spans = {
+        name: f"{least:g}" if least == most else f"{least:g} to {most:g} (median {median:g})"
+        for name, (least, median, most) in spread_of_sizes(found.sizes).items()
+    }
+    return [*lines, f"Sizes: width {spans['width']}, height {spans['height']}, width over height {spans['aspect']}."]
+
+
+def summary(found: Findings) -> list[str]:
+    lines = describe_set(found)
+
+    def add(title: str, any_found: object, text: str) -> None:
+        lines.append(f"{title}: {text if any_found else 'none found'}.")
+
+    add("Copies", found.copies, f"{sum(map(len, found.copies)):,} images in {counted(len(found.copies), 'group')}")
+    if len(found.parts) > 1:
+        leaked = Counter(map(found.split, found.leaks))
+        shares = " and ".join(
+            f"{count:,} of {len(found.parts[name]):,} {SPLITS[name]}" for name, count in leaked.items()
+        )
+        add("Leaks", leaked, f"{shares} images have a copy in training, so a score on them is too high")
+    if len(found.parts) > 1 and found.parts["train"].groups is not None:
+        add("Groups in two splits", found.straddling, f"{len(found.straddling):,}")
+    add("Conflicts", found.conflicts, f"{counted(len(found.conflicts), 'group')} of copies with different labels")
+    kinds = "; ".join(f"{count:,} {kind}" for kind, count in Counter(found.odd.values()).most_common())
+    add("Odd ones", found.odd, kinds)
+    add("Unreadable", found.skipped, f"{len(found.skipped):,} ({some(map(found.path, found.skipped), 3)})")
+    if estimate := found.estimate:
+        add(
+            "Suspect labels",
+            found.suspects,
+            f"{len(found.suspects):,}, ranked. Further down, most are only hard images",
+        )
+        low, high = interval(estimate["top1"], int(estimate["count"]))
+        lines.append(
+            f"Accuracy to expect: {estimate['top1']:.1f}% (95% interval {low:.1f} to {high:.1f}), balanced "
+            f"{estimate['balanced_accuracy']:.1f}%; always guessing the commonest class gives "
+            f"{estimate['baseline_top1']:.1f}%. This is cross-validated on frozen features of {found.features_from}, "
+            "with copies counted once; fine-tuning usually does better."
+        )
+    return lines + ([f"Not checked: {found.not_checked}"] if found.not_checked else [])
+
+
+def page(found: Findings, title: str) -> bytes:
+    def one_of_each_first(group: list[Place]) -> list[Place]:
+        """So that the few that are shown make the point: every split and label, in turn."""
+        kinds: dict[tuple, list[Place]] = {}
+        for place in group:
+            kinds.setdefault((place[0], found.label(place)), []).append(place)
+        return [place for turn in zip_longest(*kinds.values()) for place in turn if place]
+
+    leaking = {group[0] for group in found.leaking}
+    told = leaking | {group[0] for group in found.conflicts}
+    by_reason = [[[place] for place in found.odd if found.odd[place] == why] for why in sorted(set(found.odd.values()))]
+    odd = [single for turn in zip_longest(*by_reason) for single in turn if single]
+    suggestions = {place: f"looks like {suggested}, {score:.2f}" for place, suggested, score in found.suspects}
+    galleries: list[tuple[str, str, list[list[Place]], dict[Place, str]]] = [
+        ("Leaks", "Copies in training and in another split.", found.leaking, {}),
+        ("Conflicts", "Copies under different labels.", found.conflicts, {}),
+        ("Groups in two splits", "By --group-column or --group-pattern.", found.straddling, {}),
+        ("Suspect labels", "The most suspect first.", [[suspect.place] for suspect in found.suspects], suggestions),
+        ("Odd ones", "Blanks, masks and images of something else.", odd, found.odd),
+        (
+            "Other copies",
+            "Under one label, and no leak.",
+            [group for group in found.copies if group[0] not in told],
+            {},
+        ),
+    ]
+    shown = {
+        name: [(one_of_each_first(group)[:MOST_OF_GROUP], len(group)) for group in groups[:MOST_SHOWN]]
+        for name, _, groups, _ in galleries
+    }
+    wanted = sorted(
+        {place for groups in shown.values() for group, _ in groups for place in group}
+    )  # as shards are read
+    pictures = {place: picture(found.source(place).read(place[1])) for place in wanted}
+
+    def figure(place: Place, remark: str) -> str:
+        split = f"{SPLITS[found.split(place)]}: " if len(found.parts) > 1 else ""
+        return (
+            f'<figure title="{escape(found.path(place))}">{pictures[place]}<figcaption>'
+            f'<span>{split}<b>{escape(found.label(place))}</b></span><span class="wrong">{escape(remark)}</span>'
+            f"<small>{escape(os.path.basename(found.path(place)))}</small></figcaption></figure>"
+        )
+
+    lines = "".join(f"<li>{escape(line)}</li>" for line in summary(found))
+    sections = [report.section("Summary", f'<ul class="summary">{lines}</ul>')]
+    for name, note, groups, remarks in galleries:
+        boxes = []
+        for group, size in shown[name]:
+            more = f"<small>and {size - len(group):,} more</small>" if size > len(group) else ""
+            figures = "".join(figure(place, remarks.get(place, "")) for place in group)
+            boxes.append(f'<div class="gallery">{figures}{more}</div>')
+        note += (
+            f" The first {MOST_SHOWN} of {len(groups):,}; the CSV files have all." if len(groups) > MOST_SHOWN else ""
+        )
+        sections += [report.section(name, f'<div class="findings">{"".join(boxes)}</div>', note)] if boxes else []
+    if unreadable := [(found.path(place), reason) for place, reason in found.skipped.items()]:
+        sections.append(report.section("Unreadable files", report.table(["File", "Problem"], unreadable, "text")))
+    return report.document(title, "".join(sections) + balance_and_sizes(found), CSS)
+
+
+def picture(encoded: images.Encoded) -> str:
+    try:
+        image = images.decode(encoded, PICTURE_SIDE)
+    except images.UnreadableImage:  # it has gone since it was checked
+        return ""
+    image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    return report.picture(np.asarray(image))
+
+
+def balance_and_sizes(found: Findings) -> str:
+    counts = np.array([part.counts() for part in found.parts.values()]).T
+    total = sum(map(len, found.parts.values()))
+    rows = zip(found.parts["train"].classes, counts.tolist(), strict=True)
+    classes = sorted(((name, *row, 100 * sum(row) / total) for name, row in rows), key=lambda row: -row[-1])
+    header = ["Class", *(SPLITS[name].capitalize() if len(found.parts) > 1 else "Images" for name in found.parts), "%"]
+    commonest = Counter(map(tuple, found.sizes.tolist())).most_common(10)
+    sizes = [(f"{width} x {height}", count, 100 * count / len(found.sizes)) for (width, height), count in commonest]
+    balance = report.section("Classes", report.table(header, classes))
+    shapes = report.section("Commonest sizes", report.table(["Width x height", "Images", "%"], sizes))
+    return f'<div class="columns">{balance}{shapes}</div>'
+
+
+def write(folder: Path, found: Findings, title: str) -> None:
+    def cells(place: Place) -> list[str]:
+        path = found.path(place)  # whole, so that the lists work from any folder
+        path = os.path.abspath(path) if found.source(place).store is None else path
+        return [safe_path(path), found.split(place), safe_text(found.label(place))]
+
+    leaks, conflicts = set(found.leaks), set(chain(*found.conflicts))
+    tables: dict[str, list[list]] = {
+        "exclude.csv": [["path", "in_split", "label", "reason"]],
+        "copies.csv": [["path", "in_split", "label", "group", "leak", "conflict"]],
+        "suspect_labels.csv": [["path", "in_split", "label", "suggested", "score"]],
+        "straddling_groups.csv": [["path", "in_split", "label", "group"]],
+    }
+    tables["exclude.csv"] += [[*cells(place), safe_text(reason)] for place, reason in to_leave_out(found).items()]
+    for number, group in enumerate(found.copies, 1):
+        tables["copies.csv"] += [[*cells(at), number, int(at in leaks), int(at in conflicts)] for at in group]
+    for place, suggested, score in found.suspects:
+        tables["suspect_labels.csv"].append([*cells(place), safe_text(suggested), f"{score:.6f}"])
+    for number, group in enumerate(found.straddling, 1):
+        tables["straddling_groups.csv"] += [[*cells(place), number] for place in group]
+    for name, rows in tables.items():
+        path, content = folder / name, csv_bytes(rows)
+        # The list to leave out is made to be edited, and an audit that was given it finds none of its files again.
+        if name == "exclude.csv" and path.is_file() and path.read_bytes() != content:
+            keep_as_backup(path)
+            write_atomically(path, content)
+        else:
+            write_output(path, content, own_start=re.escape(csv_bytes(rows[:1])))
+    write_output(folder / "audit.html", page(found, title), rb"(?s)<!doctype html>.*<title>Audit of ")

@@ -1,0 +1,227 @@
+import csv
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
+
+import audit
+import audit_features
+import demo
+import dinov2
+import layouts
+import models
+import near_copies
+from errors import UserError
+from helpers import COLOURS, draw_set, options, picture
+from sources import Names, Source, from_files
+
+EDITS = {
+    "half": lambda image: image.resize((image.width // 2, image.height // 2)),
+    "cropped": lambda image: image.crop((16, 12, 144, 108)),
+    "cut at one side": lambda image: image.crop((13, 0, 160, 120)),
+    "mirrored": ImageOps.mirror,
+    "mirrored crop": lambda image: ImageOps.mirror(image.crop((0, 0, 146, 110))),
+    "brighter": lambda image: ImageEnhance.Brightness(image).enhance(1.2),
+    "grey": lambda image: image.convert("L"),
+    "watermarked": lambda image: ImageDraw.Draw(image).text((20, 95), "SAMPLE", "white", font_size=16) or image,
+    "re-saved": lambda image: image,
+}
+
+
+def scene(seed, size=(160, 120)):
+    """Like a photo, it has detail at every scale."""
+    rng = np.random.default_rng(seed)
+    layers = [Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)) for side in (4, 10, 30)]
+    return Image.fromarray(np.mean([layer.resize(size) for layer in layers], axis=0).astype(np.uint8))
+
+
+def copies_in(pictures):
+    count = len(pictures)
+    source = Source("set", Names(map(str, range(count))), np.zeros(count, int), ["a"], np.zeros((count, 2)), pictures)
+    return [[row for _, row in group] for group in near_copies.find([source])]
+
+
+def run_audit(capsys, *words):
+    capsys.readouterr()
+    audit.main(audit.parse_args([*map(str, words), "--device", "cpu"]))
+    printed = capsys.readouterr().out
+    return json.loads(printed) if "--json" in words else printed
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("no connection")
+
+    monkeypatch.setattr(dinov2, "hf_hub_download", refuse)
+
+
+def test_every_kind_of_copy_is_found_without_global_randomness(tmp_path):
+    originals = [scene(seed) for seed in range(40)]
+    for number, image in enumerate(originals):
+        image.save(tmp_path / f"{number}.png")
+    for number, (name, edit) in enumerate(EDITS.items()):
+        edit(originals[number].copy()).save(tmp_path / f"{name}.jpg", quality=30 if name == "re-saved" else 90)
+    (tmp_path / "broken.jpg").write_bytes(b"no image")
+    names = [f"{number}.png" for number in range(40)], ["broken.jpg", *(f"{name}.jpg" for name in EDITS)]
+    parts = [from_files("set", [(str(tmp_path / name), "a") for name in part]) for part in names]
+    states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    assert near_copies.find(parts) == [[(0, number), (1, number + 1)] for number in range(len(EDITS))]
+    assert states == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+
+
+def test_look_alikes_are_not_copies():
+    rng, draws = np.random.default_rng(0), random.Random(0)
+    noise = [picture(colour, rng, size) for colour in COLOURS.values() for size in [None, (16, 16)] * 10]
+    shapes = [demo.draw_shape(name, draws) for name in ["circle", "square"] * 50]
+    blanks = [Image.new("L", (30, 30), tone) for tone in (0, 1, 128, 255)]
+    bars = np.where(np.arange(96) % 24 < 3, 40, 150)[:, None]  # as on solar cells, only the faint shading differs
+    shades = (np.asarray(scene(seed, (96, 96)).convert("L")) // 6 for seed in range(30))
+    cells = [Image.fromarray((bars + shade).astype(np.uint8)) for shade in shades]
+    assert copies_in(noise + shapes + blanks + cells) == []
+    assert copies_in([*cells, ImageOps.mirror(cells[3])]) == [[3, 30]]
+
+
+def test_another_colour_is_no_copy():
+    grey = scene(0).convert("L")
+    assert copies_in([ImageOps.colorize(grey, "black", colour) for colour in ("red", "cyan")]) == []
+
+
+def test_tiny_and_repeated_images():
+    assert copies_in([]) == copies_in([scene(0)]) == copies_in([b"broken"]) == []
+    assert copies_in([Image.new("L", (1, 1)), scene(0, (300, 1)), Image.new("L", (9, 5))]) == [[0, 2]]
+    assert copies_in([scene(1, (16, 16))] * 1500) == [list(range(1500))]
+
+
+def test_copies_are_found_through_the_index(monkeypatch):
+    monkeypatch.setattr(near_copies, "CELL_IMAGES", 32)
+    pictures = [scene(seed, (40, 40)) for seed in range(200)]
+    mirrored = [ImageOps.mirror(image) for image in pictures[:20]]
+    assert copies_in(pictures + mirrored) == [[row, row + 200] for row in range(20)]
+
+
+def test_a_chain_of_copies_does_not_join_its_ends():
+    panorama = Image.fromarray(np.hstack([scene(seed) for seed in range(3)]))
+    frames = [panorama.crop((left, 0, left + 160, 120)) for left in range(0, 320, 4)]
+    groups = copies_in(frames)
+    assert sum(map(len, groups)) > 60
+    assert all(group[-1] - group[0] < 20 for group in groups)
+
+
+def test_findings_and_the_list_that_training_takes(data, trained, tmp_path, capsys):
+    root, out = shutil.copytree(data, tmp_path / "set"), tmp_path / "audit"
+    draw_set(root / "test", 2, seed=2)
+    planted = {
+        "train/red/leak.png": Image.open(root / "val/red/red1_0.png"),
+        "test/blue/leak.png": ImageOps.mirror(Image.open(root / "train/blue/blue0_0.png")),
+        "train/green/conflict.png": Image.open(root / "train/red/red0_1.png"),
+        "train/blue/=<b>wrong.png": picture(COLOURS["green"], np.random.default_rng(7)),
+        "train/red/blank.png": Image.new("L", (30, 30), 255),
+        "val/red/mask.png": Image.fromarray(np.tri(30, dtype=bool)),
+    }
+    for name, image in planted.items():
+        image.save(root / name)
+    (root / "train/red/broken.png").write_bytes(b"")
+    out.mkdir()
+    (out / "audit.html").write_text("my notes")
+    before = {path: path.read_bytes() for path in root.rglob("*.png")}
+
+    def paths(*names):
+        return [f"{root}/{name}.png" for name in names]
+
+    found = run_audit(capsys, root, "--model", trained, "--json", "--output-dir", out)
+    assert len(found["copies"]) == 3
+    assert found["leaks"] == paths("val/red/red1_0", "test/blue/leak")
+    assert found["conflicts"] == [paths("train/green/conflict", "train/red/red0_1")]
+    assert found["odd_ones"] == paths("train/red/blank", "val/red/mask")
+    assert found["skipped"] == paths("train/red/broken")
+    suspects = {(row["path"], row["label"], row["suggested"]) for row in found["suspect_labels"]}
+    wrong, conflict = paths("train/blue/=<b>wrong", "train/green/conflict")
+    assert suspects == {(wrong, "blue", "green"), (conflict, "green", "red")}
+    assert 90 < found["estimate"]["top1"] < 100 and found["estimate"]["count"] == 67
+    assert before == {path: path.read_bytes() for path in root.rglob("*.png")}
+
+    page = (out / "audit.html").read_text()
+    assert "=&lt;b&gt;wrong" in page and "<b>wrong" not in page and page.count("<img") == 10
+    assert (out / "audit.html.bak").read_text() == "my notes"
+    kept = layouts.every_part(options(f"--exclude {out}/exclude.csv", root))
+    left_out = set(map(str, before)) - {name for part in kept.values() for name in part.names}
+    leaked = paths("train/red/leak", "train/blue/blue0_0")
+    assert left_out == {*leaked, *found["conflicts"][0], *found["odd_ones"], *found["skipped"]}
+
+    listed = (out / "exclude.csv").read_bytes()
+    again = run_audit(capsys, root, "--model", trained, "--exclude", out / "exclude.csv", "--output-dir", out)
+    assert "Leaks: none found" in again and "Conflicts: none found" in again
+    assert (out / "exclude.csv.bak").read_bytes() == listed
+
+
+def test_without_weights_the_pixels_are_still_checked(data, offline, capsys):
+    words = data, "--group-pattern", r"(red\d_0|blue|green\d|red\d)"
+    found = run_audit(capsys, *words, "--json")
+    assert found["estimate"] is None and "no connection" in found["not_checked"]
+    assert [len(group) for group in found["straddling_groups"]] == [20]
+    said = run_audit(capsys, *words)
+    assert "Not checked: labels" in said and "Suspect labels" not in said and "Groups in two splits: 1" in said
+
+
+def test_several_labels(data, trained, tmp_path, capsys):
+    files = sorted(data.glob("train/*/*.png"))[::3]
+    rows = [(path, f"{path.parent.name}|any") for path in files] + [(shutil.copy(files[0], tmp_path), "any")]
+    with (tmp_path / "set.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "labels"), *rows])
+    words = "--multi-label", "true", "--model", trained, "--json", "--output-dir", tmp_path / "out"
+    found = run_audit(capsys, tmp_path / "set.csv", *words)
+    assert len(found["conflicts"]) == 1 and "several labels" in found["not_checked"]
+
+
+def test_drawings_are_not_odd_among_drawings(offline, tmp_path, capsys):
+    for name in demo.CORNERS:
+        (tmp_path / name).mkdir()
+        for seed in range(8):
+            demo.draw_shape(name, random.Random(f"{name}{seed}")).save(tmp_path / name / f"{seed}.png")
+    assert run_audit(capsys, tmp_path, "--json")["odd_ones"] == []
+
+
+def test_something_else_is_odd_but_a_rare_class_is_not():
+    labels = np.array([0] * 30 + [1] * 30 + [2] * 2)
+    vectors = torch.eye(8)[labels] + 0.05 * torch.randn(62, 8, generator=torch.Generator().manual_seed(0))
+    vectors[5] = torch.eye(8)[7]
+    assert np.flatnonzero(audit_features.unlike_the_rest(vectors, labels)).tolist() == [5]
+
+
+@pytest.mark.parametrize("values", [3, 40])  # fewer than a fold has rows, and more
+def test_held_out_scores_are_those_of_fits_without_the_group(values):
+    rng = np.random.default_rng(0)
+    vectors, labels, groups = rng.normal(size=(60, values)), rng.integers(0, 3, 60), np.arange(60) // 10
+    scores = audit_features.held_out_scores(torch.tensor(vectors).float(), labels, 3, groups)
+    centred = vectors - vectors.mean(0)
+    inputs = np.column_stack([centred / np.sqrt((centred**2).sum(1).mean()), np.ones(60)])
+    for group in range(6):
+        seen, targets = inputs[groups != group], np.eye(3)[labels[groups != group]]
+        weights = np.linalg.solve(seen.T @ seen + np.eye(values + 1), seen.T @ targets)
+        np.testing.assert_allclose(scores[groups == group], inputs[groups == group] @ weights, atol=1e-4)
+
+
+def test_default_features_grow_coarser_with_the_set(monkeypatch):
+    build = models.build
+    monkeypatch.setattr(models, "build", lambda name, kwargs, *_, **__: build(name, kwargs | {"embed_dim": 12}, 0))
+    for images, side, size, values in [(400, 500, 224, 120), (400, 32, 126, 120), (60_000, 32, 56, 24)]:
+        backbone = audit_features.default_backbone(images, side)
+        assert backbone.logits(torch.zeros(2, size, size, 3, dtype=torch.uint8)).shape == (2, values)
+
+
+def test_refusals(data, tmp_path, capsys, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.png").write_bytes(b"no image")
+    with pytest.raises(UserError, match="no image can be read"):
+        run_audit(capsys, tmp_path)
+    with pytest.raises(UserError, match="not a file, a run folder"):
+        run_audit(capsys, data, "--model", "nowhere")
+    monkeypatch.setattr(audit, "MOST_IMAGES", 59)
+    with pytest.raises(UserError, match="60 images is over the audit's limit of 59"):
+        run_audit(capsys, data)
