@@ -176,6 +176,11 @@ def check_features(findings: Findings, backbone: Classifier | None, device: torc
     repeats = {place for group in findings.copies for place in group[1:]}
     counted = np.array([place not in repeats for place in places])
     findings.estimate = audit_features.estimate(labels[counted], likeliest[counted])
+    splits = np.array([findings.split(place) for place in places])[counted]
+    is_right = (labels == likeliest)[counted]
+    findings.estimate["top1_by_split"] = {
+        name: 100 * float(is_right[splits == name].mean()) for name in findings.parts if name in splits
+    }
 
 
 def main(args: Config) -> None:

@@ -1,5 +1,7 @@
 """What frozen features say about a set: which labels are suspect, which images are odd, and what accuracy to expect."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -79,7 +81,7 @@ def doubts(scores: Tensor, labels: np.ndarray) -> np.ndarray:
     return ((2 * (1 - own) + rival) / 3).numpy()
 
 
-def estimate(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+def estimate(labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
     counts = np.bincount(labels)
     recalls = np.bincount(labels, labels == predicted)[counts > 0] / counts[counts > 0]
     return {

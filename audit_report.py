@@ -30,7 +30,7 @@ CSS = """
 .findings { display: flex; flex-wrap: wrap; gap: 10px; }
 .findings .gallery { display: flex; flex-wrap: wrap; gap: 6px; padding: 6px; border: 1px solid var(--rule);
   border-radius: 8px; }
-.findings figure { width: 118px; }
+.findings figure { width: 128px; }
 """
 
 
@@ -53,7 +53,7 @@ class Findings:
     straddling: list[list[Place]]  # groups of the user's, such as patients, that are in two splits
     odd: dict[Place, str]
     suspects: list[Suspect] = field(default_factory=list)
-    estimate: dict[str, float] | None = None
+    estimate: dict[str, Any] | None = None
     features_from: str | None = None
     not_checked: str | None = None
 
@@ -165,13 +165,16 @@ def summary(found: Findings) -> list[str]:
             found.suspects,
             f"{len(found.suspects):,}, ranked. Further down, most are only hard images",
         )
-        low, high = interval(estimate["top1"], int(estimate["count"]))
+        low, high = interval(estimate["top1"], estimate["count"])
         lines.append(
             f"Accuracy to expect: {estimate['top1']:.1f}% (95% interval {low:.1f} to {high:.1f}), balanced "
             f"{estimate['balanced_accuracy']:.1f}%; always guessing the commonest class gives "
             f"{estimate['baseline_top1']:.1f}%. This is cross-validated on frozen features of {found.features_from}, "
             "with copies counted once; fine-tuning usually does better."
         )
+        if len(by_split := estimate["top1_by_split"]) > 1:
+            shares = ", ".join(f"{SPLITS[name]} {top1:.1f}%" for name, top1 in by_split.items())
+            lines.append(f"By split, without leaks: {shares}. A wide gap means that the splits differ in kind.")
     return lines + ([f"Not checked: {found.not_checked}"] if found.not_checked else [])
 
 
