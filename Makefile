@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/installed
 	$(BIN)/python demo.py
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest
+
+# Installs nothing and needs no network. TIMM=<checkout> and CIFAR=<folder> add the comparisons that need them.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py $(if $(TIMM),--timm $(TIMM)) $(if $(CIFAR),--cifar $(CIFAR))
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -38,13 +38,15 @@ if __name__ == "__main__":
     with explained():
         ARGS = parse_args()
 
+import io
 import logging
+import math
 import os
 import tempfile
 import time
 import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -53,6 +55,7 @@ import torch
 from torch import nn
 
 import classifiers
+import features
 import folders
 import inference
 import label_kinds
@@ -67,7 +70,9 @@ from sources import Source, composed, from_files, with_classes
 from splits import splits_of_run
 
 MOST_CALIBRATION_IMAGES = 512  # the ranges have settled long before
+MOST_PERCENTILE_IMAGES = 32  # that method holds every activation of every image
 MOST_COMPARED_IMAGES = 1000
+MOST_LOST_POINTS = 2
 TOLERANCE = 1e-3  # of the largest logit
 CPU = torch.device("cpu")
 
@@ -148,7 +153,23 @@ def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[So
     return calibration, with_classes(comparison, classifier.classes) if labelled else comparison, labelled
 
 
-def quantise(classifier: Classifier, source: Source, float_path: Path, path: Path) -> None:
+def outer_layers(float_path: Path) -> list[str]:
+    """The names of the first and the last layer. Faint detail is lost in the one, and close calls in the other."""
+    nodes = optional_import("onnx", onnx_model.PACKAGES).load(float_path).graph.node
+    layers = [node for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul")]
+    first_activation = [node for node in nodes if layers[0].output[0] in node.input]
+    return [node.name for node in (layers[0], *first_activation, layers[-1])]
+
+
+def quantise(
+    classifier: Classifier,
+    source: Source,
+    float_path: Path,
+    path: Path,
+    method: str = "MinMax",
+    spared: Sequence[str] = (),
+) -> None:
+    """The `spared` layers stay in float."""
     quantization = optional_import("onnxruntime.quantization", onnx_model.PACKAGES)
     views = []
     for row in range(len(source)):
@@ -160,43 +181,74 @@ def quantise(classifier: Classifier, source: Source, float_path: Path, path: Pat
         raise UserError(f"{source.location} holds no readable images to calibrate on")
     log(f"Calibrating on {len(views)} images from {source.location}")
     feeds = ({"pixels": view[None]} for view in views)
-    quantization.quantize_static(
-        float_path,
-        path,
-        SimpleNamespace(get_next=lambda: next(feeds, None)),
-        # Not the normalisation and the softmax: 256 levels would ruin small probabilities.
-        op_types_to_quantize=["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool"],
-        activation_type=quantization.QuantType.QUInt8,
-        per_channel=True,
-        reduce_range=True,  # without VNNI, full 8-bit weights overflow the processor's 16-bit sums
-        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm"]},
-    )
+    # Not the normalisation and the softmax: 256 levels would ruin small probabilities.
+    operators = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool"]
+    with redirect_stdout(io.StringIO()):  # its chatter
+        quantization.quantize_static(
+            float_path,
+            path,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            op_types_to_quantize=operators,
+            nodes_to_exclude=list(spared),
+            calibrate_method=quantization.CalibrationMethod[method],
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,  # without VNNI, full 8-bit weights overflow the processor's 16-bit sums
+            extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm"]},
+        )
+
+
+def quantise_gently(
+    classifier: Classifier, calibration: Source, comparison: Source, float_path: Path, path: Path
+) -> None:
+    """Tries slower ways until few answers change. No label is used, so the accuracy that is printed stays honest."""
+    outer, few = outer_layers(float_path), at_most(calibration, MOST_PERCENTILE_IMAGES, seed=0)
+    attempts = {
+        "all layers in int8": (calibration, "MinMax", []),
+        "the first and last layer in float": (calibration, "MinMax", outer),
+        "the first and last layer in float, and ranges without outliers": (few, "Percentile", outer),
+    }
+    expected, fewest_changed, attempt_path = measure(float_path, comparison)[0], math.inf, path.with_stem("attempt")
+    for name, (source, method, spared) in attempts.items():
+        quantise(classifier, source, float_path, attempt_path, method, spared)
+        changed = 100 - agreement(measure(attempt_path, comparison)[0], expected)
+        log(f"With {name}, {changed:.1f}% of the answers change")
+        if changed < fewest_changed:
+            fewest_changed = changed
+            attempt_path.replace(path)
+        if changed <= MOST_LOST_POINTS:
+            break
 
 
 def measure(path: Path, source: Source) -> tuple[np.ndarray, np.ndarray, float]:
     """(predictions, labels, images a second) of an ONNX file, decoding included."""
-    classifier = onnx_model.load(str(path))
-    settings, pixels = (
-        inference.default_settings(classifier, CPU),
-        Pixels(source, classifier.preprocess.evaluation_view),
-    )
-    predicted, rows, began = [], [], time.perf_counter()
-    for result in inference.run(
-        classifier, inference.batched(range(len(source)), settings.batch_size), pixels.__getitem__, settings
-    ):
-        predicted += result.logits.argmax(1).tolist()
-        rows += [row for row in result.keys if row not in result.errors]
-    return np.array(predicted), source.labels[rows], len(rows) / (time.perf_counter() - began)
+    classifier, began = onnx_model.load(str(path)), time.perf_counter()
+    pixels = Pixels(source, classifier.preprocess.evaluation_view)
+    rows, logits = features.extract(classifier, pixels, inference.default_settings(classifier, CPU), "Comparing")
+    if not len(rows):
+        raise UserError(f"{source.location} holds no readable images to compare the two files on")
+    predicted = label_kinds.decided(classifier.calibrated(logits), classifier.thresholds)
+    return predicted.numpy(), source.labels[rows], len(rows) / (time.perf_counter() - began)
+
+
+def agreement(answers: np.ndarray, others: np.ndarray) -> float:
+    """In percent. With several labels an image, all of them must agree."""
+    return 100 * float((answers == others).reshape(len(answers), -1).all(1).mean())
 
 
 def print_comparison(float_path: Path, int8_path: Path, source: Source, labelled: bool) -> None:
     results = {"float32": measure(float_path, source), "int8": measure(int8_path, source)}
-    print(f"On {len(results['int8'][0])} images from {source.location}:")
-    print("         size, MB   img/s   top-1, %   same answer as float32, %")
-    for (name, (predicted, labels, speed)), path in zip(results.items(), (float_path, int8_path), strict=True):
-        top1 = f"{100 * np.mean(predicted == labels):.2f}" if labelled else "no labels"
-        same = 100 * np.mean(predicted == results["float32"][0])
-        print(f"{name:8} {path.stat().st_size / 1e6:8.1f} {speed:7.0f} {top1:>10}   {same:.2f}")
+    (exact, labels, _), (rounded, _, _) = results.values()
+    print(f"On {len(labels)} images from {source.location}:")
+    print("         size, MB   img/s   right, %   same answer as float32, %")
+    for (name, (predicted, _, speed)), path in zip(results.items(), (float_path, int8_path), strict=True):
+        right = f"{agreement(predicted, labels):.2f}" if labelled else "no labels"
+        print(f"{name:8} {path.stat().st_size / 1e6:8.1f} {speed:7.0f} {right:>10}   {agreement(predicted, exact):.2f}")
+    changed = 100 - agreement(rounded, exact)
+    lost = agreement(exact, labels) - agreement(rounded, labels) if labelled else changed
+    if lost > MOST_LOST_POINTS:
+        damage = f"loses {lost:.1f} points of accuracy" if labelled else f"changes {changed:.1f}% of the answers"
+        log(f"Warning: int8 {damage} on these images. Unless speed matters more, export without --int8.")
 
 
 def is_our_export(path: str) -> bool:
@@ -219,7 +271,7 @@ def main(args: Config) -> None:
         log(f"ONNX Runtime agrees with PyTorch: logits differ by at most {check_agreement(classifier, float_path):.1e}")
         if images:
             final_path = Path(scratch, "int8.onnx")
-            quantise(classifier, images[0], float_path, final_path)
+            quantise_gently(classifier, *images[:2], float_path, final_path)
             print_comparison(float_path, final_path, *images[1:])
         if os.path.exists(args.output) and not is_our_export(args.output):
             keep_as_backup(Path(args.output))

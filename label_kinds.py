@@ -77,15 +77,20 @@ def evidence(logits: torch.Tensor, labels: torch.Tensor, multi_label: bool) -> t
     return own if multi_label else own - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
 
 
+def decided(probabilities: torch.Tensor, thresholds: list[float] | None) -> torch.Tensor:
+    """In the form of `labels`."""
+    return probabilities.argmax(1) if thresholds is None else probabilities >= torch.tensor(thresholds)
+
+
 def answers(probabilities: torch.Tensor, names: list[str], thresholds: list[float] | None) -> list[tuple[Any, Any]]:
     """(label, probability) for each image; with thresholds, (labels, probabilities), the likeliest first."""
-    if thresholds is None:
-        best = probabilities.max(1)
-        return list(zip((names[label] for label in best.indices.tolist()), best.values.tolist(), strict=True))
-    found = []
-    for row in probabilities:
-        labels = sorted((row >= torch.tensor(thresholds)).nonzero()[:, 0].tolist(), key=lambda label: -row[label])
-        found.append(([names[label] for label in labels], row[labels].tolist()))
+    found: list[tuple[Any, Any]] = []
+    for row, decision in zip(probabilities, decided(probabilities, thresholds), strict=True):
+        if thresholds is None:
+            found.append((names[decision], float(row[decision])))
+        else:
+            labels = [label for label in row.argsort(descending=True).tolist() if decision[label]]
+            found.append(([names[label] for label in labels], row[labels].tolist()))
     return found
 
 

@@ -19,7 +19,7 @@ from runtime import log
 from sources import Source, composed
 
 READING_RULES = 2  # the version of the rules that find a set's parts and labels; a run keeps its own
-FEW_TO_VALIDATE = 50  # images; the 95% interval of an accuracy on fewer is wider than 20 points or so
+FEW_TO_VALIDATE = 40  # images; on fewer, the 95% interval of a 90% score is over 20 points wide
 
 
 @dataclass

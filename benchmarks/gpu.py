@@ -1,45 +1,73 @@
-"""The GPU figures, in one command on any CUDA machine with Linux.
+"""The GPU tests and figures, in one command on any CUDA machine with Linux. It needs no network.
 
-    python benchmarks/gpu.py --timm TIMM --imagenet SAMPLES
+    make gpu [TIMM=<checkout of timm>] [CIFAR=<folder with train/ and test/, or torchvision's data root>]
 
-ResNet-50 trains at 224 pixels with the loader included, beside timm and beside itself on synthetic batches, each with
-and without torch.compile. Then configs/cifar10_gpu.yaml runs.
+Each part has a time limit and may fail without stopping the others. The results file is rewritten after each.
 """
 
 import argparse
+import json
 import os
+import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import timm
 import torch
+from PIL import Image
 
-from timing import absolute, timed
+from timing import Timed, absolute, timed
 
-EPOCHS = 3  # the first one compiles, tunes and caches; the others count
-
-
-def repeated_photos(samples: Path, root: Path, count: int) -> Path:
-    photos = sorted(samples.glob("n*.JPEG"))
-    for split, chosen in (("train", [photos[i % 990] for i in range(count)]), ("val", photos[990:])):
-        for i, photo in enumerate(chosen):
-            (root / split / str(i % 10)).mkdir(parents=True, exist_ok=True)
-            (root / split / str(i % 10) / f"{i}.jpg").symlink_to(photo)
-    return root
+TOTAL_SECONDS = 450  # with the start-up, under 8 minutes
+EPOCHS = 3  # the first one compiles, tunes and caches; the last one counts
+FULL = {"device": "cuda", "model": "resnet50", "size": 224, "batch_size": 128, "steps": 60, "photos": 250}
+TOY = {"device": "cpu", "model": "test_resnet", "size": 32, "batch_size": 4, "steps": 5, "photos": 10}
+Figures = dict[str, Any]
 
 
-def synthetic_rate(args: argparse.Namespace, compiled: bool, dtype: torch.dtype) -> float:
+def draw_photos(args: argparse.Namespace) -> None:
+    """JPEGs of ImageNet's usual size and weight. Links repeat them, since drawing is slow."""
+    rng = np.random.default_rng(0)
+    for number in range(args.photos + 10):
+        blotches = Image.fromarray(rng.integers(40, 216, (24, 32, 3), np.uint8)).resize(
+            (500, 375), Image.Resampling.BICUBIC
+        )
+        grain = rng.integers(0, 40, (375, 500, 1), np.uint8)
+        Image.fromarray(np.asarray(blotches).clip(0, 215) + grain).save(args.work / f"{number}.jpg", quality=90)
+    training = [i % args.photos for i in range(args.steps * args.batch_size)]
+    for split, numbers in (("train", training), ("val", range(args.photos, args.photos + 10))):
+        for i, number in enumerate(numbers):
+            folder = args.work / "data" / split / str(number % 10)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{i}.jpg").symlink_to(args.work / f"{number}.jpg")
+
+
+def python(args: argparse.Namespace, words: str, **options: Any) -> Timed:
+    return timed(words, limit=args.deadline - time.monotonic(), HF_HUB_OFFLINE="1", **options)
+
+
+def precision(args: argparse.Namespace) -> str:
+    return "float16" if args.device == "cuda" and torch.cuda.get_device_capability()[0] < 8 else "bfloat16"
+
+
+def synthetic_rate(args: argparse.Namespace, compiled: bool) -> float:
+    """The model alone, on one batch that stays on the device."""
     torch.backends.cudnn.benchmark = True
-    model = timm.create_model(args.model, num_classes=10).to(args.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    network = torch.compile(model) if compiled else model
+    model: Any = timm.create_model(args.model, num_classes=10).to(args.device)
+    model.to(memory_format=torch.channels_last)
+    network = torch.compile(model, dynamic=False) if compiled else model
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, nesterov=True, fused=True)
-    inputs = torch.randn(args.batch_size, 224, 224, 3, device=args.device).permute(0, 3, 1, 2)
+    inputs = torch.randn(args.batch_size, args.size, args.size, 3, device=args.device).permute(0, 3, 1, 2)
     labels = torch.randint(10, (args.batch_size,), device=args.device)
     for _ in range(2):  # the first round warms up
         began = time.perf_counter()
         for _ in range(args.steps):
-            with torch.autocast(args.device, dtype):
+            with torch.autocast(args.device, getattr(torch, precision(args))):
                 loss = torch.nn.functional.cross_entropy(network(inputs), labels)
             loss.backward()
             optimizer.step()
@@ -48,44 +76,111 @@ def synthetic_rate(args: argparse.Namespace, compiled: bool, dtype: torch.dtype)
     return args.steps * args.batch_size / (time.perf_counter() - began)
 
 
-def resnet(args: argparse.Namespace, work: Path) -> None:
-    data = repeated_photos(args.imagenet, work / "data", args.steps * args.batch_size)
-    dtype = "float16" if args.device == "cuda" and torch.cuda.get_device_capability()[0] < 8 else "bfloat16"
-    same = f"--model {args.model} --img-size 224 --batch-size {args.batch_size} --epochs {EPOCHS} --opt sgd --lr 0.01"
-    same += " --scale 0.08 1 --color-jitter 0 --train-interpolation bilinear --smoothing 0.1"
-    same += f" --device {args.device} --log-interval 9999"
-    peer = f"train.py {same} --data-dir {data} --val-split val --num-classes 10 --channels-last --pin-mem --amp"
-    peer += f" --amp-dtype {dtype} -j {min(16, len(os.sched_getaffinity(0)))} --opt-kwargs fused=True --output {work}"
-    for compiled in [False] if args.no_compile else [False, True]:
-        flags = f"--data {data} --pretrained false --compile {compiled} --cache-dir {work}/cache"
-        ours = timed(f"train.py {same} {flags} --output-dir {work}/{compiled}").last(r"(\d+) img/s")
-        # timm's last line of an epoch has the epoch's mean rate in brackets.
-        theirs = timed(f"{peer} {'--torchcompile' * compiled}", args.timm).last(r"Train:.*\([\d.]+s, +([\d.]+)/s\)")
-        limit = synthetic_rate(args, compiled, getattr(torch, dtype))
-        torch.cuda.empty_cache()
-        ratios = f"{ours / theirs:.2f} times timm's {theirs:.0f}, {ours / limit:.0%} of the synthetic {limit:.0f}"
-        print(f"{args.model}, compile {compiled}: {ours:.0f} img/s, {ratios}", flush=True)
+def shared_flags(args: argparse.Namespace) -> str:
+    flags = f"--model {args.model} --img-size {args.size} --batch-size {args.batch_size} --epochs {EPOCHS} --opt sgd"
+    flags += " --lr 0.01 --scale 0.08 1 --color-jitter 0 --train-interpolation bilinear --smoothing 0.1"
+    return f"{flags} --device {args.device} --log-interval 9999"
 
 
-def cifar(args: argparse.Namespace, work: Path) -> None:
-    flags = f"--data {args.cifar} --device {args.device} --cache-dir {work}/cache --output-dir {work}/cifar"
-    run = timed(f"train.py --config configs/cifar10_gpu.yaml {flags}")
-    print(f"CIFAR-10: {run.last('top-1: ([0-9.]+)')}% after {run.seconds:.0f} s, whole process")
+def tests(args: argparse.Namespace) -> Figures:
+    run = python(
+        args, f"-m pytest -q -m gpu tests/test_gpu.py --tb short -p no:cacheprovider --basetemp {args.work}/tests"
+    )
+    return {"summary": run.lines[-1][1].strip()}
+
+
+def training(args: argparse.Namespace, compiled: bool = False) -> Figures:
+    flags = f"--data {args.work}/data --pretrained false --compile {compiled} --cache-dir {args.work}/cache"
+    rate = python(args, f"train.py {shared_flags(args)} {flags} --output-dir {args.work}/{compiled}").last(
+        r"(\d+) img/s"
+    )
+    args.rates[compiled] = rate
+    limit = python(args, f"{__file__} --synthetic {int(compiled)} {'--toy' * args.toy}").last(r"([\d.]+) img/s")
+    return {"images_per_s": rate, "synthetic_images_per_s": limit, "share_of_synthetic": rate / limit}
+
+
+def beside_timm(args: argparse.Namespace, compiled: bool = False) -> Figures:
+    flags = f"--data-dir {args.work}/data --val-split val --num-classes 10 --channels-last --pin-mem --amp"
+    flags += f" --amp-dtype {precision(args)} -j {min(16, len(os.sched_getaffinity(0)))} --opt-kwargs fused=True"
+    run = python(
+        args, f"train.py {shared_flags(args)} {flags} --output {args.work} {'--torchcompile' * compiled}", cwd=args.timm
+    )
+    rate = run.last(r"Train:.*\([\d.]+s, +([\d.]+)/s\)")  # its last line of an epoch has the mean rate in brackets
+    return {"images_per_s": rate, "ours_over_timm": args.rates[compiled] / rate if compiled in args.rates else None}
+
+
+def prediction(args: argparse.Namespace) -> Figures:
+    run = python(args, f"predict.py {args.work}/False {args.work}/data/train --device {args.device} --amp")
+    warm = run.lines[len(run.lines) // 4 :]
+    return {"images_per_s": len(warm) / (warm[-1][0] - warm[0][0]), "whole_seconds": run.seconds}
+
+
+def cifar(args: argparse.Namespace) -> Figures:
+    data = (
+        f"--data {args.cifar}" if (args.cifar / "train").is_dir() else f"--data torch/cifar10 --data-root {args.cifar}"
+    )
+    flags = f"{data} --device {args.device} --cache-dir {args.work}/cache --output-dir {args.work}/cifar"
+    flags += " --model-kwargs widths=[8,16] --epochs 4 --batch-size 8" * args.toy
+    run = python(args, f"train.py --config configs/cifar10_gpu.yaml {flags}")
+    scores, ready_at = (
+        run.numbers(r"top-1: ([\d.]+)"),
+        max(at for at, line in run.lines if line.startswith(("Device", "Caching"))),
+    )
+    reached = next((at - ready_at for at, top1 in scores if top1 >= 94), None)
+    return {
+        "seconds_to_94_from_the_last_start_up_line": reached,
+        "best_top1": max(top1 for _, top1 in scores),
+        "whole_seconds": run.seconds,
+    }
+
+
+def main(args: argparse.Namespace) -> int:
+    end = time.monotonic() + TOTAL_SECONDS
+    # (work, most seconds, whether it can run), the most telling first
+    parts: dict[str, tuple[Callable[[argparse.Namespace], Figures], int, Any]] = {
+        "training": (training, 90, True),
+        "tests": (tests, 180, True),
+        "prediction": (prediction, 40, True),
+        "timm": (beside_timm, 70, args.timm),
+        "cifar": (cifar, 90, args.cifar),
+        "training, compiled": (partial(training, compiled=True), 180, not args.toy),
+        "timm, compiled": (partial(beside_timm, compiled=True), 150, args.timm and not args.toy),
+    }
+    device = torch.cuda.get_device_name() if args.device == "cuda" else "CPU, at toy size"
+    results: dict[str, Any] = {
+        "device": device,
+        "cores": len(os.sched_getaffinity(0)),
+        "torch": torch.__version__,
+        "parts": {},
+    }
+    args.rates = {}
+    draw_photos(args)
+    for name, (work, seconds, _) in ((name, part) for name, part in parts.items() if part[2]):
+        args.deadline = end if args.toy else min(end, time.monotonic() + seconds)
+        try:
+            results["parts"][name] = work(args)
+        except (Exception, SystemExit) as error:
+            results["parts"][name] = {"error": str(error) or repr(error)}
+        print(f"{name}: {results['parts'][name]}", flush=True)
+        args.results.write_text(json.dumps(results, indent=2))
+    print(f"Wrote {args.results}")
+    return int(any("error" in part for part in results["parts"].values()))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--timm", type=absolute, required=True, metavar="DIR")
-    parser.add_argument("--imagenet", type=absolute, required=True, metavar="DIR")
-    parser.add_argument("--cifar", default="torch/cifar10 --data-download", help="default: download it; or 'none'")
-    parser.add_argument("--model", default="resnet50")
-    parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=100, help="in an epoch")
-    parser.add_argument("--device", default="cuda", help="cpu only checks this script")
-    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--timm", type=absolute, metavar="DIR")
+    parser.add_argument("--cifar", type=absolute, metavar="DIR")
+    parser.add_argument("--results", type=absolute, default="gpu_results.json", metavar="FILE")
+    parser.add_argument("--toy", action="store_true", help="a tiny model on the CPU, which only checks this script")
+    parser.add_argument("--synthetic", type=int, choices=[0, 1], help="only print the synthetic rate; 1 compiles")
     arguments = parser.parse_args()
-    print(torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU", "with torch", torch.__version__)
-    with tempfile.TemporaryDirectory() as scratch:
-        resnet(arguments, Path(scratch))
-        if arguments.cifar != "none":
-            cifar(arguments, Path(scratch))
+    vars(arguments).update(TOY if arguments.toy else FULL)
+    if not arguments.toy and not torch.cuda.is_available():
+        sys.exit("torch sees no CUDA device. --toy checks this script on the CPU.")
+    if arguments.synthetic is not None:
+        print(f"{synthetic_rate(arguments, bool(arguments.synthetic)):.1f} img/s")
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments.work = Path(scratch)
+            sys.exit(main(arguments))

@@ -3,8 +3,10 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,7 @@ class Timed:
     seconds: float
     peak_mib: float  # of the largest process
     lines: list[tuple[float, str]]  # stdout and stderr, each with the second at which it came
+    cpu_seconds: float
 
     def numbers(self, pattern: str) -> list[tuple[float, float]]:
         """(second, value) for each line that matches."""
@@ -30,23 +33,34 @@ class Timed:
         return self.numbers(pattern)[-1][1]
 
     @property
+    def duration(self) -> str:
+        return f"{self.seconds:.0f} s ({self.cpu_seconds:.0f} s of CPU)"
+
+    @property
     def text(self) -> str:
         return "".join(line for _, line in self.lines)
 
 
-def timed(words: str, cwd: Path = ROOT, **env: str) -> Timed:
-    """Run `python <words>`."""
+def timed(words: str, cwd: Path = ROOT, limit: float = 1e6, **env: str) -> Timed:
+    """Run `python <words>`, and kill it after `limit` seconds."""
     began = time.perf_counter()
     command = [sys.executable, "-u", *shlex.split(words)]
     env = os.environ | {"PYTHONPATH": str(cwd)} | env
-    with subprocess.Popen(
-        command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as job:
-        lines = [(time.perf_counter() - began, line) for line in job.stdout or []]
+    pipes: dict = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=cwd, env=env, preexec_fn=os.setpgrp, **pipes) as job:
+        killer = threading.Timer(limit, os.killpg, (job.pid, signal.SIGKILL))
+        killer.start()
+        try:
+            lines = [(time.perf_counter() - began, line) for line in job.stdout or []]
+        except KeyboardInterrupt:  # it does not reach the job's own process group
+            os.killpg(job.pid, signal.SIGKILL)
+            raise
+        finally:
+            killer.cancel()
         _, status, usage = os.wait4(job.pid, 0)
-    result = Timed(time.perf_counter() - began, usage.ru_maxrss / 1024, lines)
+    result = Timed(time.perf_counter() - began, usage.ru_maxrss / 1024, lines, usage.ru_utime + usage.ru_stime)
     if status:
-        sys.exit(f"python {words} failed:\n{result.text[-3000:]}")
+        sys.exit(f"python {words} {'ran out of time' if result.seconds > limit else 'failed'}:\n{result.text[-3000:]}")
     return result
 
 

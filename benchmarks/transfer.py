@@ -21,14 +21,14 @@ def train(args: argparse.Namespace, name: str, recipe: str) -> None:
     data, out = args.suite / name, args.work / f"{name}_{recipe}"
     if recipe == "fastai":
         run = timed(f"{ROOT}/benchmarks/fastai_peer.py 9 {data}/train {data}/test", PYTHONPATH=str(args.fastai))
-        return print(f"{name}, fastai: {run.last(TEST_SCORE):.1f}% in {run.seconds:.0f} s", flush=True)
+        return print(f"{name}, fastai: {run.last(TEST_SCORE):.1f}% in {run.duration}", flush=True)
     flags = f"--data {data}/train --test-path {data}/test --device cpu --output-dir {out} --cache-dir {out}_cache"
     run = timed(f"train.py {flags} {RECIPES[recipe]}")
     Path(f"{out}.log").write_text(run.text)
     model = re.findall(r"Model: (.*)", run.text)[0]
     first_at = run.numbers(r"Head fit +\S+ ([\d.]+)%")[0][0]
     print(
-        f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.seconds:.0f} s; a model at {first_at:.0f} s; {model}",
+        f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.duration}; a model at {first_at:.0f} s; {model}",
         flush=True,
     )
 

@@ -1,4 +1,4 @@
-"""The CUDA paths. `pytest -m gpu` runs them, and they skip without a device."""
+"""The CUDA paths. `pytest -m gpu` runs them, and they skip without a device. Some also run on the CPU."""
 
 import json
 import shlex
@@ -6,22 +6,36 @@ import shlex
 import pytest
 import torch
 
+import auto
+import checkpoint
+import inference
 import loaders
-from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, options, run, saved, train
+import models
+import train as train_script
+from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, options, predict, run, saved, train
 from preprocess import Preprocess
 from sources import open_source
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+
+
+def on_cuda(test):
+    return NEEDS_CUDA[0](NEEDS_CUDA[1](test))
+
+
 ON_GPU = f"{TINY} --device cuda --epochs 6 --workers 2"
 
 
 @pytest.mark.parametrize("flags", ["--amp bf16", "--amp fp16 --clip-grad 1", "--amp auto --compile"])
+@on_cuda
 def test_it_learns_and_opens_on_a_cpu(data, tmp_path, capsys, flags):
     train(data, tmp_path, f"{ON_GPU} {flags}")
     assert evaluate(capsys, tmp_path, data)["top1"] == history(tmp_path)[-1]["best_top1"] == 100
     assert {tensor.device.type for tensor in saved(tmp_path)["model"].values()} == {"cpu"}
 
 
+@on_cuda
 def test_prefetched_batches_are_the_cpus(data):
     cfg, preprocess = options(ON_GPU, data), Preprocess([16, 16], [0.5] * 3, [0.5] * 3, 1.0, "center", "bicubic")
     source = open_source(str(data / "train"), cfg)
@@ -30,6 +44,7 @@ def test_prefetched_batches_are_the_cpus(data):
         assert prefetched.pixels.is_cuda and torch.equal(plain.pixels, prefetched.pixels.cpu())
 
 
+@on_cuda
 def test_deterministic_resume(data, tmp_path):
     def job(out):
         return shlex.quote(
@@ -41,6 +56,7 @@ def test_deterministic_resume(data, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@on_cuda
 def test_spans_come_from_cuda_events(data, tmp_path):
     (tmp_path / "log").write_text(run("train.py", f"--data {data} --output-dir {tmp_path} {ON_GPU} --profile")[1])
     forward = json.loads(run("analyze_profile.py", f"{tmp_path / 'log'} --json")[0])["ops"]["train"]["forward"]
@@ -48,6 +64,58 @@ def test_spans_come_from_cuda_events(data, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each process")
+@on_cuda
 def test_nccl_with_synced_batchnorm(data, tmp_path):
     run("train.py", f"--data {data} --output-dir {tmp_path} {ON_GPU} --sync-bn --batch-size 4", processes=2)
     assert history(tmp_path)[-1]["best_top1"] == 100
+
+
+@on_cuda
+def test_a_step_makes_no_host_sync(data, tmp_path, monkeypatch, request):
+    request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+    learning_rate, steps = train_script.learning_rate, []
+
+    def watching_steps_3_and_4(*arguments):
+        steps.append(None)
+        torch.cuda.set_sync_debug_mode("error" if len(steps) in (2, 3) else "default")
+        return learning_rate(*arguments)
+
+    monkeypatch.setattr(train_script, "learning_rate", watching_steps_3_and_4)
+    train(data, tmp_path, f"{ON_GPU} --epochs 1 --amp auto --ema --mixup 1 --cutmix 1 --mixup-mode elem --reprob 1")
+    assert len(steps) == 6
+
+
+@on_both
+def test_inference_keeps_its_order_around_unreadable_batches(trained, data, tmp_path, device):
+    classifier, paths = checkpoint.load(trained), [*map(str, sorted(data.glob("*/*/*")))]
+    expected = classifier.probabilities(paths)
+    paths[8:8] = ["gone"] * 9
+    settings = inference.Settings(torch.device(device, 0) if device == "cuda" else torch.device(device), 4, 3)
+    quick = inference.optimized(classifier, settings.device)
+    results = list(inference.run(quick, inference.batched(paths, 4), classifier.preprocess.evaluation_view, settings))
+    assert [key for result in results for key in result.keys] == paths
+    found = classifier.calibrated(torch.cat([result.logits for result in results]))
+    assert found.numpy() == pytest.approx(expected, abs=0.01)
+
+
+@on_both
+def test_auto_with_several_labels_and_every_output(data, tmp_path, monkeypatch, capsys, device):
+    build = models.build
+    monkeypatch.setattr(models, "build", lambda *args, pretrained=False: build(*args))
+    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate("test_vit", 32, 1)])
+    monkeypatch.setattr(auto, "GPU_CANDIDATES", [auto.Candidate("test_vit", 48, 2)])
+    flags = f"--model auto --multi-label --freeze-backbone --no-aug --epochs 2 --device {device}"
+    out = train(data, tmp_path / "out", flags)
+    extras = ["--unfamiliar", "--explain", tmp_path / "why", "--embeddings", tmp_path / "x.npz"]
+    rows = predict(capsys, out, data / "val", "--device", device, *extras)[1]
+    assert history(out)[-1]["best_map"] > 90 and sum(row["labels"] == [row["path"].split("/")[-2]] for row in rows) > 12
+    assert len(list(tmp_path.glob("why/*/*"))) == 15 and sum(row["unfamiliar"] for row in rows) < 4
+
+
+def test_the_benchmark_runs_at_toy_size_and_goes_on_past_a_failure(data, tmp_path):
+    words = f"--toy --timm {tmp_path} --cifar {data} --results {tmp_path / 'results.json'}"
+    run("benchmarks/gpu.py", words, status=1)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [name for name, part in results["parts"].items() if "error" in part] == ["timm"]
+    assert results["parts"]["training"]["share_of_synthetic"] > 0 and results["parts"]["prediction"]["images_per_s"] > 0
+    assert results["parts"]["cifar"]["best_top1"] > 30

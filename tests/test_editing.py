@@ -1,0 +1,67 @@
+"""The docs' code, as it stands there: each edit is applied to a copy of the scripts, and run."""
+
+import json
+import re
+import shutil
+import textwrap
+
+import pytest
+
+import export
+from helpers import ROOT, TINY, history, predict, run, train
+
+
+def blocks(page):
+    return re.findall(r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_every_edit_of_the_page_works(data, trained, tmp_path):
+    for file in [*ROOT.glob("*.py"), *ROOT.glob("*.yaml")]:
+        shutil.copy(file, tmp_path)
+
+    def insert(name, before, code, indent=""):
+        text = (tmp_path / name).read_text()
+        assert text.count(before) == 1
+        (tmp_path / name).write_text(text.replace(before, textwrap.indent(code, indent) + before))
+
+    model, focal_option, focal, kd_options, teacher, distillation, source = blocks("editing.md")
+    insert("models.py", "@register_model", model)
+    insert("default.yaml", "  patience:", focal_option + kd_options)
+    insert("train.py", "def compute_loss", teacher)
+    insert("train.py", "    return (losses * image_weights)", focal + distillation, "    ")
+    insert("sources.py", "import os\n", "import json\n")
+    insert("sources.py", "    elif shards.is_shards(location)", source, "    ")
+    # The page also says that these can go.
+    script = re.sub(r" +(write_report|unfamiliar.add_to_best)\(.*\n", "", (tmp_path / "train.py").read_text())
+    script = re.sub(r"(from run_report .*|import unfamiliar)\n", "", script)
+    script = re.sub(r"from step_log .*", "from unittest.mock import Mock; StepLog = lambda *_: Mock()", script)
+    (tmp_path / "train.py").write_text(script)
+    for name in ("report.py", "run_report.py", "step_log.py", "unfamiliar.py"):
+        (tmp_path / name).unlink()
+
+    (tmp_path / "set.json").write_text(json.dumps({str(path): path.parent.name for path in data.glob("train/*/*")}))
+    jobs = {
+        "plain": "",
+        "flat": "--model flat --model-kwargs {}",
+        "focal": "--focal-gamma 2",
+        "taught": f"--teacher {trained} --kd-weight 1e-1",
+        "listed": f"--data {tmp_path / 'set.json'}",
+    }
+    (tmp_path / "jobs.py").write_text(
+        "import sys, config, train\nfor job in sys.argv[1:]: train.main(config.parse(job.split()))"
+    )
+    words = [f"'--data {data} {TINY} {flags} --output-dir {tmp_path / name}'" for name, flags in jobs.items()]
+    run(tmp_path / "jobs.py", " ".join(words), PYTHONPATH="")
+    losses = [history(tmp_path / name)[-1]["train_loss"] for name in jobs]
+    assert len(set(losses)) == len(jobs) and history(tmp_path / "listed")[0]["train_images"] == 36
+    assert losses[0] == pytest.approx(history(train(data, tmp_path / "unedited"))[-1]["train_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("view", ["", "--crop-mode squash --in-chans 1 --img-size 12 20"])
+def test_the_recipe_for_onnx_callers(data, tmp_path, monkeypatch, capsys, view):
+    monkeypatch.chdir(tmp_path)
+    export.main(export.parse_args([str(train(data, tmp_path / "run", f"{TINY} {view}")), "model.onnx"]))
+    recipe = {}
+    exec(blocks("inference.md")[-1], recipe)
+    for row in predict(capsys, "run", data / "val")[1]:
+        assert recipe["predict"](row["path"]) == (row["label"], pytest.approx(row["probability"], abs=2e-3))
