@@ -29,7 +29,7 @@ HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 # Training scripts pickle scores and settings beside the weights. These are read as empty stand-ins, and never imported.
 SKIPPED_TYPES = re.compile(
     r"(numpy|pathlib|datetime|typing|collections|types|omegaconf|easydict|lightning\w*|pytorch_lightning|"
-    r"torch\.torch_version)\.[\w.]+|(builtins\.)?(dict|list|tuple|int|float|str|bool|range|slice|frozenset)"
+    r"torch\.torch_version)\.[\w.]+|(dict|list|tuple|int|float|str|bool|range|slice|frozenset)"
 )
 # Arguments that make timm fetch or open a file. They are never stored, and never accepted from a checkpoint.
 FETCHING = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path"}
@@ -83,9 +83,9 @@ def unpickled(file: io.BytesIO) -> Any:
     stand_ins: dict[str, type] = {}
     while True:
         file.seek(0)
-        allowed: list = [argparse.Namespace, *((kind, name) for name, kind in stand_ins.items())]
+        allowed: list = [(kind, name if "." in name else f"builtins.{name}") for name, kind in stand_ins.items()]
         try:
-            with torch.serialization.safe_globals(allowed):  # timm stores its flags in a Namespace
+            with torch.serialization.safe_globals([argparse.Namespace, *allowed]):  # timm stores its flags in a Namespace
                 return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             named = re.search(r"GLOBAL (\S+)", str(error))

@@ -33,7 +33,7 @@ TRAINING_SHARE = 0.04  # of the run's arithmetic
 
 def similarity(reference: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
     """The cosine of each vector to each row of the reference."""
-    return functional.normalize(vectors.float()) @ reference.float().T
+    return functional.normalize(vectors.float()) @ functional.normalize(reference.float()).T
 
 
 def is_unfamiliar(familiar: dict[str, Any], vectors: torch.Tensor) -> list[bool]:

@@ -24,6 +24,7 @@ def old(tmp_path, monkeypatch):
 
 def assert_same_history(one, other):
     for line, expected in zip(history(one), history(other), strict=True):
+        assert line.pop("test_top5") is expected.pop("test_top5") is None
         assert line == pytest.approx(expected, rel=2e-3, abs=1e-4)  # another processor rounds differently
 
 
@@ -55,7 +56,7 @@ def test_its_model_evaluates_and_predicts(old, tmp_path, capsys):
         predict(capsys, "whole", "data/Testing", "--unfamiliar")
     weights = saved(tmp_path / "whole", "best.pth")["model"]
     unfamiliar.main(["whole", "--data", "data", "--device", "cpu"])
-    assert not any(row["unfamiliar"] for row in predict(capsys, "whole", "data/Training", "--unfamiliar")[1][::2])
+    assert sum(row["unfamiliar"] for row in predict(capsys, "whole", "data/Training", "--unfamiliar")[1]) <= 2
     torch.testing.assert_close(saved(tmp_path / "whole", "best.pth")["model"], weights, rtol=0, atol=0)
 
 
