@@ -460,7 +460,7 @@ def summarize_training(log: Log, warmup_steps: int | None) -> Report | None:
     run["pauses"] = shares(pause_ms, run["overall_step_ms"])
     # Ranks move in lockstep, so each step waits for whichever rank gets its batch last.
     step_waits = [max(step) for step in zip(*waits, strict=False)]
-    return {**run, "verdict": judge_training(run, job, step_waits, info)}
+    return {**run, "verdict": judge_training(run, job, step_waits, info.get("cores"), info)}
 
 
 def summarize_rank(warmup: list[Report], later: list[Report], steady: list[Report]) -> Report:
@@ -546,7 +546,7 @@ def summarize_inference(log: Log, warmup_steps: int | None) -> Report | None:
     info = log.info.get((script, min(ranks)), {})
     job = Job(info.get("world_size") or len(ranks), info.get("batch_size"))
     run = combine_ranks(script, job, ranks)
-    return {**run, "verdict": judge_inference(run, job, info)}
+    return {**run, "verdict": judge_inference(run, job, info.get("device", "cpu"), info.get("cores"), info)}
 
 
 # ---- 5. Verdicts and advice ----
@@ -570,8 +570,11 @@ PAUSE_ADVICE = {  # what holds for any run
 COMPUTE_ADVICE = "A smaller model or image size is quicker, in a new run."
 
 
-def judge_training(run: Report, job: Job, step_waits: list[float], info: Report) -> Report:
+def judge_training(
+    run: Report, job: Job, step_waits: list[float], cores: int | None, info: Report | None = None
+) -> Report:
     """Name the largest loss that passes its limit, and mention the others that do."""
+    info = info or {}
     step_ms, overall_ms = run["step_ms"], run["overall_step_ms"]
     wait_ms = min(fmean(step_waits), 0.999 * step_ms)  # rates are divided by what is left
     fed_ms = step_ms - wait_ms  # a step that never waits for data
@@ -581,10 +584,10 @@ def judge_training(run: Report, job: Job, step_waits: list[float], info: Report)
     # that no pause marked. More workers would help with neither.
     idle_workers = 0 < hungriest["loader_ms"] < 0.5 * step_ms * hungriest["workers"]
     harmless_waits = idle_workers and median(step_waits) < HANDOVER_LIMIT * step_ms
-    if slow_rank := find_slow_rank(run, job, info):
+    if slow_rank := find_slow_rank(run, job, cores, info):
         findings.append(slow_rank)
     elif wait_ms > INPUT_LIMIT * step_ms and not harmless_waits:
-        workers, advice = advise_loader(hungriest, wait_ms, info)
+        workers, advice = advise_loader(hungriest, wait_ms, cores, info)
         text = f"Input-bound: {wait_ms / step_ms:.0%} of each step is spent waiting for data. {advice} "
         text += f"Without the wait, expect {job.rate(fed_ms)}, up from {job.rate(step_ms)}."
         findings.append((wait_ms, job.verdict("input-bound", text, fed_ms, workers=workers)))
@@ -623,7 +626,7 @@ def find_launch_bound(run: Report, job: Job, fed_ms: float, info: Report) -> Rep
     return job.verdict("launch-bound", " ".join(sentences), fed_ms)
 
 
-def find_slow_rank(run: Report, job: Job, info: Report) -> tuple[float, Report] | None:
+def find_slow_rank(run: Report, job: Job, cores: int | None, info: Report | None = None) -> tuple[float, Report] | None:
     """The slow rank is the one that does not wait: the others wait for it, in backward and sync."""
     slow, *peers = sorted(run["ranks"], key=lambda rank: time_in(rank, "backward", "sync"))
     if not peers:
@@ -639,7 +642,7 @@ def find_slow_rank(run: Report, job: Job, info: Report) -> tuple[float, Report] 
         # When all loaders are slow, only the slowest shows it: the others catch up while their ranks wait.
         if median(peer["loader_ms"] for peer in peers) > 0.75 * slow["loader_ms"]:
             return None
-        workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), info)
+        workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), cores, info)
     text = (
         f"Waiting on a slow rank: rank {slow['rank']} holds the others up for {lost_ms / step_ms:.0%} of each step. "
         f"It spends {time_in(slow, phase):.1f} ms in {phase}, against their {usual_ms[phase]:.1f} ms. {advice} "
@@ -681,7 +684,9 @@ def advise_evaluations(info: Report) -> str:
     return " ".join(sentences)
 
 
-def advise_loader(rank: Report, wait_ms: float, info: Report) -> tuple[int | None, str]:
+def advise_loader(
+    rank: Report, wait_ms: float, cores: int | None, info: Report | None = None
+) -> tuple[int | None, str]:
     """The concurrency analysis with the model as bottleneck: workers = a batch's loading time / its model time."""
     # Workers that fall behind never rest, so their pace also shows the costs that no span covers, such as collating.
     pace_ms = rank["step_ms"] * rank["workers"] if rank["workers"] else wait_ms
@@ -691,9 +696,9 @@ def advise_loader(rank: Report, wait_ms: float, info: Report) -> tuple[int | Non
     workers = min(needed, MOST_WORKERS) if rank["workers"] < MOST_WORKERS else None
     sentences = [f"A batch takes {loader_ms:.1f} ms to load and {model_ms:.1f} ms to train on."]
     if rank["decode_ms"] > rank["augment_ms"]:
-        sentences.append(advise_cache(info))
+        sentences.append(advise_cache(info or {}))
     if workers:
-        sentences.append(f"Use --workers {workers} to load more at once.{warn_of_cores(workers, info.get('cores'))}")
+        sentences.append(f"Use --workers {workers} to load more at once.{warn_of_cores(workers, cores)}")
     return workers, " ".join(sentences)
 
 
@@ -722,8 +727,7 @@ def warn_of_cores(workers: int, cores: int | None) -> str:
     return f" With {cores} core(s) a rank, that many help only if they wait on storage rather than compute."
 
 
-def judge_inference(run: Report, job: Job, info: Report) -> Report:
-    device, cores = info.get("device", "cpu"), info.get("cores")
+def judge_inference(run: Report, job: Job, device: str, cores: int | None, info: Report | None = None) -> Report:
     *peers, slow = sorted(run["ranks"], key=operator.itemgetter("step_ms"))
     if peers and (usual_ms := median(peer["step_ms"] for peer in peers)) < (1 - 2 * RANK_LIMIT) * slow["step_ms"]:
         text = f"Waiting on a slow rank: rank {slow['rank']} takes {slow['step_ms']:.1f} ms a batch, against "
@@ -743,7 +747,7 @@ def judge_inference(run: Report, job: Job, info: Report) -> Report:
         text += f"Use --workers {workers} for more threads.{warn_of_cores(workers, cores)} Expect {job.rate(best_ms)}."
         return job.verdict(kind, text, best_ms, workers=workers)
     if device == "cuda" and not input_bound:  # on a CPU the model may be an ONNX file, which refuses the flag
-        text += "".join(f"{sentence} " for sentence in advise_amp(info))
+        text += "".join(f"{sentence} " for sentence in advise_amp(info or {}))
     remedy = "smaller image files, faster storage or more cores" if input_bound else "a smaller model or more devices"
     return job.verdict(kind, f"{text}Use {remedy}. Without such a change, expect at most {job.rate(best_ms)}.", best_ms)
 

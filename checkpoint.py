@@ -85,7 +85,9 @@ def unpickled(file: io.BytesIO) -> Any:
         file.seek(0)
         allowed: list = [(kind, name if "." in name else f"builtins.{name}") for name, kind in stand_ins.items()]
         try:
-            with torch.serialization.safe_globals([argparse.Namespace, *allowed]):  # timm stores its flags in a Namespace
+            with torch.serialization.safe_globals(
+                [argparse.Namespace, *allowed]
+            ):  # timm stores its flags in a Namespace
                 return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             named = re.search(r"GLOBAL (\S+)", str(error))

@@ -53,7 +53,7 @@ import report
 import runtime
 from cache import Pixels
 from duplicates import identical_images, report_duplicates
-from errors import UserError
+from errors import UserError, by_product
 from files import write_output
 from label_kinds import AnyScores
 from layouts import open_for_evaluation
@@ -165,7 +165,7 @@ def write_folder(args: Config, classifier: Classifier, source: Source, scores: A
     options = {key: value for key, value in vars(args).items() if value != defaults[key]}
     duplicates = report_duplicates([source], identical_images([source]))
     heat_maps = []
-    with suppress(UserError):  # an ONNX file, for one, has none
+    with by_product("drawing the heat maps"), suppress(UserError):  # an ONNX file, for one, has none
         heat_maps = explain.for_mistakes(classifier, report.pictured_mistakes(scores))
     write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, duplicates, heat_maps)
     runtime.log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")

@@ -151,6 +151,10 @@ def predict(
     network = features.backbone_of(classifier) if needs_features else classifier
     if network is None:
         raise UserError(features.NO_FEATURES.format(classifier.name))
+    # A copy, since heat maps put hooks on the model while other threads run it.
+    explained_model = (
+        inference.optimized(classifier, settings.device, share_weights=True) if extras.heat_map else classifier
+    )
     batches = inference.batched(paths, settings.batch_size)
     for result in inference.run(network, batches, classifier.preprocess.evaluation_view, settings):
         vectors = logits = result.logits
@@ -169,7 +173,7 @@ def predict(
             columns["features"] = list(vectors.numpy())
         if extras.heat_map:
             answered = ranked_labels(probabilities, 1, extras.thresholds)[:, 0].tolist()
-            columns["heat_map"] = explain.overlays(classifier, result.pixels, answered) if result.pixels else []
+            columns["heat_map"] = explain.overlays(explained_model, result.pixels, answered) if result.pixels else []
         values = zip(*columns.values(), strict=True)
         for path in result.keys:
             error = result.errors.get(path)

@@ -19,6 +19,7 @@ from runtime import log
 from sources import Source, composed
 
 READING_RULES = 2  # the version of the rules that find a set's parts and labels; a run keeps its own
+MOST_CHECKED_FROM_SCRATCH = 5000  # images
 FEW_TO_VALIDATE = 40  # images; on fewer, the 95% interval of a 90% score is over 20 points wide
 
 
@@ -109,7 +110,10 @@ def describe(splits: Splits, origin: str) -> None:
 
 def find_copies(parts: list[Source], cfg: Config) -> tuple[list[list[Place]], list[list[Place]], str]:
     """(groups of identical files, groups of all the copies found, what was looked for)"""
-    is_small = sum(map(len, parts)) <= near_copies.MOST_IN_TRAINING
+    most = near_copies.MOST_IN_TRAINING
+    if not (cfg.pretrained or cfg.init_checkpoint):  # a small model from scratch may train in less time than the check
+        most = min(most, MOST_CHECKED_FROM_SCRATCH)
+    is_small = sum(map(len, parts)) <= most
     versions = [part.version() for part in parts]
 
     def search() -> tuple[list, list]:
@@ -121,7 +125,7 @@ def find_copies(parts: list[Source], cfg: Config) -> tuple[list[list[Place]], li
 
     checked = "Checked on pixels for copies, also re-saved, resized, cropped, mirrored or brightened ones."
     if not is_small:
-        checked = f"Only identical files were looked for, as the set has over {near_copies.MOST_IN_TRAINING:,} images."
+        checked = f"Only identical files were looked for, as the set has over {most:,} images."
         checked += " audit.py finds re-saved and edited copies too."
         log(f"Note: {checked}")
     return *runtime.on_rank_0(search), checked

@@ -43,7 +43,12 @@ def test_it_compares_chooses_and_never_chooses_again(tiny, data, tmp_path, capsy
     err, chosen = capsys.readouterr().err, saved(out)["config"]
     assert "Skipped test_vit2: cannot fetch" in err and "avgmax" in err
     assert opened and all("/train/" in path for path in opened)
-    assert (chosen["model"], chosen["lr"], chosen["epochs"], chosen["layer_decay"]) == ("vit_tiny_patch16_224", 1e-4, 2, 0.85)
+    assert (chosen["model"], chosen["lr"], chosen["epochs"], chosen["layer_decay"]) == (
+        "vit_tiny_patch16_224",
+        1e-4,
+        2,
+        0.85,
+    )
     best = saved(out, "best.pth")
     timm.create_model(best["model_name"], num_classes=3, **best["model_kwargs"]).load_state_dict(best["model"])
 
