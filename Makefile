@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python demo.py
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Installs nothing and needs no network. TIMM=<checkout> and CIFAR=<folder> add the comparisons that need them.
 gpu:

@@ -59,7 +59,8 @@ def log(message: str, every_rank: bool = False) -> None:
     if RANK == 0 or every_rank:
         # A closed pipe or terminal must not cost the run, least of all in the middle of its last save.
         with suppress(OSError), tqdm.external_write_mode(sys.stderr, nolock=True):
-            sys.stderr.write(message + "\n")  # one write, so that lines of several processes never interleave
+            line = message.encode(errors="backslashreplace").decode() + "\n"  # a file's name need not be valid text
+            sys.stderr.write(line)  # one write, so that lines of several processes never interleave
 
 
 def progress_bar(description: str, total: int | None, items: Iterable | None = None, **options: Any) -> tqdm:

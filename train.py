@@ -25,6 +25,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -235,9 +236,10 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
         run_folder.record_head_fit(run, validate(run, val_pixels, [], splits.val_leaks))
     network = wrap(run, loader)
 
-    def save(numbered: bool = False) -> None:
+    def save_now() -> None:
         with spans("checkpoint"):
-            on_rank_0(lambda: run_folder.save_state(run, numbered))
+            on_rank_0(lambda: run_folder.save_state(run))
+            on_rank_0(run.writer.wait)
 
     def after_step() -> None:
         mark_trace_step()
@@ -249,9 +251,8 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
             steps.show_step(figures)
         if signalled:
             raise InterruptedError
-        if saving or write_failed:
-            on_rank_0(run.writer.wait)  # raises that failure on every rank
-            save()
+        if saving or write_failed:  # waiting raises that failure on every rank
+            save_now()
 
     with (
         stopping.deferred_signals() as signals,
@@ -263,14 +264,15 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
                 train_one_epoch(run, network, loader, steps, spans, after_step)
                 with spans("evaluation"):
                     scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
-                on_rank_0(run.writer.wait)  # so that snapshots never pile up
-                run_folder.record_epoch(run, splits, scores, loader.skipped)
-                save(numbered=bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0)
+                with spans("checkpoint"):  # this takes snapshots, which are written during the next epoch
+                    on_rank_0(run.writer.wait)
+                    run_folder.record_epoch(run, splits, scores, loader.skipped)
+                    numbered = bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0
+                    on_rank_0(partial(run_folder.save_state, run, numbered))
                 steps.end_epoch(scores)
                 write_report(run, splits)
         except InterruptedError:
-            save()
-            on_rank_0(run.writer.wait)
+            save_now()
             (signal,) = runtime.largest(max(signals, default=0))
             log(f"Stopped by signal {signal} and saved at step {progress.step}. The same command resumes.")
             runtime.finish()

@@ -44,7 +44,8 @@ def measure(classifier: Classifier, splits: Splits, images: int, device: torch.d
     backbone = features.backbone_of(classifier)
     if backbone is None:
         return None
-    settings, view = inference.default_settings(classifier, device), classifier.preprocess.evaluation_view
+    settings = inference.default_settings(classifier, device, classifier.trained_with.get("validation_batch_size"))
+    view = classifier.preprocess.evaluation_view
     val_images = min(len(splits.val), max(images // 5, images - len(splits.train)))
     train, val = (
         features.extract(backbone, Pixels(part.subset(sample_rows(part, count, seed=0)), view), settings)[1]

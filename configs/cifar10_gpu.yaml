@@ -1,4 +1,4 @@
-# CIFAR-10 from scratch on a GPU, aiming at 94%. NOT YET RUN on a GPU: benchmarks/gpu.py measures it.
+# CIFAR-10 from scratch on a GPU, aiming at 94%. NOT YET RUN on a GPU: `make gpu CIFAR=DIR` measures it.
 #   python train.py --config configs/cifar10_gpu.yaml --data-download true
 ImportConfig:
   TrainerConfig: cifar10.yaml

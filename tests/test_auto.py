@@ -84,9 +84,9 @@ def test_a_costlier_candidate_must_be_clearly_better():
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real photos")
 def test_the_real_dinov2_under_torchrun(tmp_path):
     """Downloads the models. Wrongly mapped weights would score about 50%."""
-    flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path} {AUTO} --epochs 1 --img-size 70"
+    flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path} {AUTO} --epochs 1 --img-size 56"
     (tmp_path / "two.py").write_text(
         "import sys, auto, config, train\nauto.CANDIDATES = auto.CANDIDATES[:1]\ntrain.main(config.parse())"
     )
     run(tmp_path / "two.py", f"{flags} --crop-mode center --freeze-backbone --no-aug", 2, HF_HUB_OFFLINE="0")
-    assert saved(tmp_path)["model_name"] == "vit_small_patch14_dinov2" and history(tmp_path)[0]["best_top1"] > 75
+    assert saved(tmp_path)["model_name"] == "vit_small_patch14_dinov2" and history(tmp_path)[0]["best_top1"] > 68

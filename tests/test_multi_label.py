@@ -12,7 +12,22 @@ import label_kinds
 import predict as predict_script
 import train as train_script
 from errors import UserError
-from helpers import TINY, assert_same_run, evaluate, history, options, picture, predict, run, saved, train
+from helpers import (
+    ALWAYS_SAVE,
+    TINY,
+    Killed,
+    assert_same_run,
+    evaluate,
+    history,
+    on_call,
+    options,
+    picture,
+    predict,
+    raising,
+    run,
+    saved,
+    train,
+)
 
 NAMES = ["blue", "green", "red"]
 MULTI = f"{TINY} --multi-label --epochs 6"
@@ -62,14 +77,14 @@ def test_the_head_fit(trained, table, tmp_path):
     assert history(train(table, tmp_path, f"{MULTI} --init-checkpoint {trained} --epochs 1"))[0]["head_fit_map"] > 80
 
 
-def test_mixing_and_weights_resume_exactly_under_ddp(table, tmp_path):
-    def job(out):
-        flags = f"{MULTI} --epochs 2 --mixup 1 --cutmix 1 --mixup-mode elem --balance weights --smoothing 0.1"
-        return f"'train --data {table} {flags} --output-dir {tmp_path / out}'"
-
-    run("tests/jobs.py", job("broken"), 2, status=None, FAULT="term 1 7", FAULT_MARK=str(tmp_path / "mark"))
-    run("tests/jobs.py", f"{job('broken')} {job('whole')}", 2)
-    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+def test_mixing_and_weights_resume_exactly_and_run_under_ddp(table, tmp_path):
+    flags = f"{MULTI} --epochs 3 --mixup 1 --cutmix 1 --mixup-mode elem --balance weights --smoothing 0.1"
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        on_call(patch, train_script, "compute_loss", 14, raising(Killed()))
+        train(table, tmp_path / "broken", f"{flags} {ALWAYS_SAVE}")
+    assert_same_run(train(table, tmp_path / "whole", flags), train(table, tmp_path / "broken", flags))
+    run("train.py", f"--data {table} {flags} --batch-size 4 --output-dir {tmp_path / 'two'}", processes=2)
+    assert history(tmp_path / "two")[-1]["best_map"] > 90
 
 
 def test_the_loss_weighs_a_rare_labels_images():
