@@ -16,7 +16,8 @@ gpu:
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py benchmarks/*.py
+	$(BIN)/mypy $(filter-out __init__.py,$(wildcard *.py)) benchmarks/*.py
+	$(BIN)/mypy __init__.py
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from itertools import chain, zip_longest
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -251,7 +252,7 @@ def balance_and_sizes(found: Findings) -> str:
     counts = np.array([part.counts() for part in found.parts.values()]).T
     total = sum(map(len, found.parts.values()))
     rows = zip(found.parts["train"].classes, counts.tolist(), strict=True)
-    classes = sorted(((name, *row, 100 * sum(row) / total) for name, row in rows), key=lambda row: -row[-1])
+    classes = sorted(((name, *row, 100 * sum(row) / total) for name, row in rows), key=itemgetter(-1), reverse=True)
     header = ["Class", *(SPLITS[name].capitalize() if len(found.parts) > 1 else "Images" for name in found.parts), "%"]
     commonest = Counter(map(tuple, found.sizes.tolist())).most_common(10)
     sizes = [(f"{width} x {height}", count, 100 * count / len(found.sizes)) for (width, height), count in commonest]

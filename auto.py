@@ -136,7 +136,7 @@ def recipe(candidate: Candidate, crop_mode: str, given: dict[str, Any], device: 
         MOST_EPOCHS if device.type == "cuda" else int(np.clip(MOST_EPOCHS / candidate.cost, FEWEST_EPOCHS, MOST_EPOCHS))
     )
     options: dict[str, Any] = {"model": candidate.model, "img_size": [candidate.size], "crop_mode": crop_mode}
-    options |= {"epochs": epochs, "eval_metric": "loss"}  # on a few dozen images, steadier than the accuracy
+    options |= {"epochs": epochs, "eval_metric": "steady_loss"}
     if candidate.model != DEFAULT:
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": min(1.0, given.get("epochs", epochs) / 4)}
     ruled_out = {"freeze_backbone": ["lr", "layer_decay"], "no_aug": ["aa", "scale", "train_interpolation"]}

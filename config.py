@@ -185,7 +185,7 @@ RULES: dict[str, Rule] = {
     "balance": choice("none", "weights", "sampling"),
     "lr_scaling": choice("none", "linear", "sqrt"),
     "sched": choice("cosine", "step", "constant"),
-    "eval_metric": choice("top1", "balanced_accuracy", "macro_f1", "loss", "map", "micro_f1"),
+    "eval_metric": choice("top1", "balanced_accuracy", "macro_f1", "loss", "steady_loss", "map", "micro_f1"),
 }
 RULE_OF_TYPE: dict[type, Rule] = {
     bool: boolean,
@@ -427,7 +427,7 @@ def check_combinations(cfg: Config) -> None:
         "multi_label does not work with aug_splits or balance: sampling. Use balance: weights": (
             cfg.multi_label and (cfg.aug_splits or cfg.balance == "sampling")
         ),
-        "with multi_label, eval_metric is one of map, micro_f1, macro_f1 and loss": (
+        "with multi_label, eval_metric is one of map, micro_f1, macro_f1, loss and steady_loss": (
             cfg.multi_label and chosen_by_user(cfg).get("eval_metric") in ("top1", "balanced_accuracy")
         ),
         f"eval_metric: {cfg.eval_metric} needs multi_label": cfg.eval_metric in ("map", "micro_f1")

@@ -116,5 +116,5 @@ TrainerConfig:
   clip_grad: null  # largest gradient norm
   ema: false  # evaluate and save a moving average of the weights
   ema_decay: 0.9998  # reached gradually, so that short runs gain too
-  eval_metric: top1  # what picks best.pth: top1, balanced_accuracy, macro_f1 or loss; with multi_label, map or micro_f1
+  eval_metric: top1  # picks best.pth: top1, balanced_accuracy, macro_f1, loss, steady_loss; multi_label: map, micro_f1
   patience: 0  # stop after this many epochs without a better model; 0 never stops early

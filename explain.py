@@ -1,6 +1,6 @@
 """Heat maps of the places that spoke for a model's answer, for convolutional nets and vision transformers.
 
-A late layer's activations, times the gradient of the answer's logit, are summed over the channels (HiResCAM).
+Late layers' activations, times the gradient of the answer's logit, are summed over the channels (HiResCAM).
 """
 
 from collections.abc import Sequence
@@ -17,22 +17,25 @@ from metrics import Mistake
 from models import Classifier
 
 LIGHT = np.array([255, 40, 0])  # the colour of the deciding places
+LATE_BLOCKS = 4  # of a transformer; one alone gives a speckled map
 
 
-def last_map(classifier: Classifier, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """(logits, the last activation that still has places and that the logits depend on)."""
+def late_maps(classifier: Classifier, pixels: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """(logits, the last activations that still have places)."""
     model: Any = classifier.model
     is_transformer = hasattr(model, "num_prefix_tokens") and hasattr(model, "blocks")
-    # After a transformer's last attention, only the class token may count. So take what goes into it.
-    watched = [model.blocks[-1].norm1] if is_transformer else list(model.modules())
+    # A patch reaches the answer through the attention of the last blocks, or directly if the patches are pooled.
+    watched = (
+        [*(block.norm1 for block in model.blocks[-LATE_BLOCKS:]), model.norm] if is_transformer else model.modules()
+    )
     maps: list[torch.Tensor] = []
 
     def keep(_module: nn.Module, _inputs: Any, output: Any) -> torch.Tensor | None:
-        if not isinstance(output, torch.Tensor) or not (
-            is_transformer or (output.ndim == 4 and min(output.shape[1:3]) > 1)
-        ):
-            return None
-        maps[:] = [output if output.requires_grad else output.requires_grad_()]
+        if not is_transformer:
+            if not isinstance(output, torch.Tensor) or output.ndim != 4 or min(output.shape[1:3]) == 1:
+                return None
+            maps.clear()
+        maps.append(output if output.requires_grad else output.requires_grad_())
         return output.clone()  # the next layer may work in place
 
     hooks = [module.register_forward_hook(keep) for module in watched]
@@ -43,18 +46,22 @@ def last_map(classifier: Classifier, pixels: torch.Tensor) -> tuple[torch.Tensor
             hook.remove()
     if not maps:
         raise UserError(f"heat maps need a PyTorch model with a map of places inside, and {classifier.name} has none")
-    return logits, maps[0]
+    return logits, maps
 
 
 @torch.enable_grad()
 def heat(classifier: Classifier, pixels: torch.Tensor, labels: Sequence[int] | None = None) -> torch.Tensor:
     """From 0 to 1 for each pixel of uint8 (batch, height, width, channels), for `labels` or else the likeliest."""
     model: Any = classifier.model.requires_grad_(False)
-    logits, activation = last_map(classifier, pixels)
+    logits, maps = late_maps(classifier, pixels)
     chosen = logits.argmax(1) if labels is None else torch.tensor(labels, device=logits.device)
     evidence = label_kinds.evidence(logits, chosen, classifier.multi_label)
-    (gradient,) = torch.autograd.grad(evidence.sum(), activation)
-    effect = (activation * gradient).detach()
+    gradients = torch.autograd.grad(evidence.sum(), maps)
+    effect = (
+        torch.stack([activation * gradient for activation, gradient in zip(maps, gradients, strict=True)])
+        .sum(0)
+        .detach()
+    )
     if effect.ndim == 3:  # tokens
         rows, columns = model.patch_embed.dynamic_feat_size(pixels.shape[1:3])
         places = effect[:, -rows * columns :].sum(2).unflatten(1, (rows, columns))

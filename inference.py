@@ -274,11 +274,11 @@ def logits_of_images(classifier: Classifier, images: Sequence[Encoded]) -> torch
     settings = default_settings(classifier, next(classifier.model.parameters(), torch.empty(0)).device)
     if len(images) == 1:  # quicker with all cores on the one image
         return logits_of(classifier, torch.from_numpy(view(images[0]))[None].to(settings.device), settings).cpu()
-    batches, found = batched(range(len(images)), settings.batch_size), [torch.empty(0, len(classifier.classes))]
+    batches, found = batched(range(len(images)), settings.batch_size), []
     with ONE_POOL, closing(run(classifier, batches, view, settings, fetch=images.__getitem__)) as results:
         for result in results:
             for index, reason in result.errors.items():
                 name = f" ({images[index]})" if isinstance(images[index], str | os.PathLike) else ""
                 raise UnreadableImage(f"item {index} of the list{name}: {reason}")
             found.append(result.logits)
-    return torch.cat(found)
+    return torch.cat(found) if found else torch.empty(0, len(classifier.classes))

@@ -244,7 +244,7 @@ class FeatureLoader(TrainLoader):
         for request in self.requests.planned:
             is_readable = place[request.rows] >= 0
             skipped = {names[row]: self.pixels.why_unreadable(row) for row in request.rows[~is_readable].tolist()}
-            rows = request.rows[is_readable] if is_readable.any() else place.argmax(keepdims=True)  # then of no weight
+            rows = request.rows[is_readable] if is_readable.any() else np.array([place.argmax()])  # then of no weight
             labels = torch.from_numpy(self.source.labels[rows])
             yield Batch(request, self.pixels.features[place[rows]], labels, [], int(is_readable.sum()), skipped)
 
@@ -276,9 +276,9 @@ def open_inputs(
 def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     for batch in batches:
         tensors = {name: value for name, value in batch._asdict().items() if isinstance(value, torch.Tensor)}
-        yield batch._replace(
-            **{name: rows.to(device, non_blocking=device.type != "mps") for name, rows in tensors.items()}
-        )  # type: ignore[arg-type]
+        without_waiting = device.type != "mps"  # there, the source could be freed before it is read
+        on_device: dict = {name: tensor.to(device, non_blocking=without_waiting) for name, tensor in tensors.items()}
+        yield batch._replace(**on_device)
 
 
 def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

@@ -318,7 +318,8 @@ def around_originals(rows: list[int], pairs: Tensor, verified: Callable[[Tensor]
     for one, other in verified(pairs):
         links[one].add(other)
         links[other].add(one)
-    groups, taken = [], set()
+    groups = []
+    taken: set[int] = set()
     for original in sorted(rows, key=lambda row: -len(links[row])):
         if original in taken:
             continue

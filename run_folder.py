@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -277,12 +278,25 @@ def on_cpu(value: Any) -> Any:
 
 def merit(cfg: Config, scores: dict[str, Any]) -> tuple[float, float]:
     """Larger is better. Small validation sets often tie, and the loss then decides."""
-    return (0 if cfg.eval_metric == "loss" else scores[cfg.eval_metric]), -scores["loss"]
+    sign = -1 if cfg.eval_metric.endswith("loss") else 1
+    return sign * scores[cfg.eval_metric], -scores["loss"]
+
+
+def judged(cfg: Config, scores: AnyScores | None, epoch: int) -> dict[str, Any]:
+    """The figures by which a model may be chosen.
+
+    On n images, chance moves a loss by about 3 / sqrt(n) of itself, and the luckiest of many early epochs is seldom
+    the best. So steady_loss adds that much, times the share of the run that is still to come.
+    """
+    if scores is None:
+        return {}
+    headline, doubt = scores.headline(), 3 / math.sqrt(scores.count) * (1 - epoch / cfg.epochs)
+    return headline | ({"steady_loss": headline["loss"] * (1 + doubt)} if cfg.eval_metric == "steady_loss" else {})
 
 
 def offer_as_best(run: Run, scores: AnyScores | None, epoch: int) -> None:
     """Without scores, the latest model counts as the best."""
-    progress, candidate = run.progress, {"epoch": epoch, **(scores.headline() if scores else {})}
+    progress, candidate = run.progress, {"epoch": epoch, **judged(run.cfg, scores, epoch)}
     if progress.best is None or scores is None or merit(run.cfg, candidate) > merit(run.cfg, progress.best):
         progress.best, run.best_scores = candidate, scores
         runtime.on_rank_0(lambda: save_best(run, scores))
@@ -290,7 +304,7 @@ def offer_as_best(run: Run, scores: AnyScores | None, epoch: int) -> None:
 
 def save_best(run: Run, scores: AnyScores | None) -> None:
     assert run.progress.best is not None
-    headline, step = scores.headline() if scores else {}, run.progress.step
+    headline, step = judged(run.cfg, scores, run.progress.best["epoch"]), run.progress.step
     content = shipped(run, run.progress.best["epoch"]) | {"scores": headline}
 
     def write() -> None:
@@ -308,7 +322,7 @@ def describe_best(run: Run) -> str:
     if metric not in best:
         return f"The last epoch's model is in {path}. It is neither scored nor calibrated, as val_fraction is 0"
     score = f"{best[metric]:.2f}%"
-    if metric == "loss":
+    if metric.endswith("loss"):
         main_metric = label_kinds.main_metric(best)
         score = f"{best[metric]:.4f} ({label_kinds.in_words({main_metric: best[main_metric]})})"
     return f"Best {metric} {score}, from {origin(best['epoch'])}, is in {path}"

@@ -40,8 +40,8 @@ class Splits:
         return [fingerprint(self.train), fingerprint(self.val)]
 
 
-def open_splits(cfg: Config, stored: dict | None = None) -> Splits:
-    """Given what a run has `stored` of its split, this gives that split again."""
+def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True) -> Splits:
+    """Given what a run has `stored` of its split, this gives that split again, even without the slow `checks`."""
     stored = stored or {"reading_rules": READING_RULES}
     rules = stored["reading_rules"]
     train, val, test = open_parts(cfg, rules)
@@ -55,7 +55,7 @@ def open_splits(cfg: Config, stored: dict | None = None) -> Splits:
     parts = [part for part in (train, val, test) if part is not None]
     if runtime.WORLD_SIZE > 1 and len(set(runtime.gather(tuple(map(fingerprint, parts))))) > 1:
         raise UserError(f"the machines of this job see different images in {cfg.data}. Give each the same copy.")
-    identical, copies, checked = find_copies(parts, cfg)
+    identical, copies, checked = find_copies(parts, cfg, checks)
     duplicates = report_duplicates(parts, copies)
     warn_of_shared_groups(parts)
 
@@ -83,7 +83,7 @@ def splits_of_run(trained_with: dict, data: str | None = None) -> Splits:
     parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)
     if not cfg.data or any(":" in os.path.splitdrive(part or "")[1] for part in parts):
         raise UserError("the model names no training images on this machine")
-    return open_splits(cfg, trained_with.get("split"))
+    return open_splits(cfg, trained_with.get("split"), checks="split" not in trained_with)
 
 
 def describe_cut(cfg: Config) -> str:
@@ -108,7 +108,7 @@ def describe(splits: Splits, origin: str) -> None:
             log(f"Warning: {len(leaks)} of {len(part)} {name} images have a copy in training. audit.py shows them.")
 
 
-def find_copies(parts: list[Source], cfg: Config) -> tuple[list[list[Place]], list[list[Place]], str]:
+def find_copies(parts: list[Source], cfg: Config, on_pixels: bool) -> tuple[list[list[Place]], list[list[Place]], str]:
     """(groups of identical files, groups of all the copies found, what was looked for)"""
     most = near_copies.MOST_IN_TRAINING
     if not (cfg.pretrained or cfg.init_checkpoint):  # a small model from scratch may train in less time than the check
@@ -118,7 +118,7 @@ def find_copies(parts: list[Source], cfg: Config) -> tuple[list[list[Place]], li
 
     def search() -> tuple[list, list]:
         identical = cache_entries.remembered(cfg, ("copies", versions), lambda: identical_images(parts))
-        if not is_small:
+        if not (is_small and on_pixels):
             return identical, identical
         near = cache_entries.remembered(cfg, ("near copies", versions), lambda: near_copies.find(parts))
         return identical, joined_groups([list(map(tuple, group)) for group in identical + near])  # JSON has no tuples
@@ -132,12 +132,15 @@ def find_copies(parts: list[Source], cfg: Config) -> tuple[list[list[Place]], li
 
 
 def leaked_rows(copies: list[list[Place]], is_held_out: np.ndarray, parts: int) -> list[list[int]]:
-    """For each part, the rows that do not train but have a copy that does."""
+    """For each part, the rows that are scored but have a copy in training. To the other parts, the held-out images
+    count as training: they choose the model."""
     leaks: list[list[int]] = [[] for _ in range(parts)]
     for group in copies:
-        scored = [(part, row) for part, row in group if part > 0 or is_held_out[row]]
-        for part, row in scored if len(scored) < len(group) else []:
-            leaks[part].append(row)
+        in_first_part = [row for part, row in group if part == 0]
+        one_trains = not is_held_out[in_first_part].all()
+        for part, row in group if in_first_part else []:
+            if part > 0 or (is_held_out[row] and one_trains):
+                leaks[part].append(row)
     return [sorted(rows) for rows in leaks]
 
 

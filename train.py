@@ -312,7 +312,7 @@ def main(cfg: Config) -> None:
             run_folder.begin(run, splits)
             fit(run, splits, new_head)
             run_folder.log_outcome(run)
-            log_without_leaks("validation", run.best_scores and run.best_scores.without_leaks)
+            log_without_leaks("validation", run.best_scores.without_leaks if run.best_scores else None)
         on_rank_0(lambda: run_folder.write_epoch_log(folder, run.progress))
         unfamiliar.add_to_best(run, splits)
         if splits.test is not None:

@@ -190,6 +190,15 @@ def test_leaks_are_counted_as_images_and_scored_apart(tmp_path, capsys, monkeypa
     assert "Only identical files were looked for" in page and "two.jpg" not in page
 
 
+def test_a_test_image_leaks_through_a_held_out_copy_too(tmp_path):
+    data, test = blotchy_set(tmp_path / "data", 6), tmp_path / "test"
+    for path in data.glob("*/*"):
+        (test / path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(test / path.parent.name / f"{path.stem}.bmp")
+    splits = open_splits(options(f"--test-path {test}", data))
+    assert len(splits.val) == 2 and splits.test_leaks == list(range(12))
+
+
 def test_folds_cover_each_image_once_and_keep_groups(tmp_path, monkeypatch):
     draw_set(tmp_path / "data", 3), draw_set(tmp_path / "data", 3, seed=1)
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -198,6 +199,17 @@ def test_the_chosen_metric_picks_the_best(metric):
     rivals = {name: plain | {"loss": 1.1} | {name: 0.5 if name == "loss" else 60} for name in plain}
     cfg = options(f"--eval-metric {metric}")
     assert max(rivals, key=lambda name: train_script.run_folder.merit(cfg, rivals[name])) == metric
+
+
+@pytest.mark.parametrize(("images", "early_loss", "winner"), [(60, 0.42, 10), (60, 0.3, 4), (5000, 0.42, 4)])
+def test_a_steady_loss_asks_more_of_an_early_epoch_on_few_images(images, early_loss, winner):
+    cfg, run_folder = options("--eval-metric steady_loss"), train_script.run_folder
+
+    def merit(epoch):
+        scores = SimpleNamespace(count=images, headline=lambda: {"loss": early_loss if epoch == 4 else 0.49})
+        return run_folder.merit(cfg, run_folder.judged(cfg, scores, epoch))
+
+    assert max([4, 10], key=merit) == winner
 
 
 def test_early_stopping_and_the_test_set(data, tmp_path, capsys):
