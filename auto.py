@@ -36,6 +36,8 @@ POOLS = ("token", "avgmax")  # a transformer's class token, or the mean and maxi
 MOST_EPOCHS, FEWEST_EPOCHS = 10, 3
 # Frozen scores do not show what fine-tuning adds, so with 3 epochs in place of 10 a loss must be a quarter lower.
 HANDICAP = 0.25
+# Fine-tuning adds far more to DINOv2 than to ResNet-18, so that can win only where its head fit leaves little to add.
+GOOD_FROZEN_SCORE = 90
 TRANSFORMER_RECIPE = {
     **{"lr": 5e-5, "layer_decay": 0.85, "batch_size": 16, "clip_grad": 1.0, "smoothing": 0.1},
     **{"scale": [0.7, 1.0], "aa": "rand-m5-mstd0.5-inc1", "train_interpolation": "bicubic"},
@@ -66,6 +68,8 @@ class Trial(NamedTuple):
     @property
     def merit(self) -> float:
         """Lower is better."""
+        if self.options["model"] == DEFAULT and self.score < GOOD_FROZEN_SCORE:
+            return math.inf
         return self.loss * (MOST_EPOCHS / self.options["epochs"]) ** HANDICAP
 
 
@@ -169,6 +173,7 @@ def tried(
     )
     assert backbone is not None
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
+    settings.dtype = runtime.amp_dtype(cfg.amp, device)
     rows, vectors = features.extract(backbone, Pixels(sample, classifier.preprocess.evaluation_view), settings)
     if not len(rows):
         raise UserError(f"no training image in {sample.location} could be read")

@@ -56,19 +56,21 @@ def heat(classifier: Classifier, pixels: torch.Tensor, labels: Sequence[int] | N
     logits, maps = late_maps(classifier, pixels)
     chosen = logits.argmax(1) if labels is None else torch.tensor(labels, device=logits.device)
     evidence = label_kinds.evidence(logits, chosen, classifier.multi_label)
-    gradients = torch.autograd.grad(evidence.sum(), maps)
-    effect = (
-        torch.stack([activation * gradient for activation, gradient in zip(maps, gradients, strict=True)])
-        .sum(0)
-        .detach()
-    )
-    if effect.ndim == 3:  # tokens
+    gradients, activations = torch.stack(torch.autograd.grad(evidence.sum(), maps)), torch.stack(maps).detach()
+    if maps[0].ndim == 3:  # (batch, tokens, channels)
         rows, columns = model.patch_embed.dynamic_feat_size(pixels.shape[1:3])
-        places = effect[:, -rows * columns :].sum(2).unflatten(1, (rows, columns))
+        patches, gradients = activations[:, :, -rows * columns :], gradients[:, :, -rows * columns :]
+        effects = ((patches - patches.mean(2, keepdim=True)) * gradients).sum(3)
+        # Once attention has settled on a patch, the sign of its gradient is chance. The size still marks it.
+        places = effects.abs().sum(0).unflatten(1, (rows, columns))
     else:
-        places = effect.sum(3 if getattr(model, "output_fmt", "NCHW") == "NHWC" else 1)
+        channels = 3 if getattr(model, "output_fmt", "NCHW") == "NHWC" else 1
+        places = (activations[0] * gradients[0]).sum(channels)
     places = places - places.flatten(1).median(1).values[:, None, None]  # what every place adds decides nothing
-    enlarged = functional.interpolate(places[:, None].relu(), pixels.shape[1:3], mode="bilinear")[:, 0]
+    places, reach = places[:, None].relu(), min(places.shape[1:]) // 8
+    for _ in range(reach):  # a fine map is speckled, and marks a thing's edges more than its middle
+        places = functional.avg_pool2d(places, 3, stride=1, padding=1)
+    enlarged = functional.interpolate(places, pixels.shape[1:3], mode="bilinear")[:, 0]
     return enlarged / enlarged.amax((1, 2), keepdim=True).clamp(min=1e-20)
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pandas
+import torch
 from fastai.vision import all as fastai
 from sklearn.metrics import average_precision_score
 
@@ -22,6 +23,10 @@ def main(epochs: int, train: Path, test: Path) -> None:
         loaders = fastai.ImageDataLoaders.from_df(pandas.read_csv(train), path="/", label_delim="|", **same)
         unseen = pandas.read_csv(test)
     learner = fastai.vision_learner(loaders, "resnet18.a1_in1k")
+    learner.model.to(memory_format=torch.channels_last)
+    if torch.cpu._is_avx512_bf16_supported():  # as plainfit does; fastai's own to_bf16 is for CUDA
+        in_bfloat16 = torch.autocast("cpu", torch.bfloat16)(learner.model.forward)
+        learner.model.forward = lambda inputs: in_bfloat16(inputs).float()
     with learner.no_bar():
         learner.fine_tune(epochs)
         probabilities, truth = learner.get_preds(dl=loaders.test_dl(unseen, with_labels=True, num_workers=0))

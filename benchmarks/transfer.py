@@ -3,12 +3,15 @@
     python benchmarks/transfer.py SUITE WORK --fastai PACKAGES [SET:RECIPE ...]
 
 SUITE has a folder with train/ and test/ for each set. A recipe is default, fastai, auto or auto1 (another seed).
+The last two need a run of the first.
 WORK keeps the runs. PACKAGES is a folder that fastai was installed into with pip's --target.
 """
 
 import argparse
 import re
+import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 from timing import ROOT, absolute, linked_subset, timed
@@ -23,22 +26,19 @@ def train(args: argparse.Namespace, name: str, recipe: str) -> None:
         run = timed(f"{ROOT}/benchmarks/fastai_peer.py 9 {data}/train {data}/test", PYTHONPATH=str(args.fastai))
         return print(f"{name}, fastai: {run.last(TEST_SCORE):.1f}% in {run.duration}", flush=True)
     flags = f"--data {data}/train --test-path {data}/test --device cpu --output-dir {out} --cache-dir {out}_cache"
+    default_time, early = args.work / f"{name}_default.seconds", Path(f"{out}_early.pth")
+    if recipe != "default":
+        half = float(default_time.read_text()) / 2
+        threading.Timer(half, shutil.copy, (out / "best.pth", early)).start()
     run = timed(f"train.py {flags} {RECIPES[recipe]}")
     Path(f"{out}.log").write_text(run.text)
     model = re.findall(r"Model: (.*)", run.text)[0]
-    first_at = run.numbers(r"Head fit +\S+ ([\d.]+)%")[0][0]
-    print(
-        f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.duration}; a model at {first_at:.0f} s; {model}",
-        flush=True,
-    )
-
-
-def first_model(args: argparse.Namespace, name: str) -> None:
-    """The head fit that an auto run saves first, made again and scored on the test set."""
-    with tempfile.TemporaryDirectory() as out:
-        still = "--epochs 1 --freeze-backbone --no-aug --layer-decay null --lr 1e-12"
-        run = timed(f"train.py --config {args.work}/{name}_auto/config.yaml {still} --output-dir {out}")
-    print(f"{name}, auto's first model: {run.last(TEST_SCORE):.1f}%", flush=True)
+    print(f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.duration}; {model}", flush=True)
+    if recipe == "default":
+        default_time.write_text(str(run.seconds))
+    elif early.exists():
+        score = timed(f"evaluate.py {early} {data}/test --device cpu").last(r"top-1:? ([\d.]+)%")
+        print(f"  on disk after {half:.0f} s, half of the default's time: {score:.1f}%", flush=True)
 
 
 def unfamiliar(args: argparse.Namespace, name: str, recipe: str) -> None:
@@ -62,17 +62,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", type=absolute)
     parser.add_argument("work", type=absolute)
-    parser.add_argument(
-        "rows", nargs="*", metavar="SET:RECIPE", help="also SET:first and SET:RECIPE:unfamiliar; default: all"
-    )
+    parser.add_argument("rows", nargs="*", metavar="SET:RECIPE", help="also SET:RECIPE:unfamiliar; default: all")
     parser.add_argument("--fastai", type=absolute, required=True, metavar="PACKAGES")
     arguments = parser.parse_intermixed_args()
-    everything = [*RECIPES, "fastai", "first", "default:unfamiliar", "auto:unfamiliar"]
+    everything = [*RECIPES, "fastai", "default:unfamiliar", "auto:unfamiliar"]
     for row in arguments.rows or [
         f"{data.name}:{job}" for data in sorted(arguments.suite.iterdir()) for job in everything
     ]:
         set_name, job, *check = row.split(":")
-        if job == "first":
-            first_model(arguments, set_name)
-        else:
-            (unfamiliar if check else train)(arguments, set_name, job)
+        (unfamiliar if check else train)(arguments, set_name, job)

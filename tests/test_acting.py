@@ -55,12 +55,15 @@ def test_unfamiliar_images_and_embeddings(trained, data, tmp_path, capsys):
     assert from_features == pytest.approx(model.probabilities(stored["paths"].tolist()), abs=1e-5)
 
 
-def marked(rng, count):
-    """Noise with one 16-pixel patch, whose colour is the class, and a grey one that says nothing."""
-    pixels, labels = rng.integers(90, 166, (count, 64, 64, 3), dtype=np.uint8), rng.integers(2, size=count)
+def marked(rng, count, classes):
+    """Noise with one 16-pixel patch, whose colour is the class, and a white one that says nothing.
+
+    The third class has no colour. Without it, a model could know blue by the lack of red, which lies in no patch.
+    """
+    pixels, labels = rng.integers(90, 166, (count, 64, 64, 3), dtype=np.uint8), rng.integers(classes, size=count)
     cells = np.array([rng.choice(16, 2, replace=False) for _ in range(count)])
     for image, label, places in zip(pixels, labels, cells, strict=True):
-        for place, colour in zip(places, [[(250, 20, 20), (20, 20, 250)][label], (250, 250, 250)], strict=True):
+        for place, colour in zip(places, [[(250, 20, 20), (20, 20, 250), 128][label], 250], strict=True):
             image[place // 4 * 16 :, place % 4 * 16 :][:16, :16] = colour
     return torch.from_numpy(pixels), torch.from_numpy(labels), torch.from_numpy(cells[:, 0])
 
@@ -70,18 +73,19 @@ def marked(rng, count):
 )
 def test_the_heat_maps_peak_is_in_the_deciding_patch(name, kwargs):
     torch.manual_seed(0)
-    rng, model = np.random.default_rng(0), timm.create_model(name, num_classes=2, **kwargs)
+    rng, model = np.random.default_rng(0), timm.create_model(name, num_classes=3, **kwargs)
     classifier = Classifier(
-        model, name, {}, ["a", "b"], Preprocess([64, 64], [0.5] * 3, [0.25] * 3, 1.0, "center", "bicubic")
+        model, name, {}, ["a", "b", "c"], Preprocess([64, 64], [0.5] * 3, [0.25] * 3, 1.0, "center", "bicubic")
     )
-    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
-    for _ in range(60):
-        pixels, labels, _ = marked(rng, 16)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    for _ in range(150):
+        pixels, labels, _ = marked(rng, 16, classes=3)
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(classifier.logits(pixels), labels).backward()
         optimizer.step()
     model.eval()
-    pixels, _, cells = marked(rng, 100)
+    pixels, labels, cells = marked(rng, 100, classes=2)
+    assert (classifier.logits(pixels).argmax(1) == labels).sum() >= 95
     peaks = explain.heat(classifier, pixels).flatten(1).argmax(1)
     assert (peaks // 64 // 16 * 4 + peaks % 64 // 16 == cells).sum() >= 90
 

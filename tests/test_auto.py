@@ -74,11 +74,16 @@ def test_without_any_candidate_it_says_so(tiny, data, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_costlier_candidate_must_be_clearly_better():
-    def trial(loss, epochs):
-        return auto.Trial({"epochs": epochs}, None, None, None, 0, loss=loss)
+def merit(loss, model=auto.SMALL, epochs=10, score=70):
+    return auto.Trial({"model": model, "epochs": epochs}, None, None, None, 0, score, loss).merit
 
-    assert trial(0.6, 3).merit < trial(1.0, 12).merit < trial(0.8, 3).merit
+
+def test_a_costlier_candidate_must_be_clearly_better():
+    assert merit(0.6, epochs=3) < merit(1.0) < merit(0.8, epochs=3)
+
+
+def test_the_resnet_wins_only_where_little_is_left_to_gain():
+    assert merit(0.2, auto.DEFAULT, score=94) < merit(1.0) < merit(0.6, auto.DEFAULT, score=78)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real photos")
