@@ -41,18 +41,19 @@ GOOD_FROZEN_SCORE = 90
 TRANSFORMER_RECIPE = {
     **{"lr": 5e-5, "layer_decay": 0.85, "batch_size": 16, "clip_grad": 1.0, "smoothing": 0.1},
     **{"scale": [0.7, 1.0], "aa": "rand-m5-mstd0.5-inc1", "train_interpolation": "bicubic"},
+    "ema": True,  # in mid-run the live weights score up to 15 points less than their average
 }
 
 
 class Candidate(NamedTuple):
     model: str
     size: int
-    cost: float  # arithmetic for an image, relative to the default model's
+    cost: float  # of training on an image, relative to the default model's
     needs_side: int = 0  # smaller images have no detail to gain from it
 
 
 SMALL, DEFAULT = dinov2.ARCHITECTURE, config.DEFAULTS["model"]
-CANDIDATES = [Candidate(SMALL, 126, 1), Candidate(SMALL, 224, 3.4, needs_side=168), Candidate(DEFAULT, 224, 1)]
+CANDIDATES = [Candidate(SMALL, 126, 1.1), Candidate(SMALL, 224, 3.4, needs_side=168), Candidate(DEFAULT, 224, 1)]
 GPU_CANDIDATES = [Candidate(SMALL, 336, 8.5, needs_side=280), Candidate("vit_base_patch14_dinov2.lvd142m", 224, 13)]
 
 
@@ -112,10 +113,8 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
 
     best = min(trials, key=lambda trial: trial.merit)
     if "head_penalty" not in given:
-        others = (
-            scored(best._replace(options=best.options | {"head_penalty": penalty}), train) for penalty in PENALTIES[1:]
-        )
-        best = min([best, *others], key=lambda trial: trial.loss)
+        others = [best._replace(options=best.options | {"head_penalty": penalty}) for penalty in PENALTIES[1:]]
+        best = min([best, *(scored(other, train) for other in others)], key=lambda trial: trial.loss)
     log("Chosen: " + ", ".join(f"{key}: {value}" for key, value in best.options.items() if key not in given))
     return config.updated(cfg, **best.options | given)
 
@@ -136,21 +135,16 @@ def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
 
 def recipe(candidate: Candidate, crop_mode: str, given: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """On a CPU, the epochs keep the run near the time of the default one."""
-    epochs = (
-        MOST_EPOCHS if device.type == "cuda" else int(np.clip(MOST_EPOCHS / candidate.cost, FEWEST_EPOCHS, MOST_EPOCHS))
-    )
+    affordable = int(np.clip(MOST_EPOCHS / candidate.cost, FEWEST_EPOCHS, MOST_EPOCHS))
+    epochs = MOST_EPOCHS if device.type == "cuda" else affordable
     options: dict[str, Any] = {"model": candidate.model, "img_size": [candidate.size], "crop_mode": crop_mode}
     options |= {"epochs": epochs, "eval_metric": "steady_loss"}
     if candidate.model != DEFAULT:
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": min(1.0, given.get("epochs", epochs) / 4)}
     ruled_out = {"freeze_backbone": ["lr", "layer_decay"], "no_aug": ["aa", "scale", "train_interpolation"]}
     ruled_out |= {"color_jitter": ["aa"], "multi_label": ["smoothing", "eval_metric"], "opt": ["lr"]}
-    unwanted = [
-        key
-        for cause, keys in ruled_out.items()
-        if given.get(cause) not in (None, config.DEFAULTS[cause])
-        for key in keys
-    ]
+    causes = [cause for cause in ruled_out if given.get(cause) not in (None, config.DEFAULTS[cause])]
+    unwanted = [key for cause in causes for key in ruled_out[cause]]
     return {key: value for key, value in options.items() if key not in unwanted}
 
 
@@ -185,9 +179,8 @@ def tried(
     for pool, pooled in zip(pools, vectors.chunk(len(pools), dim=1), strict=True):
         # Without fc_norm: false, timm would put a new, untrained norm after the pooling.
         pooling = {"model_kwargs": {"global_pool": pool, "fc_norm": False}} if pool else {}
-        trials.append(
-            trial := scored(Trial(options | pooling, pooled, torch.from_numpy(labels), fold_of, parameters), sample)
-        )
+        trial = scored(Trial(options | pooling, pooled, torch.from_numpy(labels), fold_of, parameters), sample)
+        trials.append(trial)
         log(
             f"  {options['model']:32} {options['img_size'][0]:5} {options['crop_mode']:7} {pool:7} {parameters:10,} "
             f"{given.get('epochs', options['epochs']):6} {trial.score:6.1f} {trial.loss:6.3f}"

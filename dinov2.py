@@ -1,6 +1,9 @@
 """DINOv2-small from its makers (Apache-2.0), under the names that timm's model gives its weights."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -10,6 +13,7 @@ ARCHITECTURE = "vit_small_patch14_dinov2"
 REPOSITORY = "facebook/dinov2-small"
 NAMES = (ARCHITECTURE, f"{ARCHITECTURE}.lvd142m", REPOSITORY, f"hf-hub:{REPOSITORY}")
 PATCH = 14  # pixels
+MOST_PLAIN_PATCHES = 256  # plain attention's memory grows with their square
 RENAMED = {
     "embeddings.cls_token": "cls_token",
     "embeddings.position_embeddings": "pos_embed",
@@ -41,3 +45,19 @@ def published_weights(depth: int | None = None) -> dict[str, torch.Tensor]:
     weights = in_timm_names(safetensors.torch.load_file(hf_hub_download(REPOSITORY, "model.safetensors")))
     dropped = tuple(f"blocks.{block}." for block in range(depth or 12, 12))
     return {name: tensor for name, tensor in weights.items() if not name.startswith(dropped)}
+
+
+@contextmanager
+def quickest_attention(model: Any, name: str, device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """For training. In bfloat16 on a CPU, plain matrix products make a step a quarter shorter than torch's fused
+    attention does. Other models, and other devices, are left alone."""
+    applies = name.startswith(ARCHITECTURE) and device.type == "cpu" and dtype == torch.bfloat16
+    blocks = model.blocks if applies and model.patch_embed.num_patches <= MOST_PLAIN_PATCHES else []
+    fused = [block.attn for block in blocks if block.attn.fused_attn]
+    for attention in fused:
+        attention.fused_attn = False
+    try:
+        yield
+    finally:
+        for attention in fused:
+            attention.fused_attn = True

@@ -24,10 +24,9 @@ def late_maps(classifier: Classifier, pixels: torch.Tensor) -> tuple[torch.Tenso
     """(logits, the last activations that still have places)."""
     model: Any = classifier.model
     is_transformer = hasattr(model, "num_prefix_tokens") and hasattr(model, "blocks")
-    # A patch reaches the answer through the attention of the last blocks, or directly if the patches are pooled.
-    watched = (
-        [*(block.norm1 for block in model.blocks[-LATE_BLOCKS:]), model.norm] if is_transformer else model.modules()
-    )
+    watched = list(model.modules())
+    if is_transformer:  # a patch reaches the answer through the last blocks' attention, or directly by pooling
+        watched = [*(block.norm1 for block in model.blocks[-LATE_BLOCKS:]), model.norm]
     maps: list[torch.Tensor] = []
 
     def keep(_module: nn.Module, _inputs: Any, output: Any) -> torch.Tensor | None:

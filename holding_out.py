@@ -81,10 +81,8 @@ def share_out(labels: np.ndarray, groups: np.ndarray, shares: list[float], seed:
     groups = np.unique(groups, return_inverse=True)[1]
     rows, classes = label_kinds.memberships(labels)
     unlabelled = np.setdiff1d(np.arange(len(labels)), rows)  # spread like one more class
-    rows, classes = (
-        np.append(rows, unlabelled),
-        np.append(classes, np.full(len(unlabelled), classes.max(initial=0) + 1)),
-    )
+    rows = np.append(rows, unlabelled)
+    classes = np.append(classes, np.full(len(unlabelled), classes.max(initial=0) + 1))
     contents: list[Counter[int]] = [Counter() for _ in range(groups.max() + 1)]
     for group, label in zip(groups[rows].tolist(), classes.tolist(), strict=True):
         contents[group][label] += 1

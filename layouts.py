@@ -64,10 +64,11 @@ def locate(cfg: Config, val_names: list[str], labelled: Callable[[str], bool]) -
     by_name = cfg.data.startswith("torch/") and not os.path.exists(cfg.data)
     if by_name and cfg.train_split:
         raise UserError(f"{cfg.data} has its own training part: drop train_split")
-    train, val = (
-        named_part(cfg.data, given, labelled) if given else find_part(cfg.data, names, avoid, labelled)
-        for given, names, avoid in ((cfg.train_split, TRAIN_NAMES, None), (cfg.val_split, val_names, cfg.test_path))
-    )
+
+    def place_of(given: str | None, names: list[str], avoid: str | None = None) -> str | None:
+        return named_part(cfg.data, given, labelled) if given else find_part(cfg.data, names, avoid, labelled)
+
+    train, val = place_of(cfg.train_split, TRAIN_NAMES), place_of(cfg.val_split, val_names, avoid=cfg.test_path)
     if by_name and not val and cfg.test_path != cfg.data:
         val = cfg.data
     if val and not train and not cfg.val_split and not by_name:
@@ -196,11 +197,9 @@ def open_parts(cfg: Config, format_version: int = 2) -> Parts:
     if len(train.classes) < 2:
         found = f"only the class '{train.classes[0]}'" if train.classes else "no classes"
         raise UserError(f"{train.location} has {found}, and two are needed. {LAYOUT} {OTHER_LABELS}")
-    val, test = (
-        with_classes(parts[name], train.classes, bool(cfg.class_map), alike) if name in parts else None
-        for name in ("val", "test")
-    )
-    return train, val, test
+    others = {name: part for name, part in parts.items() if name != "train"}
+    others = {name: with_classes(part, train.classes, bool(cfg.class_map), alike) for name, part in others.items()}
+    return train, others.get("val"), others.get("test")
 
 
 def every_part(cfg: Config) -> dict[str, Source]:

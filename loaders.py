@@ -256,10 +256,8 @@ def open_inputs(
     cfg: Config, train: Source, val: Source, classifier: Classifier, device: torch.device
 ) -> tuple[TrainLoader, cache.Pixels]:
     """The training batches, and the validation images."""
-    val_pixels, head = (
-        cache.cached(val, classifier.preprocess.evaluation_view, cfg),
-        features.linear_head(classifier.model),
-    )
+    val_pixels = cache.cached(val, classifier.preprocess.evaluation_view, cfg)
+    head = features.linear_head(classifier.model)
     drops = any(key.endswith("rate") and "drop" in key for key in classifier.kwargs)
     is_fixed = cfg.freeze_backbone and cfg.no_aug and not drops
     fits = head is not None and head.weight.shape[1] * (len(train) + len(val)) <= MOST_STORED_FEATURES

@@ -108,8 +108,14 @@ def combine(
     pictures = {row: pixels for tally in tallies for _, row, pixels in tally.worst}
     confidence = torch.from_numpy(surprise(logits, truth)).sigmoid().tolist()
     wrong = sorted(np.flatnonzero((said != truth).any(1)), key=lambda i: -confidence[i])
-    is_clean = ~np.isin(rows, leaks)
-    clean_map = None if is_clean.all() else mean_of_known(average_precisions(logits[is_clean], truth[is_clean]))
+    mistakes = []
+    for i in wrong:
+        labels, answer = joined(truth[i], classes), joined(said[i], classes)
+        mistakes.append(Mistake(names[rows[i]], labels, answer, confidence[i], pictures.get(rows[i])))
+    is_clean, without_leaks = ~np.isin(rows, leaks), None
+    if not is_clean.all():
+        clean_map = mean_of_known(average_precisions(logits[is_clean], truth[is_clean])) if is_clean.any() else None
+        without_leaks = {"count": int(is_clean.sum()), "map": clean_map}
     return MultiLabelScores(
         classes=classes,
         count=len(rows),
@@ -121,19 +127,8 @@ def combine(
         baseline_map=mean_of_known((100 * support[support > 0] / len(rows)).tolist()),
         per_class={name: {key: column[i] for key, column in columns.items()} for i, name in enumerate(classes)},
         thresholds=thresholds,
-        mistakes=[
-            Mistake(
-                names[rows[i]],
-                joined(truth[i], classes),
-                joined(said[i], classes),
-                confidence[i],
-                pictures.get(rows[i]),
-            )
-            for i in wrong
-        ],
-        without_leaks=None
-        if is_clean.all()
-        else {"count": int(is_clean.sum()), "map": clean_map if is_clean.any() else None},
+        mistakes=mistakes,
+        without_leaks=without_leaks,
     )
 
 

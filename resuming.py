@@ -49,11 +49,8 @@ def stands_for(key: str, given: Any, stored: Any) -> bool:
 
 def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
     """Refuse what would make this another run."""
-    before, classes, world_size = (
-        config.DEFAULTS | saved["config"],
-        splits.train.classes,
-        saved["training"]["world_size"],
-    )
+    before, world_size = config.DEFAULTS | saved["config"], saved["training"]["world_size"]
+    classes = splits.train.classes
     free = FREE_OPTIONS | ({"epochs"} if cfg.epochs > before["epochs"] else set())
     step_images_before = before["batch_size"] * before["grad_accum_steps"] * world_size
     if cfg.batch_size * cfg.grad_accum_steps * runtime.WORLD_SIZE == step_images_before:

@@ -151,16 +151,11 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
     training = saved["training"]
     run.model.load_state_dict(training["live_model"] or saved["model"])
     run.optimizer.load_state_dict(training["optimizer"])
+    # Fused optimizers assume one layout, and another device may have saved another.
     for parameter, state in run.optimizer.state.items():
-        for (
-            key,
-            value,
-        ) in state.items():  # fused optimizers assume one layout, and another device may have saved another
-            if (
-                isinstance(value, torch.Tensor)
-                and value.shape == parameter.shape
-                and value.stride() != parameter.stride()
-            ):
+        for key, value in state.items():
+            is_per_weight = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if is_per_weight and value.stride() != parameter.stride():
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     if training["scaler"]:
         run.scaler.load_state_dict(training["scaler"])

@@ -39,6 +39,7 @@ from torch.nn.parallel import DistributedDataParallel
 import auto
 import checkpoint
 import classifiers
+import dinov2
 import inference
 import label_kinds
 import models
@@ -261,7 +262,8 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
     ):
         try:
             while not is_finished(cfg, progress):
-                train_one_epoch(run, network, loader, steps, spans, after_step)
+                with dinov2.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
+                    train_one_epoch(run, network, loader, steps, spans, after_step)
                 with spans("evaluation"):
                     scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
                 with spans("checkpoint"):  # this takes snapshots, which are written during the next epoch

@@ -24,6 +24,7 @@ from errors import UserError, by_product, explained
 from head_fit import sample_rows
 from models import Classifier
 from run_folder import Run
+from sources import Source
 from splits import Splits, splits_of_run
 
 FLAGGED_SHARE = 0.05
@@ -47,10 +48,11 @@ def measure(classifier: Classifier, splits: Splits, images: int, device: torch.d
     settings = inference.default_settings(classifier, device, classifier.trained_with.get("validation_batch_size"))
     view = classifier.preprocess.evaluation_view
     val_images = min(len(splits.val), max(images // 5, images - len(splits.train)))
-    train, val = (
-        features.extract(backbone, Pixels(part.subset(sample_rows(part, count, seed=0)), view), settings)[1]
-        for part, count in ((splits.train, images - val_images), (splits.val, val_images))
-    )
+
+    def sampled_features(part: Source, count: int) -> torch.Tensor:
+        return features.extract(backbone, Pixels(part.subset(sample_rows(part, count, seed=0)), view), settings)[1]
+
+    train, val = sampled_features(splits.train, images - val_images), sampled_features(splits.val, val_images)
     reference = functional.normalize(train).half()
     # Without validation images, each training image is measured against the others.
     cosines = similarity(reference, val) if len(val) else similarity(reference, train).fill_diagonal_(-1)
@@ -75,11 +77,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--data", help="as given to train.py; default: where the images were then")
     parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
     args = parser.parse_args(argv)
-    device, classifier, content = (
-        runtime.start(args.device),
-        checkpoint.load(args.weights),
-        checkpoint.read(args.weights),
-    )
+    device = runtime.start(args.device)
+    classifier, content = checkpoint.load(args.weights), checkpoint.read(args.weights)
     try:
         splits = splits_of_run(classifier.trained_with, args.data)
     except UserError as error:

@@ -89,6 +89,11 @@ def validation(count: str) -> None:
     print(f"figure: {runtime.peak_memory_mib(device)}")
 
 
+def figure(name: str, argument: object, checkout: Path) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        return timed(f"{__file__} --measure {name} {argument}", checkout, XDG_CACHE_HOME=cache).last(r"figure: (\S+)")
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "--measure":
         {"pause": epoch_ends, "erasing": erasing, "memory": validation}[sys.argv[2]](sys.argv[3])
@@ -100,10 +105,5 @@ if __name__ == "__main__":
                 ("Random erasing on the main thread, ms", "erasing", data, data),
                 ("Peak MiB of scoring 1,000 classes: 50,000 images here, 5,000 there", "memory", 50_000, 5_000),
             ):
-                here, there = (
-                    timed(f"{__file__} --measure {name} {argument}", root, XDG_CACHE_HOME=scratch).last(
-                        r"figure: (\S+)"
-                    )
-                    for root, argument in ((ROOT, ours), (absolute(sys.argv[1]), theirs))
-                )
+                here, there = figure(name, ours, ROOT), figure(name, theirs, absolute(sys.argv[1]))
                 print(f"{title}: {here:.0f} against {there:.0f}, a ratio of {here / there:.2f}", flush=True)

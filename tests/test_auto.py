@@ -5,6 +5,7 @@ import timm
 import torch
 
 import auto
+import dinov2
 import images
 import models
 from errors import UserError
@@ -95,3 +96,11 @@ def test_the_real_dinov2_under_torchrun(tmp_path):
     )
     run(tmp_path / "two.py", f"{flags} --crop-mode center --freeze-backbone --no-aug", 2, HF_HUB_OFFLINE="0")
     assert saved(tmp_path)["model_name"] == "vit_small_patch14_dinov2" and history(tmp_path)[0]["best_top1"] > 68
+
+
+def test_plain_attention_gives_the_same_output_and_ends_with_the_epoch():
+    model, inputs = timm.create_model(auto.SMALL, img_size=28, depth=1), torch.randn(2, 3, 28, 28)
+    fused = model(inputs)
+    with dinov2.quickest_attention(model, auto.SMALL, torch.device("cpu"), torch.bfloat16):
+        assert not model.blocks[0].attn.fused_attn and torch.allclose(model(inputs), fused, atol=1e-5)
+    assert model.blocks[0].attn.fused_attn
