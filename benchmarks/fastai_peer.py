@@ -1,6 +1,6 @@
 """fastai's default recipe on the same ResNet-18. fastai is installed apart from the project, and put on PYTHONPATH.
 
-fastai_peer.py EPOCHS TRAIN_FOLDER TEST_FOLDER
+fastai_peer.py EPOCHS TRAIN_FOLDER TEST_FOLDER [BATCH_SIZE]
 fastai_peer.py EPOCHS TRAIN.csv TEST.csv        # columns path and labels, joined by |
 """
 
@@ -13,9 +13,9 @@ from fastai.vision import all as fastai
 from sklearn.metrics import average_precision_score
 
 
-def main(epochs: int, train: Path, test: Path) -> None:
+def main(epochs: int, train: Path, test: Path, batch_size: int = 64) -> None:
     fastai.set_seed(0)
-    same = {"valid_pct": 0.2, "seed": 0, "item_tfms": fastai.Resize(224), "num_workers": 0}
+    same = {"valid_pct": 0.2, "seed": 0, "item_tfms": fastai.Resize(224), "num_workers": 0, "bs": batch_size}
     if train.is_dir():
         loaders = fastai.ImageDataLoaders.from_folder(train, **same)
         unseen = fastai.get_image_files(test)
@@ -38,4 +38,4 @@ def main(epochs: int, train: Path, test: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]))
+    main(int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]), *map(int, sys.argv[4:]))

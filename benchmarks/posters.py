@@ -39,8 +39,10 @@ if __name__ == "__main__":
         flags = (
             f"--data {work}/train.csv --test-path {work}/test.csv --multi-label --device cpu --cache-dir {work}/cache"
         )
+        peer = f"{ROOT}/benchmarks/fastai_peer.py {args.epochs} {work}/train.csv {work}/test.csv"
         for name, words, packages in (
-            ("fastai", f"{ROOT}/benchmarks/fastai_peer.py {args.epochs} {work}/train.csv {work}/test.csv", args.fastai),
+            ("fastai", peer, args.fastai),
+            ("fastai with batches of 16", f"{peer} 16", args.fastai),
             ("plainfit", f"train.py {flags} --epochs {args.epochs} --output-dir {work}/run", ROOT),
         ):
             run = timed(words, PYTHONPATH=str(packages))

@@ -1,6 +1,6 @@
 """How time and memory grow with the number of images. Linux only.
 
-python benchmarks/scale.py CIFAR
+python benchmarks/scale.py [CIFAR]    # without it, only the long folder and table
 """
 
 import multiprocessing
@@ -10,12 +10,13 @@ import re
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
 from timing import absolute, linked_subset, timed
 
-LISTED = 1_300_000
+LISTED, TABLE_ROWS = 1_300_000, 1_000_000
 
 
 def tenfold(cifar: Path, work: Path) -> None:
@@ -61,12 +62,19 @@ def long_listing(work: Path) -> None:
         for i in range(1, LISTED // 1000):
             os.link(folder / "first.JPEG", folder / f"{folder.name}_{i:05d}.JPEG")
     print(timed(f"{__file__} --list {work}/imagenet/train").text)
+    files = list(islice((work / "imagenet/train").glob("*/n*"), TABLE_ROWS))
+    for title, start in (("paths from the table", "train/{}/"), ("bare names, which are looked up", "")):
+        rows = [f"{start.format(file.parent.name)}{file.name},{file.parent.name}\n" for file in files]
+        (work / "imagenet/labels.csv").write_text("".join(["path,label\n", *rows]))
+        seconds = timed(f"{__file__} --list {work}/imagenet/labels.csv").last(r"files in (\d+) s")
+        print(f"A table of {len(rows)} {title}: {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--list":
+    if sys.argv[1:2] == ["--list"]:
         list_and_read(sys.argv[2])
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            tenfold(absolute(sys.argv[1]), Path(scratch))
+            if sys.argv[1:]:
+                tenfold(absolute(sys.argv[1]), Path(scratch))
             long_listing(Path(scratch))

@@ -2,8 +2,8 @@
 
     python benchmarks/transfer.py SUITE WORK --fastai PACKAGES [SET:RECIPE ...]
 
-SUITE has a folder with train/ and test/ for each set. A recipe is default, fastai, auto or auto1 (another seed).
-The last two need a run of the first.
+SUITE has a folder with train/ and test/ for each set. A recipe is default, fastai, fastai16 (smaller batches), auto
+or auto1 (another seed). The last two need a run of the first.
 WORK keeps the runs. PACKAGES is a folder that fastai was installed into with pip's --target.
 """
 
@@ -17,14 +17,16 @@ from pathlib import Path
 from timing import ROOT, absolute, linked_subset, timed
 
 RECIPES = {"default": "", "auto": "--model auto", "auto1": "--model auto --seed 1"}
+FASTAI_BATCH_SIZES = {"fastai": 64, "fastai16": 16}  # its default gives these sets only three steps an epoch
 TEST_SCORE = r"Test set +\S+ ([\d.]+)%"
 
 
 def train(args: argparse.Namespace, name: str, recipe: str) -> None:
     data, out = args.suite / name, args.work / f"{name}_{recipe}"
-    if recipe == "fastai":
-        run = timed(f"{ROOT}/benchmarks/fastai_peer.py 9 {data}/train {data}/test", PYTHONPATH=str(args.fastai))
-        return print(f"{name}, fastai: {run.last(TEST_SCORE):.1f}% in {run.duration}", flush=True)
+    if recipe in FASTAI_BATCH_SIZES:
+        words = f"{ROOT}/benchmarks/fastai_peer.py 9 {data}/train {data}/test {FASTAI_BATCH_SIZES[recipe]}"
+        run = timed(words, PYTHONPATH=str(args.fastai))
+        return print(f"{name}, {recipe}: {run.last(TEST_SCORE):.1f}% in {run.duration}", flush=True)
     flags = f"--data {data}/train --test-path {data}/test --device cpu --output-dir {out} --cache-dir {out}_cache"
     default_time, early = args.work / f"{name}_default.seconds", Path(f"{out}_early.pth")
     if recipe != "default":
@@ -65,7 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", metavar="SET:RECIPE", help="also SET:RECIPE:unfamiliar; default: all")
     parser.add_argument("--fastai", type=absolute, required=True, metavar="PACKAGES")
     arguments = parser.parse_intermixed_args()
-    everything = [*RECIPES, "fastai", "default:unfamiliar", "auto:unfamiliar"]
+    everything = [*RECIPES, *FASTAI_BATCH_SIZES, "default:unfamiliar", "auto:unfamiliar"]
     for row in arguments.rows or [
         f"{data.name}:{job}" for data in sorted(arguments.suite.iterdir()) for job in everything
     ]:
