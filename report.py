@@ -15,6 +15,7 @@ from PIL import Image
 from label_kinds import AnyScores
 from metrics import THUMBNAILS, Mistake, Scores, interval
 from multi_label_metrics import MultiLabelScores
+from table_labels import JOINER
 
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 MOST_ROWS = 1000
@@ -132,12 +133,16 @@ def picture(pixels: np.ndarray) -> str:
     return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}">'
 
 
-def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None) -> str:
+def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None, multi_label: bool = False) -> str:
     pictures = picture(np.asarray(mistake.pixels)) + ("" if heat_map is None else picture(heat_map))
+    label, said = (escape(name or "nothing") for name in (mistake.label, mistake.predicted))
+    certainty = f" {mistake.probability:.0%}"
+    if multi_label:  # the probability belongs to the worst label alone, which may be one that was not said
+        label, said, certainty = label.replace(JOINER, ", "), said.replace(JOINER, ", "), ""
     return (
         f'<figure title="{escape(mistake.path)}"><div class="pair">{pictures}</div>'
-        f'<figcaption><span class="right">is <b>{escape(mistake.label or "nothing")}</b></span>'
-        f'<span class="wrong">said <b>{escape(mistake.predicted or "nothing")}</b> {mistake.probability:.0%}</span>'
+        f'<figcaption><span class="right">is <b>{label}</b></span>'
+        f'<span class="wrong">said <b>{said}</b>{certainty}</span>'
         f"<small>{escape(Path(mistake.path).name)}</small></figcaption></figure>"
     )
 
@@ -205,7 +210,8 @@ def scores_sections(scores: AnyScores, subject: str = "", heat_maps: Sequence[np
     pictured = pictured_mistakes(scores)
     note = f"{len(pictured)} of {len(scores.mistakes):,}, as the model saw them. Look for wrong labels here."
     note += " Beside each, the places that spoke for the model's answer are lit." if heat_maps else ""
-    figures = "".join(thumbnail(*both) for both in zip_longest(pictured, heat_maps))
+    multi_label = isinstance(scores, MultiLabelScores)
+    figures = "".join(thumbnail(mistake, lit, multi_label) for mistake, lit in zip_longest(pictured, heat_maps))
     gallery = f'<div class="gallery{" wide" if heat_maps else ""}">{figures}</div>'
     sections = {
         "headline": headline(scores, subject),

@@ -73,6 +73,13 @@ def test_it_learns_and_every_script_agrees(tagger, table, tmp_path, capsys):
     ]
 
 
+def test_a_pictured_mistake_lists_its_labels_without_one_probability(tagger, table, tmp_path, capsys):
+    (tmp_path / "wrong.csv").write_text(f"image,labels\n{table.parent}/03.png,green|red\n")
+    evaluate(capsys, tagger, tmp_path / "wrong.csv", "--output-dir", tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "is <b>green, red</b></span>" in page and "said <b>blue, green</b></span>" in page
+
+
 def test_the_head_fit(trained, table, tmp_path):
     assert history(train(table, tmp_path, f"{MULTI} --init-checkpoint {trained} --epochs 1"))[0]["head_fit_map"] > 80
 
