@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import yaml
 from filelock import FileLock, Timeout
@@ -258,7 +259,9 @@ def save_state(run: Run, numbered: bool = False) -> None:
 
 
 def refuse_if_not_finite(weights: dict[str, torch.Tensor], step: int) -> None:
-    if not all(tensor.isfinite().all() for tensor in weights.values()):
+    # Not with torch: on the writer's thread it would start a second OpenMP team, which slows every later CPU step.
+    floats = (tensor.float().numpy() for tensor in weights.values() if tensor.is_floating_point())
+    if not all(np.isfinite(values).all() for values in floats):
         raise UserError(f"the weights are not finite after step {step}, and were not saved. {DIVERGED}")
 
 

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +16,10 @@ from timm.loss import BinaryCrossEntropy
 
 import checkpoint
 import models
+import run_folder
 import train as train_script
 from errors import UserError
+from files import Writer
 from helpers import ROOT, SHARED, TINY, assert_same_run, draw_set, evaluate, history, options, run, saved, train
 
 ONE_EPOCH = f"{TINY} --epochs 1 --batch-size 15"
@@ -264,3 +268,21 @@ def test_real_photos(tmp_path, capsys):
     run("train.py", f"{flags} --amp false --device cpu", HF_HUB_OFFLINE="0")
     scores = evaluate(capsys, tmp_path, photos / "val")
     assert scores["count"] == 153 and scores["top1"] == history(tmp_path)[0]["best_top1"] > 75
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="counts threads in /proc")
+def test_checking_weights_on_the_writers_thread_starts_no_more_threads():
+    weights, threads_before, alive = {"weight": torch.zeros(10**6)}, torch.get_num_threads(), []
+
+    def job():
+        alive.append(set(os.listdir("/proc/self/task")))
+        run_folder.refuse_if_not_finite(weights, step=1)
+        alive.append(set(os.listdir("/proc/self/task")))
+
+    torch.set_num_threads(2)
+    try:
+        with (writer := Writer()).in_background():
+            writer.submit(job)
+    finally:
+        torch.set_num_threads(threads_before)
+    assert alive[1] <= alive[0]
