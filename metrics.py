@@ -62,7 +62,8 @@ class Tally:
             measured["watched"] = (logits / self.temperatures[0]).softmax(1)[:, self.watched].clone()
             measured["best_other"] = logits.index_fill(1, truth.new_tensor([self.watched]), -math.inf).argmax(1)
         self.ranking.add(logits.cpu().numpy(), labels)
-        batch = {name: values.cpu().numpy() for name, values in measured.items()} | {"row": np.array(rows)}
+        # Copies, since small tensors that live on would pin the heap's holes: a megabyte a batch at 1,000 classes.
+        batch = {name: values.cpu().numpy().copy() for name, values in measured.items()} | {"row": np.array(rows)}
         for name, values in batch.items():
             self.columns[name].append(values)
         wrong = np.flatnonzero(batch["predicted"] != labels)

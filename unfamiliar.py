@@ -29,7 +29,7 @@ from splits import Splits, splits_of_run
 
 FLAGGED_SHARE = 0.05
 MOST_IMAGES, FEWEST_IMAGES = 2500, 100  # training and validation images together
-TRAINING_SHARE = 0.04  # of the run's arithmetic
+TRAINING_SHARE = 0.03  # of the run's arithmetic; more of its time, since this is float32 and training may be bf16
 
 
 def similarity(reference: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
