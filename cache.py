@@ -24,6 +24,7 @@ import images
 import intensities
 import preprocess
 import runtime
+import stopping
 import tiffs
 from cache_entries import cache_folder, download_lock, entry_path, remembered  # noqa: F401 (released here)
 from config import Config
@@ -146,7 +147,9 @@ def build(pixels: Pixels, file: Path, share: float) -> None:
     chunks: Any = [range(start, min(start + chunk, count)) for start in range(0, count, chunk)]
     # Shards are one sequence, which several workers would each have to read in full.
     workers = min(runtime.MACHINE_CORES, 16) if len(chunks) > 4 and pixels.source.store is None else 0
-    decoded = DataLoader(chunks, None, collate_fn=pixels.flattened, num_workers=workers)
+    decoded = DataLoader(
+        chunks, None, collate_fn=pixels.flattened, num_workers=workers, worker_init_fn=stopping.shelter_worker
+    )
     shapes = np.zeros((count, 3), np.int64)
     with written_aside(file) as out, runtime.progress_bar("Caching", count, unit="img") as bar:
         for rows, (content, chunk_shapes) in zip(chunks, decoded, strict=True):

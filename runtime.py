@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from errors import UserError
+from errors import LAUNCHER_PID, UserError
 from stopping import STOP_SIGNALS, deferred_signals, obey_parent_only, shelter_worker  # noqa: F401 (released here)
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     if UNDER_TORCHRUN:
-        threading.Thread(target=stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=stop_when_orphaned, args=(LAUNCHER_PID,), daemon=True).start()
     if WORLD_SIZE > 1 and not dist.is_initialized():
         # Flags and counts travel on gloo also beside NCCL, so exchanging them never waits for the GPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"

@@ -89,7 +89,8 @@ def shelter_worker(_worker: int) -> None:
 
 def obey_parent_only(parent: int) -> None:
     owner = multiprocessing.parent_process()  # with a fork server, that is not the parent
-    while os.getppid() == parent:
+    # If the owner died before this worker asked for its parent, `parent` is whoever adopted it, and never changes.
+    while os.getppid() == parent and (owner is None or owner.is_alive()):
         received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
         if received and received.si_pid == (owner.pid if owner else parent):
             break

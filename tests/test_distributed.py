@@ -135,6 +135,17 @@ def test_one_signalled_rank_stops_all_and_another_count_loses_no_image(data, tmp
     }
 
 
+def test_a_rank_leaves_if_torchrun_died_while_it_started(tmp_path):
+    program = """import os, time, config
+os.kill(os.getppid(), 9)
+import runtime
+runtime.start("cpu")
+time.sleep(20)
+print("still here")"""
+    (tmp_path / "orphan.py").write_text(program)
+    assert run(tmp_path / "orphan.py", "", 1, -signal.SIGKILL)[0] == ""
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_ranks_save_and_leave_when_torchrun_is_ended(data, tmp_path, number):
     launch = start("train.py", f"--data {data} --output-dir {tmp_path} {TINY} --epochs 9999 --workers 1", 2)

@@ -167,6 +167,25 @@ def test_a_killed_worker_is_a_message(data, tmp_path):
     assert "error: a loader worker was killed" in err and "Traceback" not in err
 
 
+@pytest.mark.parametrize("cache_flag", ["true", "false"])  # the cache's workers, and the loader's
+def test_a_worker_leaves_if_its_parent_died_while_it_started(tmp_path, cache_flag):
+    program = """import os, sys, time, config, runtime, train
+from torch.utils.data._utils import worker
+parent, real_loop = os.getpid(), worker._worker_loop
+def loop_of_an_orphan(*args):
+    if os.getppid() == parent:
+        os.kill(parent, 9)
+    while os.getppid() == parent:
+        time.sleep(0.01)
+    real_loop(*args)
+worker._worker_loop, runtime.MACHINE_CORES = loop_of_an_orphan, 1
+train.main(config.parse(sys.argv[1:]))"""
+    (tmp_path / "orphan.py").write_text(program)
+    data = draw_set(tmp_path / "data", 1000 if cache_flag == "true" else 5)  # a small cache needs no workers
+    words = f"--data {data} --output-dir {tmp_path / 'out'} {TINY} --workers 1 --cache {cache_flag}"
+    finish(start(tmp_path / "orphan.py", words), -signal.SIGKILL)  # returns when the worker has closed the pipe
+
+
 def test_a_signal_ends_a_wait_for_images_that_never_come():
     program = """import os, threading, stopping
 stopping.PATIENCE_SECONDS = 0.2
