@@ -52,12 +52,15 @@ def default_backbone(images: int, usual_side: int) -> Classifier:
 def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: np.ndarray) -> Tensor:
     """Near 1 for the class of an image and near 0 for the others, from a head that never saw the image's group.
     Least squares, unlike a logistic head, is little bent by wrong labels, and one fit serves any number of folds."""
-    inputs = functional.pad(features - features.mean(0), (0, 1))
+    inputs = functional.pad(features, (0, 1))  # the only copy: these are the audit's largest tensors
+    inputs -= inputs.mean(0)
     inputs /= inputs.norm().clamp(min=1e-12) / len(inputs) ** 0.5
     inputs[:, -1] = 1  # for the bias
     identity = torch.eye(inputs.shape[1])
     factor = torch.linalg.cholesky((inputs.T @ inputs + PENALTY * identity).double()).float()
-    whitened = torch.linalg.solve_triangular(factor.T, inputs, upper=True, left=False)
+    whitened = inputs
+    for few in whitened.split(4096):
+        few.copy_(torch.linalg.solve_triangular(factor.T, few, upper=True, left=False))
     scores = torch.zeros(len(labels), classes).scatter_(1, torch.from_numpy(labels)[:, None], 1)
     weights, fold_of = whitened.T @ scores, assign_folds(labels, groups, FOLDS, seed=0)
     for fold in np.unique(fold_of):
