@@ -17,7 +17,7 @@ LOST_WORKER = re.compile(r"DataLoader worker.*(killed by signal|exited unexpecte
 NO_SHARED_MEMORY = re.compile(r"shared memory|unable to (write|mmap).*</torch_|Bus error", re.IGNORECASE)
 WORKER_KILLED = "a loader worker was killed, probably for lack of memory. Lower --workers. The same command resumes."
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited")
-# Read here because every script imports this module before torch, and torchrun may die during that slow import.
+# Read early: train, evaluate and predict import this module first, and torchrun may die while they import torch.
 LAUNCHER_PID = os.getppid()
 
 
