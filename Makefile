@@ -16,7 +16,7 @@ gpu:
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(filter-out __init__.py,$(wildcard *.py)) benchmarks/*.py
+	$(BIN)/mypy $(filter-out __init__.py,$(wildcard *.py)) extras/*.py benchmarks/*.py
 	$(BIN)/mypy __init__.py
 
 .venv/installed: requirements.txt

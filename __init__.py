@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 FOLDER = Path(__file__).resolve().parent
-SIBLINGS = {file.stem for file in FOLDER.glob("[!_]*.py")}
+SIBLINGS = {"extras", *(file.stem for file in FOLDER.glob("[!_]*.py"))}
 
 
 def load(weights: str | os.PathLike, device: Any = "auto", **options: Any) -> Any:
@@ -22,8 +22,9 @@ def load(weights: str | os.PathLike, device: Any = "auto", **options: Any) -> An
 
 
 def import_sibling_first(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-    if level == 0 and name in SIBLINGS:
-        return importlib.import_module(f"{__name__}.{name}")
+    if level == 0 and name.partition(".")[0] in SIBLINGS:
+        builtins.__import__(f"{__name__}.{name}", fromlist=fromlist)
+        return sys.modules[f"{__name__}.{name}"]
     return builtins.__import__(name, globals, locals, fromlist, level)
 
 
@@ -37,10 +38,13 @@ class SiblingLoader(importlib.machinery.SourceFileLoader):
 
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        package, _, stem = name.rpartition(".")
-        if package != __name__ or stem not in SIBLINGS:
+        if not name.startswith(f"{__name__}."):
             return None
-        return importlib.util.spec_from_loader(name, cls(name, str(FOLDER / f"{stem}.py")))
+        parts = name.removeprefix(f"{__name__}.").split(".")
+        file = FOLDER.joinpath(*parts).with_suffix(".py")
+        if parts[0] not in SIBLINGS or not file.is_file():  # Python itself finds the package `extras`
+            return None
+        return importlib.util.spec_from_loader(name, cls(name, str(file)))
 
 
 sys.meta_path.insert(0, SiblingLoader)

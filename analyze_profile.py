@@ -50,7 +50,18 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import IO, Any
 
-Report = dict[str, Any]
+# The shapes of dict in this file. They go into the JSON as they are, and docs/profiling.md lists their keys.
+Report = dict[str, Any]  # the whole result: what --json prints
+Info = dict[str, Any]  # the fields of one rank's profile-info line
+SpanFigures = dict[str, Any]  # count, mean_ms, the percentiles, max_ms and qps of one kind of span
+Concurrency = dict[str, Any]  # a pipeline's bottleneck, and the workers that each op needs
+Step = dict[str, float]  # one batch of one process, by phase: see part 4
+RankFigures = dict[str, Any]  # one rank's means: see part 4
+RunFigures = dict[str, Any]  # the means of all ranks, and the verdict
+Verdict = dict[str, Any]  # kind, rank, workers, expected_images_per_s and text
+Trace = dict[str, Any]  # a torch.profiler file, as it was read
+TraceEvent = dict[str, Any]  # one of its events: name, cat, ts, dur and so on
+TraceFigures = dict[str, Any]  # its summary: steps, GPU time, and the top kernels and operators
 Interval = tuple[float, float]  # begin and end in microseconds
 Spans = dict[str, list[Interval]]  # by name, in time order
 
@@ -90,7 +101,7 @@ class Track:
 @dataclass
 class Log:
     tracks: dict[tuple[int, str, str], Track] = field(default_factory=lambda: defaultdict(Track))
-    info: dict[tuple[str, int], Report] = field(default_factory=dict)  # by script and rank
+    info: dict[tuple[str, int], Info] = field(default_factory=dict)  # by script and rank
     open_begins: dict[tuple[int, str], int] = field(default_factory=dict)  # by pid and label
     faults: Counter[str] = field(default_factory=Counter)
 
@@ -204,10 +215,10 @@ FAULTS = ("damaged_lines", "unmatched_events", "reversed_spans", "duplicate_span
 OP_CONFIG_FORM = "Write '<op>:' and, indented below it, '<step>: <cards>', such as 'midp: 0' or 'midp: 1,2'."
 
 
-def describe(tracks: Iterable[Track]) -> Report:
+def describe(tracks: Iterable[Track]) -> SpanFigures:
     durations = sorted(chain.from_iterable(map(operator.sub, track.ends, track.begins) for track in tracks))
     mean_ms = sum(durations) / len(durations) / 1000
-    figures: Report = {"count": len(durations), "mean_ms": mean_ms}
+    figures: SpanFigures = {"count": len(durations), "mean_ms": mean_ms}
     for percent in (50, 95, 99):
         index, fraction = divmod((len(durations) - 1) * percent, 100)
         lower, upper = durations[index], durations[index + (fraction > 0)]
@@ -288,14 +299,16 @@ def read_op_config(path: str | Path) -> dict[tuple[str, str], list[int]]:
     return config
 
 
-def look_up(entries: Report, name: str, what: str) -> Report:
+def look_up(entries: dict[str, dict], name: str, what: str) -> dict:
     if name not in entries:
         choices = f"Choose from: {', '.join(entries)}." if entries else "It has no spans with a tid [<op>|<worker>]."
         raise ProfileError(f"the log has no {what} named '{name}'. {choices}")
     return entries[name]
 
 
-def analyze_concurrency(ops: Report, config: dict[tuple[str, str], list[int]]) -> Report:
+def analyze_concurrency(
+    ops: dict[str, dict[str, SpanFigures]], config: dict[tuple[str, str], list[int]]
+) -> Concurrency:
     per_card_ms = {
         (op, step): look_up(look_up(ops, op, "op"), step, f"step of '{op}'")["mean_ms"] / len(cards)
         for (op, step), cards in config.items()
@@ -339,14 +352,14 @@ def overlap(merged: list[Interval], begin: float, end: float) -> float:
 
 # ---- 4. Where a run's time goes ----
 #
-# A step dict (split_steps) is one batch of one process:
+# A Step (split_steps) is one batch of one process:
 #   data, transfer, forward, backward, optimizer, sync   ms in each phase
 #   checkpoint, evaluation                               ms in the pauses that follow it
 #   step                                                 ms in all, without those pauses
 #   forward_backlog, backward_backlog                    ms that a GPU still had to work when the host was done
 #   begin_us, after_pause                                when it began, and whether a pause came just before
 #
-# A rank dict (summarize_rank, summarize_loader) is one rank's means, and an entry of the report's run.ranks:
+# RankFigures (summarize_rank, summarize_loader) are one rank's means, and an entry of the report's run.ranks:
 #   rank, workers                                        its number, and its loader processes or inference threads
 #   steps, warmup_steps                                  how many were measured, and how many set apart
 #   step_ms, phases                                      a steady step, and each phase's mean_ms and share_pct of it
@@ -357,7 +370,7 @@ def overlap(merged: list[Interval], begin: float, end: float) -> float:
 #   backlog_ms                                           the median step's larger backlog; None unless on CUDA
 #   mid_epoch_saves                                      checkpoints that followed no evaluation
 #
-# The run dict (combine_ranks) averages the ranks. docs/profiling.md lists its keys.
+# RunFigures (combine_ranks) average the ranks.
 
 DEVICE_PHASES = ("transfer", "forward", "backward", "optimizer")
 STEP_PHASES = ("data", *DEVICE_PHASES, "sync")
@@ -381,7 +394,7 @@ class Job:
         unit = "images" if self.batch_size else "batches"
         return f"{self.world_size * (self.batch_size or 1) * 1000 / step_ms:,.1f} {unit}/s"
 
-    def verdict(self, kind: str, text: str, step_ms: float, **advice: int | None) -> Report:
+    def verdict(self, kind: str, text: str, step_ms: float, **advice: int | None) -> Verdict:
         expected = self.images_per_s(step_ms)
         return {"kind": kind, "rank": None, "workers": None, **advice, "expected_images_per_s": expected, "text": text}
 
@@ -395,7 +408,7 @@ def spans_by_rank(log: Log, op: str) -> dict[int, dict[tuple[int, str], Spans]]:
     return dict(sorted(ranks.items()))
 
 
-def split_steps(spans: Spans) -> list[dict[str, float]]:
+def split_steps(spans: Spans) -> list[Step]:
     """Cut one process's time at each request for a batch. Return the milliseconds of each step, by phase."""
     if not spans["forward"]:
         return []
@@ -431,7 +444,7 @@ def count_warmup(steps: int, asked: int | None, default: int) -> int:
     return max(0, min(steps - 1, wanted))
 
 
-def summarize_training(log: Log, warmup_steps: int | None) -> Report | None:
+def summarize_training(log: Log, warmup_steps: int | None) -> RunFigures | None:
     loaders = spans_by_rank(log, "loader")
     ranks, waits = {}, []
     for rank, processes in spans_by_rank(log, "train").items():
@@ -463,7 +476,7 @@ def summarize_training(log: Log, warmup_steps: int | None) -> Report | None:
     return {**run, "verdict": judge_training(run, job, step_waits, info.get("cores"), info)}
 
 
-def summarize_rank(warmup: list[Report], later: list[Report], steady: list[Report]) -> Report:
+def summarize_rank(warmup: list[Step], later: list[Step], steady: list[Step]) -> RankFigures:
     """`later` has the steps after the warm-up, and `steady` those of them that no pause came before."""
     step_ms = fmean(step["step"] for step in steady)
     phase_ms = {name: fmean(step[name] for step in steady) for name in STEP_PHASES}
@@ -484,8 +497,8 @@ def summarize_rank(warmup: list[Report], later: list[Report], steady: list[Repor
     }
 
 
-def summarize_loader(workers: dict[tuple[int, str], Spans], steady_begin: float) -> Report:
-    figures: Report = {"workers": len({worker for _, worker in workers})}
+def summarize_loader(workers: dict[tuple[int, str], Spans], steady_begin: float) -> RankFigures:
+    figures: RankFigures = {"workers": len({worker for _, worker in workers})}
     for name in ("decode", "augment"):
         spans = [span for worker in workers.values() for span in worker[name]]
         spans = [span for span in spans if span[0] >= steady_begin] or spans
@@ -493,11 +506,11 @@ def summarize_loader(workers: dict[tuple[int, str], Spans], steady_begin: float)
     return {**figures, "loader_ms": figures["decode_ms"] + figures["augment_ms"]}
 
 
-def shares(times_ms: dict[str, float], total_ms: float) -> Report:
+def shares(times_ms: dict[str, float], total_ms: float) -> dict[str, dict[str, float]]:
     return {name: {"mean_ms": ms, "share_pct": 100 * ms / total_ms} for name, ms in times_ms.items()}
 
 
-def combine_ranks(script: str, job: Job, ranks: dict[int, Report]) -> Report:
+def combine_ranks(script: str, job: Job, ranks: dict[int, RankFigures]) -> RunFigures:
     first = ranks[min(ranks)]
     step_ms = fmean(rank["step_ms"] for rank in ranks.values())
     phase_ms = {name: fmean(rank["phases"][name]["mean_ms"] for rank in ranks.values()) for name in first["phases"]}
@@ -515,11 +528,11 @@ def combine_ranks(script: str, job: Job, ranks: dict[int, Report]) -> Report:
     }
 
 
-def time_in(rank: Report, *phases: str) -> float:
+def time_in(rank: RankFigures, *phases: str) -> float:
     return sum(rank["phases"][name]["mean_ms"] for name in phases)
 
 
-def summarize_inference(log: Log, warmup_steps: int | None) -> Report | None:
+def summarize_inference(log: Log, warmup_steps: int | None) -> RunFigures | None:
     script = "evaluate" if spans_by_rank(log, "evaluate") else "predict"
     ranks = {}
     for rank, threads in spans_by_rank(log, script).items():
@@ -571,8 +584,8 @@ COMPUTE_ADVICE = "A smaller model or image size is quicker, in a new run."
 
 
 def judge_training(
-    run: Report, job: Job, step_waits: list[float], cores: int | None, info: Report | None = None
-) -> Report:
+    run: RunFigures, job: Job, step_waits: list[float], cores: int | None, info: Info | None = None
+) -> Verdict:
     """Name the largest loss that passes its limit, and mention the others that do."""
     info = info or {}
     step_ms, overall_ms = run["step_ms"], run["overall_step_ms"]
@@ -610,7 +623,7 @@ def judge_training(
     return {**verdicts[0], "text": " Also: ".join(verdict["text"] for verdict in verdicts)}
 
 
-def find_launch_bound(run: Report, job: Job, fed_ms: float, info: Report) -> Report | None:
+def find_launch_bound(run: RunFigures, job: Job, fed_ms: float, info: Info) -> Verdict | None:
     """A GPU that is the limit falls behind the host. One that finishes along with the host has been waiting for it."""
     backlogs = [rank["backlog_ms"] for rank in run["ranks"]]
     if None in backlogs or (backlog_ms := median(backlogs)) >= min(BACKLOG_LIMIT * fed_ms, BACKLOG_LIMIT_MS):
@@ -626,7 +639,9 @@ def find_launch_bound(run: Report, job: Job, fed_ms: float, info: Report) -> Rep
     return job.verdict("launch-bound", " ".join(sentences), fed_ms)
 
 
-def find_slow_rank(run: Report, job: Job, cores: int | None, info: Report | None = None) -> tuple[float, Report] | None:
+def find_slow_rank(
+    run: RunFigures, job: Job, cores: int | None, info: Info | None = None
+) -> tuple[float, Verdict] | None:
     """The slow rank is the one that does not wait: the others wait for it, in backward and sync."""
     slow, *peers = sorted(run["ranks"], key=lambda rank: time_in(rank, "backward", "sync"))
     if not peers:
@@ -656,16 +671,16 @@ def in_new_run(option: str, value: float) -> str:
     return f"--{option} {value} --output-dir runs/{option}-{value}"
 
 
-def advise_amp(info: Report) -> list[str]:
+def advise_amp(info: Info) -> list[str]:
     return ["Try --amp true for mixed precision."] if info.get("amp") is False and info.get("fast_amp") else []
 
 
-def advise_compile(info: Report) -> list[str]:
+def advise_compile(info: Info) -> list[str]:
     applies = info.get("compile") is False and info.get("can_compile")
     return ["Try --compile true for fewer, fused kernels."] if applies else []
 
 
-def advise_checkpoints(run: Report, info: Report) -> str:
+def advise_checkpoints(run: RunFigures, info: Info) -> str:
     sentences = [PAUSE_ADVICE["checkpoint"]]
     if info.get("checkpoint_freq"):
         sentences.append("Use --checkpoint-freq 0 to write no numbered copies.")
@@ -675,7 +690,7 @@ def advise_checkpoints(run: Report, info: Report) -> str:
     return " ".join(sentences)
 
 
-def advise_evaluations(info: Report) -> str:
+def advise_evaluations(info: Info) -> str:
     sentences = [PAUSE_ADVICE["evaluation"]]
     if info.get("held_out") and (fraction := info.get("val_fraction")):
         sentences = [f"Use {in_new_run('val-fraction', fraction / 2)} to hold out half as many images."]
@@ -685,7 +700,7 @@ def advise_evaluations(info: Report) -> str:
 
 
 def advise_loader(
-    rank: Report, wait_ms: float, cores: int | None, info: Report | None = None
+    rank: RankFigures, wait_ms: float, cores: int | None, info: Info | None = None
 ) -> tuple[int | None, str]:
     """The concurrency analysis with the model as bottleneck: workers = a batch's loading time / its model time."""
     # Workers that fall behind never rest, so their pace also shows the costs that no span covers, such as collating.
@@ -702,7 +717,7 @@ def advise_loader(
     return workers, " ".join(sentences)
 
 
-def advise_cache(info: Report) -> str:
+def advise_cache(info: Info) -> str:
     """For a loader that spends most of its time in `decode`, which includes reading the cache."""
     if "cached" not in info:
         return "Decoding dominates: if the cache was off and the set fits the disk, --cache true spares it."
@@ -727,7 +742,7 @@ def warn_of_cores(workers: int, cores: int | None) -> str:
     return f" With {cores} core(s) a rank, that many help only if they wait on storage rather than compute."
 
 
-def judge_inference(run: Report, job: Job, device: str, cores: int | None, info: Report | None = None) -> Report:
+def judge_inference(run: RunFigures, job: Job, device: str, cores: int | None, info: Info | None = None) -> Verdict:
     *peers, slow = sorted(run["ranks"], key=operator.itemgetter("step_ms"))
     if peers and (usual_ms := median(peer["step_ms"] for peer in peers)) < (1 - 2 * RANK_LIMIT) * slow["step_ms"]:
         text = f"Waiting on a slow rank: rank {slow['rank']} takes {slow['step_ms']:.1f} ms a batch, against "
@@ -834,7 +849,7 @@ TRACE_RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d+)')
 TRACE_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 
 
-def load_trace(data: bytes) -> Report:
+def load_trace(data: bytes) -> Trace:
     """Read either form of the Trace Event Format, an object or a bare array of events, as the object."""
     text = data.decode("utf-8-sig", errors="replace")
     try:
@@ -844,7 +859,7 @@ def load_trace(data: bytes) -> Report:
     return {"traceEvents": trace} if isinstance(trace, list) else trace
 
 
-def salvage_trace(text: str) -> Report:
+def salvage_trace(text: str) -> Trace:
     """torch writes names and paths unescaped, so one backslash or quote spoils the JSON. Read each event by itself."""
     if not (start := EVENTS_START.search(text)):
         raise ValueError("it has no list of events")
@@ -857,13 +872,13 @@ def salvage_trace(text: str) -> Report:
         with contextlib.suppress(json.JSONDecodeError):
             event, _ = TRACE_DECODER.raw_decode(piece)  # which ignores what follows the last event
             events.append(event)
-    trace: Report = {"traceEvents": events, "damaged_events": len(pieces) - len(events)}
+    trace: Trace = {"traceEvents": events, "damaged_events": len(pieces) - len(events)}
     if rank := TRACE_RANK.search(text):
         trace["distributedInfo"] = {"rank": int(rank[1])}
     return trace
 
 
-def select_events(trace: Report, categories: set[str]) -> list[Report]:
+def select_events(trace: Trace, categories: set[str]) -> list[TraceEvent]:
     """Return the complete events of these categories, timed from the first one's begin."""
     events = [event for event in trace["traceEvents"] if event.get("ph") == "X" and event.get("cat") in categories]
     origin = min((event["ts"] for event in events), default=0)
@@ -874,7 +889,7 @@ def select_events(trace: Report, categories: set[str]) -> list[Report]:
     ]
 
 
-def summarize_trace(trace: Report, top: int | None = TOP_ROWS) -> Report:
+def summarize_trace(trace: Trace, top: int | None = TOP_ROWS) -> TraceFigures:
     """Summarize what load_trace returns. With top=None, list every kernel and operator."""
     gpu_work = select_events(trace, GPU_CATEGORIES)
     cpu_work = select_events(trace, CPU_CATEGORIES | {PYTHON_CATEGORY})
@@ -898,7 +913,7 @@ def summarize_trace(trace: Report, top: int | None = TOP_ROWS) -> Report:
     }
 
 
-def summarize_gpu(events: list[Report]) -> Report:
+def summarize_gpu(events: list[TraceEvent]) -> dict[str, float | None]:
     kinds: dict[str, list[Interval]] = defaultdict(list)
     for event in events:
         kind = "copy"
@@ -921,7 +936,7 @@ def summarize_gpu(events: list[Report]) -> Report:
     }
 
 
-def rank_cpu_ops(events: list[Report]) -> list[Report]:
+def rank_cpu_ops(events: list[TraceEvent]) -> list[dict[str, Any]]:
     """Rank operators by their time less that of their children, grouped and counted as key_averages() does."""
     threads = defaultdict(list)
     for event in events:
@@ -1029,7 +1044,7 @@ def refuse_wide_text(name: str, data: bytes) -> None:
                 )
 
 
-def read_stream(name: str, descriptor: int, log: Log, traces: list[Report]) -> None:
+def read_stream(name: str, descriptor: int, log: Log, traces: list[TraceFigures]) -> None:
     def note_damage() -> None:
         log.faults["damaged_lines"] += 1
         print(f"{printable(name)} is cut short or damaged: using what comes before.", file=sys.stderr)
@@ -1062,7 +1077,7 @@ def read_stream(name: str, descriptor: int, log: Log, traces: list[Report]) -> N
                 sys.stderr.buffer.flush()
 
 
-def read_inputs(paths: Iterable[str | Path]) -> tuple[Log, list[Report]]:
+def read_inputs(paths: Iterable[str | Path]) -> tuple[Log, list[TraceFigures]]:
     """Read files, folders and "-" (stdin). Return all logs as one, and a summary of each trace in rank order."""
     files: list[str] = []
     for path in paths:
@@ -1072,7 +1087,7 @@ def read_inputs(paths: Iterable[str | Path]) -> tuple[Log, list[Report]]:
         else:
             files.append(str(path))
     log = Log()
-    traces: list[Report] = []
+    traces: list[TraceFigures] = []
     for name in dict.fromkeys(files):
         try:
             with open(0 if name == "-" else name, "rb", buffering=0, closefd=name != "-") as file:
@@ -1128,7 +1143,7 @@ def format_log(report: Report) -> Iterator[str]:
         yield format_table(["op", "workers needed", "rounded up"], needs)
 
 
-def format_run(run: Report) -> Iterator[str]:
+def format_run(run: RunFigures) -> Iterator[str]:
     yield "Verdict. " + run["verdict"]["text"].replace(". ", ".\n")
     rate = Job(run["world_size"], run["batch_size"]).rate(run["step_ms"])
     yield (
@@ -1149,7 +1164,7 @@ def format_run(run: Report) -> Iterator[str]:
         )
 
 
-def format_traces(traces: list[Report]) -> Iterator[str]:
+def format_traces(traces: list[TraceFigures]) -> Iterator[str]:
     def in_ms(microseconds: float | None) -> float | None:
         return None if microseconds is None else microseconds / 1000
 

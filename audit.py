@@ -45,20 +45,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import audit_features
-import audit_report
 import classifiers
-import features
 import inference
 import layouts
-import near_copies
 import runtime
-from audit_report import Findings, Suspect
 from cache import Pixels
 from duplicates import Place, joined_groups
 from errors import UserError
-from models import Classifier
-from near_copies import Thumbnails
+from extras import audit_features, audit_report, near_copies
+from extras.audit_report import Findings, Suspect
+from extras.near_copies import Thumbnails
+from inference import Classifier
 from sources import Source
 
 MOST_IMAGES = 200_000
@@ -69,7 +66,7 @@ USUAL_SHARE = 0.75  # a class with so many plain images is one of drawings, and 
 
 def given_backbone(name: str) -> Classifier:
     classifier = classifiers.for_inference(Config(**config.DEFAULTS | {"weights": name, "model": None}))
-    backbone = features.backbone_of(classifier)
+    backbone = inference.backbone_of(classifier)
     if backbone is None:
         raise UserError(f"{name} gives no features: that takes a model that ends in one linear layer. Drop --model.")
     return backbone
@@ -128,7 +125,7 @@ def read_features(
     for number, part in enumerate(parts):
         if len(rows := np.array([row for of_part, row in places if of_part == number])):
             pixels = Pixels(part.subset(rows), backbone.preprocess.evaluation_view)
-            kept, found = features.extract(backbone, pixels, settings)
+            kept, found = inference.features_of(backbone, pixels, settings)
             read += [(number, row) for row in rows[kept].tolist()]
             vectors.append(found)
     return read, torch.cat(vectors)

@@ -171,17 +171,18 @@ class Erasures:
         self.fills = [torch.empty(0)]
         eraser = RandomErasing(1.0, mode=cfg.remode, max_count=cfg.recount, device="cpu")
         spared = shape[0] // (cfg.aug_splits or 2) if cfg.resplit else 0
-        for self.image in range(spared, shape[0]):
-            view, image = divmod(self.image, len(seeds))
+        for row in range(spared, shape[0]):
+            view, image = divmod(row, len(seeds))
             if random.Random(seeds[image] + view).random() < cfg.reprob:
                 runtime.seed_all(seeds[image], view, 1)
+                self.row_under_way = row
                 eraser(self)
 
     def size(self) -> tuple[int, ...]:
         return self.image_shape
 
     def __setitem__(self, box: tuple[slice, slice, slice], values: torch.Tensor) -> None:
-        self.boxes.append((self.image, box[1], box[2], values.shape))
+        self.boxes.append((self.row_under_way, box[1], box[2], values.shape))
         self.fills.append(values.flatten())
 
 

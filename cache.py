@@ -11,29 +11,27 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL
+import torch
 from filelock import FileLock
 from torch.utils.data import DataLoader
 
 import images
-import intensities
-import preprocess
 import runtime
-import stopping
-import tiffs
-from cache_entries import cache_folder, download_lock, entry_path, remembered  # noqa: F401 (released here)
 from config import Config
 from errors import UserError, explained
-from files import written_aside
+from files import cache_folder, download_lock, entry_path, remembered, written_aside  # noqa: F401 (released here)
+from shards import Shards
 from sources import Source
 
 FREE_DISK_SHARE = 0.25
 ENTRY = re.compile(r"\.?[0-9a-f]{40}\.(pixels|json)(\.part|\.lock)?")
+DECODING_FILES = ("images.py", "preprocess.py", "extras/intensities.py", "extras/tiffs.py")
 PROBED_FILES = 200  # when a file has gone, this many others show whether the whole set is going
 
 
@@ -45,6 +43,13 @@ class Pixels:
     view: Callable[[images.Encoded], np.ndarray]
     file: Path | None = None  # all pixels, then a table of (offset, height, width, channels)
     mapped: tuple[np.ndarray, np.ndarray] | None = None
+    features: torch.Tensor | None = None  # of the readable images, in a run where they never change
+    feature_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # -1 for an unreadable image
+
+    @property
+    def is_streamed(self) -> bool:
+        """Going back in a shard means reading it again."""
+        return isinstance(self.source.store, Shards) and self.file is None
 
     def __getstate__(self) -> dict:
         return vars(self) | {"mapped": None}  # a spawned worker maps the file itself
@@ -65,6 +70,13 @@ class Pixels:
             if has_gone(self.source, row):
                 refuse_if_many_have_gone(self.source, row)
         return self.view(self.source.read(row))  # raises again, unless the disk was away for only a moment
+
+    def why_unreadable(self, row: int) -> str:
+        try:
+            self[row]
+        except images.UnreadableImage as reason:
+            return str(reason)
+        return "could not be read at the start"
 
     def flattened(self, rows: Iterable[int]) -> tuple[bytes, list[tuple[int, ...]]]:
         parts = []
@@ -115,12 +127,17 @@ def refuse_if_many_have_gone(source: Source, row: int) -> None:
         )
 
 
+def decoding_code() -> list[bytes]:
+    """People edit these scripts, so the code that decodes an image is part of an entry's key."""
+    files = (Path(__file__).parent / name for name in DECODING_FILES)
+    return [file.read_bytes() for file in files if file.exists()]
+
+
 def cached(source: Source, view: Callable[[images.Encoded], np.ndarray], cfg: Config) -> Pixels:
     pixels = Pixels(source, view)
     if not cfg.cache or not len(source):
         return pixels
-    # People edit these scripts, so the decoding code is part of the key.
-    code = [Path(str(module.__file__)).read_bytes() for module in (images, intensities, preprocess, tiffs)]
+    code = decoding_code()
     try:
         file = entry_path(cfg, (source.version(), view, code, PIL.__version__, images.FORMATS), ".pixels")
         with FileLock(f"{file}.lock"):  # on each machine one rank builds, and the others wait here
@@ -148,7 +165,7 @@ def build(pixels: Pixels, file: Path, share: float) -> None:
     # Shards are one sequence, which several workers would each have to read in full.
     workers = min(runtime.MACHINE_CORES, 16) if len(chunks) > 4 and pixels.source.store is None else 0
     decoded = DataLoader(
-        chunks, None, collate_fn=pixels.flattened, num_workers=workers, worker_init_fn=stopping.shelter_worker
+        chunks, None, collate_fn=pixels.flattened, num_workers=workers, worker_init_fn=runtime.shelter_worker
     )
     shapes = np.zeros((count, 3), np.int64)
     with written_aside(file) as out, runtime.progress_bar("Caching", count, unit="img") as bar:

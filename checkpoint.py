@@ -1,12 +1,9 @@
 """Checkpoint files: written whole or not at all, checked when read, and never able to run code."""
 
-import argparse
 import io
-import os
 import pickle
 import re
 import zipfile
-from collections import OrderedDict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,43 +12,26 @@ import safetensors.torch
 import timm
 import torch
 
-import foreign_weights
 import models
 import onnx_model
 from errors import OUT_OF_MEMORY, UserError, some
 from files import write_atomically
-from models import Classifier
+from inference import Classifier
 from preprocess import Preprocess
 
 FORMAT_VERSION = 2
 FORMAT_1_SPLIT = {"reading_rules": 1}  # it stored none, and splits.py makes the same one again
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-# Training scripts pickle scores and settings beside the weights. These are read as empty stand-ins, and never imported.
-SKIPPED_TYPES = re.compile(
-    r"(numpy|pathlib|datetime|typing|collections|types|omegaconf|easydict|lightning\w*|pytorch_lightning|"
-    r"torch\.torch_version)\.[\w.]+|(dict|list|tuple|int|float|str|bool|range|slice|frozenset)"
-)
+MAKERS = {
+    r"(^|\.)(embeddings|embedder|encoder\.(layers?|stages)\.\d+)\.": "Transformers'",
+    r"(^|\.)(features\.\d+\.|encoder_layer_|heads\.head\.|trunk_output\.|conv_proj\.)": "torchvision's",
+}
 # Arguments that make timm fetch or open a file. They are never stored, and never accepted from a checkpoint.
 FETCHING = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path"}
 
 
 class DamagedCheckpoint(UserError):
     pass
-
-
-class StandIn:
-    """Takes any arguments and state, and does nothing with them."""
-
-    def __init__(self, *_arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, _state: Any) -> None:
-        pass
-
-
-class DictStandIn:
-    def __new__(cls, *_arguments: Any) -> Any:
-        return OrderedDict()  # torch fills no other kind of mapping
 
 
 def describe(classifier: Classifier) -> dict[str, Any]:
@@ -78,31 +58,29 @@ def is_hub_folder(path: str | Path) -> bool:
     return Path(path, "config.json").is_file() and not Path(path, "best.pth").exists()
 
 
+def file_of_model(path: Path) -> Path:
+    if is_hub_folder(path):
+        for name in HUB_FILES:
+            if (path / name).exists():
+                return path / name
+    return path / "best.pth" if path.is_dir() else path
+
+
 def unpickled(file: io.BytesIO) -> Any:
-    """torch names one type at a time that it does not know."""
-    stand_ins: dict[str, type] = {}
-    while True:
-        file.seek(0)
-        allowed: list = [(kind, name if "." in name else f"builtins.{name}") for name, kind in stand_ins.items()]
-        try:
-            with torch.serialization.safe_globals(
-                [argparse.Namespace, *allowed]
-            ):  # timm stores its flags in a Namespace
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            named = re.search(r"GLOBAL (\S+)", str(error))
-            if not named or named[1] in stand_ins or len(stand_ins) > 50 or not SKIPPED_TYPES.fullmatch(named[1]):
-                raise
-            stand_ins[named[1]] = DictStandIn if named[1].lower().endswith("dict") else StandIn
+    file.seek(0)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise
+    from extras import foreign_weights  # it names a type, which none of our files does
+
+    return foreign_weights.unpickled_with_stand_ins(file)
 
 
 def read(path: str | Path) -> dict[str, Any]:
     """One of our checkpoints, or someone else's file of weights. A run folder means its best.pth."""
-    if os.path.isdir(path):
-        path = Path(
-            path, next((name for name in HUB_FILES if is_hub_folder(path) and Path(path, name).exists()), "best.pth")
-        )
-    path = Path(path)
+    path = file_of_model(Path(path))
     if not path.is_file():
         raise UserError(f"{path} does not exist")
     file = io.BytesIO(path.read_bytes())  # first, so that a failing disk is not taken for a damaged file
@@ -115,7 +93,7 @@ def read(path: str | Path) -> dict[str, Any]:
                     raise zipfile.BadZipFile("a checksum is wrong")
         content = unpickled(file)
     except Exception as error:
-        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+        if isinstance(error, MemoryError | ImportError) or OUT_OF_MEMORY.search(str(error)):
             raise
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
             raise UserError(
@@ -144,10 +122,20 @@ def weights_in(content: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in content.items()}
 
 
+def maker_hint(names: list[str]) -> str:
+    """A hint, from the names that the model does not have."""
+    for pattern, maker in MAKERS.items():
+        if sum(bool(re.search(pattern, name)) for name in names) > len(names) / 2:
+            return (
+                f" The names look like {maker}, and only timm's models load here: look for timm's copy of the weights."
+            )
+    return ""
+
+
 def load_weights(classifier: Classifier, weights: dict[str, torch.Tensor], origin: str | Path) -> None:
     own = classifier.model.state_dict()
-    if unfit := foreign_weights.unfit(weights, classifier.model):
-        hint = foreign_weights.whose([name for name in weights if name not in own])
+    if unfit := models.unfit_weights(weights, classifier.model):
+        hint = maker_hint([name for name in weights if name not in own])
         raise UserError(f"the weights in {origin} do not fit {classifier.name}: {some(unfit, 3)}. Check --model.{hint}")
     classifier.model.load_state_dict(own | {name: tensor for name, tensor in weights.items() if name in own})
 

@@ -9,19 +9,18 @@ from typing import Any
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
+from torch import nn
 
 import arguments
 import checkpoint
 import config
-import dinov2
-import foreign_weights
 import inference
 import models
 import onnx_model
 import runtime
 from config import Config
 from errors import UserError, read_text, suggestion
-from models import Classifier
+from inference import Classifier
 from preprocess import Preprocess
 from runtime import log, seed_all
 from sources import read_class_map
@@ -34,10 +33,9 @@ def for_application(weights: str | os.PathLike, device: Any, options: dict[str, 
         raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are {', '.join(given)}.")
     given |= {key: config.from_python(key, value) for key, value in options.items()}
     classifier = for_inference(Config(weights=os.fspath(weights), **given))
-    is_onnx = isinstance(classifier.model, onnx_model.OnnxModel)
-    if is_onnx and str(device) not in ("auto", "cpu"):
+    if classifier.is_exported and str(device) not in ("auto", "cpu"):
         raise UserError("an ONNX file runs on the CPU, as it was exported. Drop the device.")
-    return classifier if is_onnx else inference.optimized(classifier, runtime.pick_device(str(device)))
+    return classifier if classifier.is_exported else inference.optimized(classifier, runtime.pick_device(str(device)))
 
 
 def for_inference(args: Config, folder_classes: list[str] | None = None) -> Classifier:
@@ -70,7 +68,7 @@ def from_elsewhere(args: Config, folder_classes: list[str] | None) -> Classifier
             )
         return from_architecture(args.model, args, checkpoint.read(location), folder_classes)
     name = hub_model(location) if os.path.exists(location) else location
-    if not timm.is_model(name) and not name.startswith(("hf-hub:", "local-dir:")) and name not in dinov2.NAMES:
+    if not timm.is_model(name) and not name.startswith(("hf-hub:", "local-dir:")) and not models.DINOV2.fullmatch(name):
         hint = suggestion(name, timm.list_pretrained()) if os.sep not in name else ""
         raise UserError(f"'{name}' is not a file, a run folder or the name of a timm model.{hint}")
     classifier = from_architecture(name, args, None, folder_classes)
@@ -85,7 +83,7 @@ def hub_model(folder: str) -> str:
     except (ValueError, TypeError):
         raise UserError(f"{folder}/config.json is not a model's description. Download it again.") from None
     if about.get("model_type") == "dinov2" and about.get("hidden_size") == 384:
-        return dinov2.ARCHITECTURE
+        return "vit_small_patch14_dinov2"
     if "architecture" not in about:
         raise UserError(f"{folder} holds a model of Transformers', and only timm's load here: look for timm's copy.")
     return f"local-dir:{folder}"
@@ -104,7 +102,7 @@ def with_overrides(classifier: Classifier, args: Config) -> Classifier:
     old, preprocess = classifier.preprocess, models.resolve_preprocess(vars(args), {}, classifier.preprocess)
     if preprocess == old:
         return classifier
-    if isinstance(classifier.model, onnx_model.OnnxModel):
+    if classifier.is_exported:
         raise UserError(f"the preprocessing of {args.weights} is fixed. Export it again with these options.")
     weights = classifier.model.state_dict()
     kwargs = classifier.kwargs | models.shape_arguments(
@@ -112,9 +110,24 @@ def with_overrides(classifier: Classifier, args: Config) -> Classifier:
     )
     model = models.build(classifier.name, kwargs, len(classifier.classes)).eval()
     classifier = replace(classifier, model=model, kwargs=kwargs, preprocess=preprocess, familiar=None)
-    checkpoint.load_weights(classifier, foreign_weights.adapted(weights, model, old.img_size), args.weights)
+    checkpoint.load_weights(classifier, adapted(weights, model, old.img_size), args.weights)
     models.check_runs(classifier)
     return classifier
+
+
+def weights_of_others(content: dict[str, Any], model: nn.Module, origin: str) -> dict[str, Any]:
+    from extras import foreign_weights
+
+    return foreign_weights.find(content, model, origin)
+
+
+def adapted(weights: dict[str, Any], model: nn.Module, old_size: list[int] | None = None) -> dict[str, Any]:
+    """For another number of channels or another image size."""
+    if not models.unfit_weights(weights, model):
+        return weights
+    from extras import foreign_weights
+
+    return foreign_weights.adapted(weights, model, old_size)
 
 
 def from_architecture(name: str, args: Config, weights: dict | None, folder_classes: list[str] | None) -> Classifier:
@@ -124,7 +137,7 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
     kwargs |= models.shape_arguments(preprocess, published) | args.model_kwargs
     model = models.build(name, kwargs, None, pretrained=weights is None)
     by_timm = weights is not None and "arch" in weights  # its training script sorts classes in a way of its own
-    weights = None if weights is None else foreign_weights.find(weights, model, args.weights)
+    weights = None if weights is None else weights_of_others(weights, model, args.weights)
     head = next(iter(models.head_parameters(model)), None)
     if head is None:
         raise UserError(f"{name} has no classification head. Train one: python train.py --model {name} --data DIR")
@@ -153,7 +166,7 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
     classifier = Classifier(model.eval(), architecture, kwargs, classes, preprocess, 1.0, descriptions)
     if weights is not None:
         classifier.model = models.build(name, kwargs, count).eval()
-        checkpoint.load_weights(classifier, foreign_weights.adapted(weights, classifier.model), args.weights)
+        checkpoint.load_weights(classifier, adapted(weights, classifier.model), args.weights)
     if any(vars(args).get(key) for key in vars(preprocess)) or args.model_kwargs:
         models.check_runs(classifier)
     return classifier
@@ -163,7 +176,9 @@ def order_of_outputs(classes: list[str], outputs: int, by_timm: bool) -> list[st
     """timm sorts without letter case, and 2 before 10. Others differ on the second, so then there is no telling."""
     if len(classes) != outputs:
         return None
-    return sorted(classes, key=natural_key) if by_timm else classes if sorted(classes) == classes else None
+    if by_timm:
+        return sorted(classes, key=natural_key)
+    return classes if sorted(classes) == classes else None
 
 
 def imagenet_ids(classes: list[str], classifier: Classifier) -> list[str]:
@@ -208,9 +223,9 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     classifier.thresholds = [0.5] * len(classes) if cfg.multi_label else None
     new_head = start.get("classes") != classes or bool(start.get("thresholds")) != cfg.multi_label
     if start:
-        weights = start["model"] if is_ours else foreign_weights.find(start, model, cfg.init_checkpoint)
+        weights = start["model"] if is_ours else weights_of_others(start, model, cfg.init_checkpoint)
         head = models.head_parameters(model) if new_head else {}
-        weights = foreign_weights.adapted(weights | head, model, start["preprocess"]["img_size"] if is_ours else None)
+        weights = adapted(weights | head, model, start["preprocess"]["img_size"] if is_ours else None)
         checkpoint.load_weights(classifier, weights | head, cfg.init_checkpoint)
         log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if new_head else ""))
     models.check_runs(classifier)

@@ -196,6 +196,17 @@ RULE_OF_TYPE: dict[type, Rule] = {
 }
 
 
+# A resume takes these from its own command. Where the data lies is among them, because its content is compared.
+LOCAL_OPTIONS = {
+    *("output_dir", "device", "compile", "deterministic", "workers", "pin_memory", "cache", "cache_dir"),
+    *("log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "profile", "trace_steps", "preview"),
+    *("data", "train_split", "val_split", "class_map", "image_dir", "data_root", "data_download", "test_path"),
+    "validation_batch_size",
+}
+# These may differ on a resume. Those that are not local keep the run's value until the command gives another.
+FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "exclude"}
+
+
 def rule_like(default: Any) -> Rule:
     """For an option without a rule. A list may have any length, and its items are like the default's first."""
     if not isinstance(default, list):
@@ -481,3 +492,30 @@ def to_yaml(cfg: Config) -> str:
     sections = {section: {key: getattr(cfg, key) for key in keys} for section, keys in SECTIONS.items()}
     whole = {"ExtraPath": cfg.ExtraPath, "ExtraEnv": cfg.ExtraEnv, **sections}
     return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True)
+
+
+def with_stored_options(cfg: Config, stored_options: dict[str, Any]) -> Config:
+    """What the run resolved at its start, under what this command gives. No default of today plays a part."""
+    given = chosen_by_user(cfg)
+    kept = {
+        key: stored
+        for key, stored in stored_options.items()
+        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored))
+    }
+    return updated(cfg, **kept)
+
+
+def stands_for(key: str, given: Any, stored: Any) -> bool:
+    """Whether `stored` is what `given` was resolved to."""
+    if key in ("model", "freeze_bn_stats"):
+        return given == "auto"
+    if key == "init_checkpoint":  # it is not read again, so it may have moved or gone
+        return Path(given).name == Path(stored or "").name
+    if key in ("img_size", "mean", "std"):  # one number stands for all
+        return len(given) == 1 and set(stored) == set(given)
+    return False
+
+
+def is_same_run(options: dict[str, Any], others: dict[str, Any]) -> bool:
+    fixed = options.keys() & others.keys() - FREE_OPTIONS - {"epochs", "batch_size", "grad_accum_steps"}
+    return bool(others) and all(options[key] == others[key] for key in fixed)

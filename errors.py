@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
+from traceback import format_exception
 from types import ModuleType
 from typing import NoReturn
 
@@ -19,10 +20,28 @@ WORKER_KILLED = "a loader worker was killed, probably for lack of memory. Lower 
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited")
 # Read early: train, evaluate and predict import this module first, and torchrun may die while they import torch.
 LAUNCHER_PID = os.getppid()
+EXTRAS = Path(__file__).with_name("extras")
 
 
 class UserError(Exception):
     """Something that the user can mend. The message names the cause and the fix."""
+
+
+class UnreadableImage(Exception):
+    """The message says why, without the path."""
+
+
+def has_extra(name: str) -> bool:
+    return (EXTRAS / f"{name}.py").exists()
+
+
+def missing_extra(error: ImportError) -> str | None:
+    """The message for a deleted extra. Without the folder, Python's own names no file, but the failed line does."""
+    imported = re.findall(r"from extras(?:\.| import )([\w, ]+?)(?: import|$)", "".join(format_exception(error)), re.M)
+    missing = [name for names in imported for name in names.split(", ") if not has_extra(name)]
+    if not missing:
+        return None
+    return f"this needs extras/{missing[0]}.py, which is not there. Copy it back from plainfit, with what it imports."
 
 
 def fail(message: str) -> NoReturn:
@@ -47,6 +66,10 @@ def explained() -> Iterator[None]:
         sys.exit(130)
     except (UserError, OSError) as error:
         fail(str(error).rsplit("UserError: ", 1)[-1].strip())  # a loader worker's error comes with its traceback
+    except ImportError as error:
+        if message := missing_extra(error):
+            fail(message)
+        raise
     except (MemoryError, RuntimeError) as error:
         if NO_SHARED_MEMORY.search(str(error)):
             fail(

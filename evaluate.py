@@ -40,26 +40,22 @@ if __name__ == "__main__":
 import json
 import os
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import classifiers
-import explain
 import inference
 import metrics
 import report
 import runtime
 from cache import Pixels
 from duplicates import identical_images, report_duplicates
-from errors import UserError, by_product
+from errors import UserError
 from files import write_output
+from inference import Classifier, evaluate
 from label_kinds import AnyScores
 from layouts import open_for_evaluation
-from models import Classifier
-from multi_label_metrics import MultiLabelScores
-from scoring import evaluate
 from sources import Source, read_class_map, with_classes
 from tables import csv_bytes, safe_path, safe_text
 
@@ -109,7 +105,7 @@ def as_table(scores: AnyScores) -> str:
 
 
 def summary(scores: AnyScores) -> list[str]:
-    if isinstance(scores, MultiLabelScores):
+    if not isinstance(scores, metrics.Scores):
         return [
             f"mean average precision {scores.map:.2f}%; guessing gives {scores.baseline_map:.2f}%",
             f"micro F1 {scores.micro_f1:.2f}%, macro F1 {scores.macro_f1:.2f}%, loss {scores.loss:.4f}",
@@ -164,9 +160,7 @@ def write_folder(args: Config, classifier: Classifier, source: Source, scores: A
     defaults = vars(parse_args(["MODEL", "DIR"]))
     options = {key: value for key, value in vars(args).items() if value != defaults[key]}
     duplicates = report_duplicates([source], identical_images([source]))
-    heat_maps = []
-    with by_product("drawing the heat maps"), suppress(UserError):  # an ONNX file, for one, has none
-        heat_maps = explain.for_mistakes(classifier, report.pictured_mistakes(scores))
+    heat_maps = report.heat_maps_of_mistakes(classifier, scores)
     write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, duplicates, heat_maps)
     runtime.log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 

@@ -55,7 +55,6 @@ import torch
 from torch import nn
 
 import classifiers
-import features
 import folders
 import inference
 import label_kinds
@@ -64,7 +63,7 @@ import runtime
 from cache import Pixels
 from files import keep_as_backup, write_atomically
 from images import UnreadableImage
-from models import Classifier
+from inference import Classifier
 from runtime import log
 from sources import Source, composed, from_files, with_classes
 from splits import splits_of_run
@@ -224,7 +223,7 @@ def measure(path: Path, source: Source) -> tuple[np.ndarray, np.ndarray, float]:
     """(predictions, labels, images a second) of an ONNX file, decoding included."""
     classifier, began = onnx_model.load(str(path)), time.perf_counter()
     pixels = Pixels(source, classifier.preprocess.evaluation_view)
-    rows, logits = features.extract(classifier, pixels, inference.default_settings(classifier, CPU), "Comparing")
+    rows, logits = inference.features_of(classifier, pixels, inference.default_settings(classifier, CPU), "Comparing")
     if not len(rows):
         raise UserError(f"{source.location} holds no readable images to compare the two files on")
     predicted = label_kinds.decided(classifier.calibrated(logits), classifier.thresholds)

@@ -1,20 +1,28 @@
 """Write a file whole or not at all, and never over one that the user made."""
 
+import hashlib
+import io
+import json
 import os
 import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from filelock import FileLock
+from PIL import ExifTags, Image
+
+from config import Config
 from errors import UserError
 from runtime import log
 
 RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 2)  # seconds
+SIGNATURE = "plainfit"  # in the picture's EXIF data, so that only our own pictures are ever replaced
 
 
 def replace(source: Path, target: Path) -> None:
@@ -85,6 +93,18 @@ def write_output(path: Path, content: bytes, own_start: bytes) -> None:
     write_atomically(path, content)
 
 
+def save_picture(picture: Image.Image, path: Path) -> None:
+    is_ours = not path.exists()
+    with suppress(OSError), Image.open(path) as old:
+        is_ours = old.getexif().get(ExifTags.Base.Software) == SIGNATURE
+    if not is_ours:
+        keep_as_backup(path)
+    content, exif = io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Software] = SIGNATURE
+    picture.save(content, Image.registered_extensions()[path.suffix.lower()], exif=exif, quality=90)
+    write_atomically(path, content.getvalue())
+
+
 class Writer:
     """Does writing jobs one at a time, in order: at once, or within `in_background` on a thread."""
 
@@ -124,3 +144,33 @@ class Writer:
         latest, self.latest = self.latest, None
         if latest:
             latest.result()
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    return Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "plainfit"))
+
+
+def entry_path(cfg: Config, key: object, suffix: str) -> Path:
+    folder = cache_folder(cfg.cache_dir)
+    if cfg.cache_dir and folder.resolve().is_relative_to(Path(cfg.data).resolve()):
+        raise UserError(f"cache_dir {folder} is inside the data folder. Choose a place outside it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / (hashlib.sha1(ascii(key).encode()).hexdigest() + suffix)
+
+
+def download_lock(cfg: Config) -> AbstractContextManager:
+    """The ranks of a machine take turns, so that one downloads and the others find it there."""
+    return FileLock(os.path.join(cfg.data_root, ".lock")) if cfg.data_download else nullcontext()
+
+
+def remembered(cfg: Config, key: object, compute: Callable[[], Any]) -> Any:
+    """Keep the result of a slow pass over the data, as JSON."""
+    with suppress(OSError, ValueError):  # without a usable cache folder, the pass is simply made again
+        if cfg.cache:
+            path = entry_path(cfg, key, ".json")
+            with FileLock(f"{path}.lock"):
+                if not path.exists():
+                    with written_aside(path) as file:
+                        file.write(json.dumps(compute()).encode())
+            return json.loads(path.read_text())
+    return compute()

@@ -13,6 +13,9 @@ from images import is_image
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"}
 CLUTTER |= {"lost+found"}
 MASK_WORD = re.compile(r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)
+TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson")
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
 
 class UnreadableFolder(UserError, PermissionError):
@@ -65,6 +68,11 @@ def walk(folder: str, passed_over: Counter[str], seen: set[tuple[int, int]] | No
             passed_over[kind_of(entry)] += 1
 
 
+def is_table(path: str) -> bool:
+    """By its extension."""
+    return path.lower().endswith(TABLE_EXTENSIONS) and not os.path.isdir(path)
+
+
 def kind_of(entry: os.DirEntry) -> str:
     return os.path.splitext(entry.name)[1].lower() or "without extension"
 
@@ -115,3 +123,12 @@ def mask_pattern(mask: str, photo: str) -> str | None:
     mask_formats = [".tif", ".tiff", ".bmp", ".png", ".gif"]  # the later, the likelier
     ranks = [mask_formats.index(e.lower()) if e.lower() in mask_formats else -1 for e in (extension, photo_extension)]
     return f"*{extension}" if stem == photo_stem and ranks[0] > ranks[1] else None
+
+
+def label_in_name(path: str, pattern: str) -> str:
+    found = re.search(pattern, os.path.basename(path))
+    if not found or not found[1]:
+        raise UserError(
+            f"--label-pattern '{pattern}' finds no label in the name of {path}. Mend it, or --exclude such files."
+        )
+    return found[1]

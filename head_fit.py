@@ -6,7 +6,6 @@ One forward pass gives a good model already, and fine-tuning then starts without
 import numpy as np
 import torch
 
-import features
 import inference
 import label_kinds
 import runtime
@@ -70,23 +69,23 @@ def fit_head(run: Run, source: Source, known: Pixels | None = None) -> bool:
     """Sets the head's weights on every rank. Returns False, and says why, where that cannot be done.
     `known` may bring the features of `source`."""
     cfg, classifier = run.cfg, run.classifier
-    head, backbone = features.linear_head(classifier.model), features.backbone_of(classifier)
+    head, backbone = inference.linear_head(classifier.model), inference.backbone_of(classifier)
     if head is None or backbone is None:
-        runtime.log(f"No head fit: {features.NO_FEATURES.format(classifier.name)}")
+        runtime.log(f"No head fit: {inference.NO_FEATURES.format(classifier.name)}")
         return False
     if len(source) > cfg.head_fit_images and cfg.head_fit_images < IMAGES_PER_CLASS * len(source.classes):
         runtime.log(f"No head fit: head_fit_images is too few for {len(source.classes)} classes")
         return False
     chosen = sample_rows(source, cfg.head_fit_images, cfg.seed)
     sample = source.subset(chosen)
-    if isinstance(known, features.Featured):
-        rows = np.flatnonzero(known.place[chosen] >= 0)
-        vectors = known.features[known.place[chosen[rows]]]
+    if known is not None and known.features is not None:
+        rows = np.flatnonzero(known.feature_rows[chosen] >= 0)
+        vectors = known.features[known.feature_rows[chosen[rows]]]
     else:
         settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
         settings.dtype = run.dtype
         pixels = Pixels(sample, classifier.preprocess.evaluation_view)
-        rows, vectors = features.extract(backbone, pixels, settings, "Fitting the head")
+        rows, vectors = inference.features_of(backbone, pixels, settings, "Fitting the head")
     if not len(rows):
         runtime.log("No head fit: it needs readable images")
         return False

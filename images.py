@@ -6,14 +6,14 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-import tiffs
-from intensities import guessed_range, to_8_bits
+from errors import UnreadableImage
 
 Encoded = str | os.PathLike | bytes | np.ndarray | Image.Image  # a path, a file's content, or pixels already decoded
 RangeOf = Callable[[np.ndarray], Sequence[float]]  # gives the black and the white of 16-bit or float values
@@ -24,6 +24,8 @@ FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM", "JPEG2000
 EXTENSIONS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif"}
 EXTENSIONS |= {".heic", ".heif", ".ppm", ".pgm", ".jp2"}
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_BITS = 258  # the tag
 
 Image.init()
 FORMATS = [name for name in FORMATS if name in Image.OPEN]
@@ -37,10 +39,6 @@ if not __package__:  # inside an application, Pillow's settings are the applicat
     logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())  # it logs each file that tifffile gets
     if "HEIF" in FORMATS:
         pillow_heif.register_heif_opener()
-
-
-class UnreadableImage(Exception):
-    """The message says why, without the path."""
 
 
 def is_image(path: str) -> bool:
@@ -102,9 +100,7 @@ def decode_with(encoded: Encoded, shortest_side: int | None, range_of: RangeOf) 
     except Image.DecompressionBombError:
         limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
         raise UnreadableImage(f"larger than the limit of {limit // 10**6} megapixels") from None
-    except tiffs.Unsupported as reason:
-        raise UnreadableImage(str(reason)) from None
-    except (MemoryError, UnreadableImage):
+    except (MemoryError, ImportError, UnreadableImage):
         raise
     except Exception as error:  # damaged files make Pillow's decoders raise nearly anything
         raise UnreadableImage(getattr(error, "strerror", None) or f"damaged: {error}") from None
@@ -138,21 +134,34 @@ def read_file(file: str | bytes, shortest_side: int | None, range_of: RangeOf) -
     try:
         image = open_file(file)
     except Image.UnidentifiedImageError:
-        if not first_bytes(file).startswith(tiffs.SIGNATURES):
+        if not first_bytes(file).startswith(TIFF_SIGNATURES):
             raise UnreadableImage(why_unidentified(file)) from None
-        return read_with_tifffile(file, range_of)
+        return read_tiff(None, file, range_of)
     with image:
         if image.width * image.height > MAX_PIXELS:  # an application may have lifted Pillow's limit
             raise Image.DecompressionBombError
-        if image.format == "TIFF" and tiffs.pillow_misreads(image):
-            return read_with_tifffile(file, range_of)
+        if image.format == "TIFF":
+            return read_tiff(image, file, range_of)
         if shortest_side:
             image.draft(None, (shortest_side, shortest_side))
-        wide_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        pixels = with_low_bytes(image, file, range_of) if wide_colour else image
-        return tiff_as_meant(pixels, image, file, range_of) if image.format == "TIFF" else pixels
+        return upright_pixels(image, file, range_of)
+
+
+def upright_pixels(image: Image.Image, file: str | bytes, range_of: RangeOf) -> Image.Image:
+    has_16_bit_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return with_low_bytes(image, file, range_of) if has_16_bit_colour else image
+
+
+def read_tiff(opened: Image.Image | None, file: str | bytes, range_of: RangeOf) -> Image.Image:
+    """`opened` is None if Pillow cannot open the file."""
+    from extras import tiffs
+
+    to_image = partial(from_array, range_of=range_of)
+    if opened is None or tiffs.pillow_misreads(opened):
+        return tiffs.read_with_tifffile(file, to_image, MAX_PIXELS)
+    return tiffs.as_meant(upright_pixels(opened, file, range_of), opened, file, to_image)
 
 
 def why_unidentified(file: str | bytes) -> str:
@@ -162,35 +171,20 @@ def why_unidentified(file: str | bytes) -> str:
     return "not an image in a known format" if head else "the file is empty"
 
 
-def read_with_tifffile(file: str | bytes, range_of: RangeOf) -> Image.Image:
-    values, white_is_zero, orientation = tiffs.read_samples(file, MAX_PIXELS)
-    image = from_array(values, range_of)
-    image = ImageOps.invert(image) if white_is_zero and image.mode in ("L", "RGB") else image
-    image.getexif()[tiffs.ORIENTATION] = orientation
-    return without_false_alpha(ImageOps.exif_transpose(image), file)
+def guessed_range(values: np.ndarray) -> Sequence[float]:
+    from extras import intensities
+
+    return intensities.guessed_range(values)
 
 
-def tiff_as_meant(pixels: Image.Image, opened: Any, file: str | bytes, range_of: RangeOf) -> Image.Image:
-    """What Pillow passes over in a TIFF that it can read."""
-    tiffs.warn_of_bands(file, opened.tag_v2.get(tiffs.SAMPLES, 1), len(pixels.getbands()))
-    if opened.is_animated:
-        tiffs.warn_of_pages(file)
-    if pixels.mode.startswith(("I", "F")) and opened.tag_v2.get(tiffs.PHOTOMETRIC) == tiffs.WHITE_IS_ZERO:
-        return ImageOps.invert(from_array(np.asarray(pixels), range_of))
-    return without_false_alpha(pixels, file)
-
-
-def without_false_alpha(image: Image.Image, file: str | bytes) -> Image.Image:
-    """TIFF writers tag a fourth band as alpha unless told otherwise. Real alpha is even, or opaque somewhere."""
-    if image.mode != "RGBA":
-        return image
-    shares = np.array(image.getchannel("A").histogram()) / (image.width * image.height)
-    if shares[255] < 0.001 and shares.max() < 1:
-        tiffs.warn_once("alpha", file, "has a fourth band that is tagged as alpha but nowhere opaque. It is left out")
-        return image.convert("RGB")
-    if shares[0] + shares[255] < 0.5:
-        tiffs.warn_once("alpha", file, "has a fourth band that is taken as alpha. If it is infrared, save 3 bands")
-    return image
+def to_8_bits(values: np.ndarray, pixel_range: Sequence[float] | None = None) -> np.ndarray:
+    """Without a `pixel_range`, it is guessed. Values outside it are clipped, and those that are no number are black."""
+    low, high = pixel_range or guessed_range(values)
+    with np.errstate(over="ignore"):  # float64's mark for no data becomes infinite, which means the same
+        values = values.astype(np.float32)
+    values[~np.isfinite(values)] = low
+    values.clip(low, high, out=values)
+    return np.rint((values - low) * (255 / (high - low or 1))).astype(np.uint8)
 
 
 def from_array(values: np.ndarray, range_of: RangeOf) -> Image.Image:
@@ -249,7 +243,7 @@ def warn_of_mixed_ranges(sample: Iterable[Encoded]) -> str | None:
     examples: dict[tuple[float, ...], str] = {}
 
     def noting_range(values: np.ndarray) -> Sequence[float]:
-        limits = guessed_range(values)
+        limits = tuple(guessed_range(values))
         examples.setdefault(limits, f"{limits[0]:g} to {limits[1]:g}{name}")
         return limits
 
@@ -272,7 +266,7 @@ def may_be_deep(encoded: Encoded) -> bool:
         return not isinstance(encoded, np.ndarray) or encoded.dtype != np.uint8
     try:
         with open_file(encoded if isinstance(encoded, bytes) else os.fspath(encoded)) as image:
-            bits = np.max(getattr(image, "tag_v2", {}).get(tiffs.BITS, 8))
+            bits = np.max(getattr(image, "tag_v2", {}).get(TIFF_BITS, 8))
             return bool(bits > 8) or image.mode.startswith(("I", "F")) or ";16" in str(getattr(image, "tile", ""))
     except Exception:
         return True  # perhaps one for tifffile

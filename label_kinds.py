@@ -1,11 +1,12 @@
-"""What differs between one label an image and any number of them.
+"""Labels: how they are spelt, and what differs between one label an image and any number of them.
 
 One label: `labels` holds class numbers, and a softmax picks one. Several: `labels` is a bool matrix (images, classes),
 and each class has a sigmoid and a threshold of its own.
 """
 
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 import torch
@@ -13,11 +14,28 @@ from timm.data.mixup import one_hot
 from torch.nn import functional
 
 import metrics
-import multi_label_metrics
 from metrics import Scores, Tally
-from multi_label_metrics import MultiLabelScores, MultiLabelTally
 
-AnyScores = Scores | MultiLabelScores
+if TYPE_CHECKING:
+    from extras.multi_label_metrics import MultiLabelScores, MultiLabelTally
+
+AnyScores: TypeAlias = Union[Scores, "MultiLabelScores"]
+
+JOINER = "|"  # between the labels of one image, in what is read here and in what the scripts write
+MISSING = re.compile(r"|NA|<NA>|\\N|(?i:n/a|null|nan|#(n/a|nv|null!|value!|ref!|name\?|num!|div/0!))")
+FORMULA = re.compile(r"(?!-?\d+(\.\d+)?$)'*[\s=+\-@]")  # what a spreadsheet would run; a plain number is harmless
+LISTING_HEADER = ["path", "label", "escaped"]  # of a table whose labels are exact, as val_split.csv's
+
+
+def without_zero_fraction(cell: str) -> str:
+    """One empty cell makes pandas write every whole number of its column as 1.0, and NumPy writes 1.0e+00."""
+    whole = re.fullmatch(r"(-?\d+)([.,]0+)?([eE]\+0+)?", cell)
+    return whole[1] if whole else cell
+
+
+def loosely(name: str) -> str:
+    """The same for spellings that people take for one name."""
+    return without_zero_fraction(name.strip()).casefold()
 
 
 def memberships(labels: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -34,7 +52,10 @@ def strata(labels: np.ndarray) -> np.ndarray:
 
 
 def as_text(label: Any, classes: list[str]) -> str:
-    return multi_label_metrics.joined(label, classes) if np.ndim(label) else classes[label]
+    """`label` is one image's entry of `labels`."""
+    if np.ndim(label):
+        return JOINER.join(classes[number] for number in np.flatnonzero(label))
+    return classes[label]
 
 
 def class_weights(source: Any, balanced: bool) -> torch.Tensor:
@@ -63,7 +84,9 @@ def summed_loss(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tenso
 def quick_score(logits: torch.Tensor, labels: torch.Tensor) -> float:
     """Top-1 accuracy, or mean average precision."""
     if labels.ndim == 2:
-        return multi_label_metrics.mean_of_known(multi_label_metrics.average_precisions(logits.numpy(), labels.numpy()))
+        from extras import multi_label_metrics
+
+        return multi_label_metrics.mean_average_precision(logits.numpy(), labels.numpy())
     return 100 * float((logits.argmax(1) == labels).double().mean())
 
 
@@ -94,23 +117,28 @@ def answers(probabilities: torch.Tensor, names: list[str], thresholds: list[floa
     return found
 
 
-def new_tally(classifier: Any, temperatures: Sequence[float] | None, watched: int | None) -> Tally | MultiLabelTally:
+def new_tally(classifier: Any, temperatures: Sequence[float] | None, watched: int | None) -> "Tally | MultiLabelTally":
     """Giving `temperatures` asks for a calibration: of the temperature, or of the thresholds."""
     if classifier.multi_label:
-        return MultiLabelTally(None if temperatures else classifier.thresholds)
+        from extras import multi_label_metrics
+
+        return multi_label_metrics.MultiLabelTally(None if temperatures else classifier.thresholds)
     return Tally(temperatures or [classifier.temperature], watched=watched)
 
 
 def combine(tallies: list, source: Any, classes: list[str], leaks: Sequence[int]) -> AnyScores:
-    of_kind = multi_label_metrics.combine if source.labels.ndim == 2 else metrics.combine
-    return of_kind(tallies, source.names, source.labels, classes, leaks)
+    if source.multi_label:
+        from extras import multi_label_metrics
+
+        return multi_label_metrics.combine(tallies, source.names, source.labels, classes, leaks)
+    return metrics.combine(tallies, source.names, source.labels, classes, leaks)
 
 
 def calibrate(classifier: Any, scores: AnyScores) -> None:
-    if isinstance(scores, MultiLabelScores):
-        classifier.thresholds = scores.thresholds
-    else:
+    if isinstance(scores, Scores):
         classifier.temperature = scores.temperature
+    else:
+        classifier.thresholds = scores.thresholds
 
 
 def main_metric(headline: dict[str, Any]) -> str:
@@ -123,4 +151,6 @@ def in_words(headline: dict[str, Any]) -> str:
     if "map" in headline:
         titles = {"map": "mAP", "micro_f1": "micro F1", "macro_f1": "macro F1"}
     parts = [f"{title}: {headline[key]:.2f}%" for key, title in titles.items() if headline.get(key) is not None]
-    return ", ".join([*parts, *([f"loss: {headline['loss']:.4f}"] if "loss" in headline else [])])
+    if "loss" in headline:
+        parts.append(f"loss: {headline['loss']:.4f}")
+    return ", ".join(parts)

@@ -9,15 +9,23 @@ from functools import partial
 
 import numpy as np
 
-import first_format
 import folders
 from config import DEFAULTS, Config
 from errors import UserError, some
-from exclusion import Exclusion
+from folders import SPLIT_NAMES, is_table
+from label_kinds import loosely
 from runtime import log
-from sources import LAYOUT, OTHER_LABELS, Source, natural, open_with_splits, own_table, read_class_map, with_classes
-from table_labels import SPLIT_NAMES, loosely
-from tables import is_table
+from sources import (
+    LAYOUT,
+    OTHER_LABELS,
+    Exclusion,
+    Source,
+    natural,
+    open_with_splits,
+    own_table,
+    read_class_map,
+    with_classes,
+)
 
 TRAIN_NAMES = ["train", "training"]
 VAL_NAMES = ["val", "valid", "validation", "test", "testing"]
@@ -92,11 +100,12 @@ def open_divided(location: str, cfg: Config, exclusion: Exclusion, training: boo
 def open_part(location: str, cfg: Config, exclusion: Exclusion, wanted: list[str]) -> Source:
     """Of a table with a split column, the first of the `wanted` splits that it has."""
     parts = open_divided(location, cfg, exclusion)
-    name = next((name for name in ["", *wanted] if name in parts and (name or len(parts) == 1)), None)
+    if list(parts) == [""]:
+        return parts[""]
+    name = next((name for name in wanted if name in parts), None)
     if name is None:
         raise UserError(f"{location} has no {' or '.join(wanted)} rows. Its splits are {some(map(repr, parts))}.")
-    if name:
-        log(f"Taking {parts[name].location}")
+    log(f"Taking {parts[name].location}")
     return parts[name]
 
 
@@ -115,25 +124,33 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
     """The parts under 'train', 'val' and 'test', each with its own classes. For training, a test part stands in for
     a missing validation part. With `every`, it stays what it is, and test/ is opened even beside val/."""
     labelled = partial(has_labels, cfg=cfg)
+    train_at = val_at = None
     with Exclusion(cfg.exclude) as exclusion:
         # Of a table, train_split and val_split may name values of the split column, and not other files.
-        by_value = is_table(cfg.data) and not is_table(cfg.train_split or "")
-        rows = open_divided(cfg.data, cfg, exclusion, True) if by_value else {}
-        train_at = val_at = None
+        rows = {}
+        if is_table(cfg.data) and not is_table(cfg.train_split or ""):
+            rows = open_divided(cfg.data, cfg, exclusion, training=True)
         if len(rows) < 2:
             val_names = [name for name in VAL_NAMES if not every or name not in TEST_NAMES]
             train_at, val_at = locate(cfg, val_names, labelled)
-            rows = rows if rows and not train_at else open_divided(train_at or cfg.data, cfg, exclusion, True)
+            if train_at or not rows:
+                rows = open_divided(train_at or cfg.data, cfg, exclusion, training=True)
         parts = {"train": rows[""]} if len(rows) == 1 else chosen_rows(rows, cfg, every, has_val=bool(val_at))
-        if "val" not in parts and (val_at := val_at or (cfg.val_split and named_part(cfg.data, cfg.val_split))):
+
+        if "val" not in parts and cfg.val_split and not val_at:
+            val_at = named_part(cfg.data, cfg.val_split)
+        if "val" not in parts and val_at:
             parts["val"] = open_part(val_at, cfg, exclusion, ["val", "test"])
-        test_at = cfg.test_path or (find_part(cfg.data, TEST_NAMES, val_at, labelled) if every and train_at else None)
+
+        test_at = cfg.test_path
+        if every and train_at and not test_at:
+            test_at = find_part(cfg.data, TEST_NAMES, val_at, labelled)
         if test_at and "test" not in parts:
             parts["test"] = open_part(test_at, cfg, exclusion, ["test", "val"])
-    if train_at and os.path.isdir(cfg.data):
-        note_other_folders(cfg.data, [train_at, val_at, test_at])
-    elif not train_at:
+    if not train_at:
         refuse_splits_as_classes(parts["train"])
+    elif os.path.isdir(cfg.data):
+        note_other_folders(cfg.data, [train_at, val_at, test_at])
     return parts
 
 
@@ -183,6 +200,8 @@ def open_parts(cfg: Config, format_version: int = 2) -> Parts:
     cfg = Config(**DEFAULTS | vars(cfg))
     alike: Callable[[str], str] = loosely
     if format_version == 1:
+        from extras import first_format
+
         train_at, val_at = locate(cfg, first_format.VAL_NAMES, first_format.has_labels)
         places = {"train": train_at or cfg.data, "val": val_at, "test": cfg.test_path}
         parts = {name: first_format.open_source(at, cfg, name == "train") for name, at in places.items() if at}

@@ -16,15 +16,13 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 import augment
 import cache
 import config
-import features
 import inference
 import label_kinds
 import runtime
-import stopping
 from config import Config
 from errors import WORKER_KILLED, UserError
 from images import UnreadableImage
-from models import Classifier
+from inference import Classifier
 from preprocess import Preprocess
 from runtime import RANK, WORLD_SIZE
 from shards import Shards
@@ -169,7 +167,7 @@ class TrainLoader:
         elif self.workers is None:
             self.workers = min(16, max(1, runtime.CORES - 1))
         self.workers = workers_that_fit(self.workers, cfg, preprocess)
-        self.streams_shards = isinstance(source.store, Shards) and pixels.file is None
+        self.streams_shards = pixels.is_streamed
         self.requests = Requests()
         self.loader = DataLoader(
             self.requests,
@@ -179,13 +177,14 @@ class TrainLoader:
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
             pin_memory=cfg.pin_memory and device.type == "cuda",
-            worker_init_fn=stopping.shelter_worker,
+            worker_init_fn=runtime.shelter_worker,
         )
         self.skipped: dict[str, str] = {}
 
     def shard_lanes(self, stored: list[int] | None, resuming: bool) -> list[int] | None:
         """What shapes the order of streamed shards. A run stores it, so that a resume keeps the order."""
-        (streams,), (workers,) = runtime.on_any_rank(self.streams_shards), runtime.largest(max(1, self.workers))
+        (streams,) = runtime.on_any_rank(self.streams_shards)
+        (workers,) = runtime.largest(max(1, self.workers))
         if stored or not streams:
             return stored
         if resuming:
@@ -203,7 +202,8 @@ class TrainLoader:
         """The rest of an epoch, on the device."""
         order = epoch_order(self.cfg, self.source, epoch, shard_lanes)
         self.requests.planned = plan_batches(self.cfg, order, epoch, position)
-        for batch in (prefetched if self.device.type == "cuda" else moved)(self.loaded(), self.device):
+        to_device = prefetched if self.device.type == "cuda" else moved
+        for batch in to_device(self.loaded(), self.device):
             if batch.error:
                 raise UserError(batch.error)
             for name in batch.skipped.keys() - self.skipped.keys():
@@ -212,7 +212,7 @@ class TrainLoader:
             yield batch
 
     def loaded(self) -> Iterator[Batch]:
-        with stopping.starting_workers() if self.workers and not self.has_started else nullcontext():
+        with runtime.starting_workers() if self.workers and not self.has_started else nullcontext():
             batches, self.has_started = iter(self.loader), True
         try:
             yield from batches
@@ -232,21 +232,23 @@ class FeatureLoader(TrainLoader):
 
     def __init__(self, cfg: Config, source: Source, backbone: Classifier, settings: inference.Settings) -> None:
         super().__init__(config.updated(cfg, workers=0), source, backbone.preprocess, settings.device)
-        self.pixels: features.Featured = features.featured(backbone, self.pixels, settings)
+        self.pixels = inference.with_features(backbone, self.pixels, settings)
+        assert self.pixels.features is not None
+        self.features = self.pixels.features
         self.streams_shards = False
 
     def head_of(self, model: torch.nn.Module) -> tuple[torch.nn.Module, torch.Tensor]:
         """What the loop trains, and an input for it."""
-        return features.HeadAlone(model), self.pixels.features[:2].to(self.device)
+        return inference.HeadAlone(model), self.features[:2].to(self.device)
 
     def loaded(self) -> Iterator[Batch]:
-        place, names = self.pixels.place, self.source.names
+        place, names = self.pixels.feature_rows, self.source.names
         for request in self.requests.planned:
             is_readable = place[request.rows] >= 0
             skipped = {names[row]: self.pixels.why_unreadable(row) for row in request.rows[~is_readable].tolist()}
             rows = request.rows[is_readable] if is_readable.any() else np.array([place.argmax()])  # then of no weight
             labels = torch.from_numpy(self.source.labels[rows])
-            yield Batch(request, self.pixels.features[place[rows]], labels, [], int(is_readable.sum()), skipped)
+            yield Batch(request, self.features[place[rows]], labels, [], int(is_readable.sum()), skipped)
 
     def model_input(self, batch: Batch, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         return augment.mix(self.cfg, batch.pixels, batch.labels, len(self.source.classes))
@@ -257,18 +259,18 @@ def open_inputs(
 ) -> tuple[TrainLoader, cache.Pixels]:
     """The training batches, and the validation images."""
     val_pixels = cache.cached(val, classifier.preprocess.evaluation_view, cfg)
-    head = features.linear_head(classifier.model)
+    head = inference.linear_head(classifier.model)
     drops = any(key.endswith("rate") and "drop" in key for key in classifier.kwargs)
     is_fixed = cfg.freeze_backbone and cfg.no_aug and not drops
     fits = head is not None and head.weight.shape[1] * (len(train) + len(val)) <= MOST_STORED_FEATURES
-    backbone = features.backbone_of(classifier) if is_fixed and fits else None
+    backbone = inference.backbone_of(classifier) if is_fixed and fits else None
     if backbone is None:
         return TrainLoader(cfg, train, classifier.preprocess, device), val_pixels
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
     loader = FeatureLoader(cfg, train, backbone, settings)
-    if not len(loader.pixels.features):
+    if not len(loader.features):
         raise UserError(f"no training image in {train.location} could be read")
-    return loader, features.featured(backbone, val_pixels, settings)
+    return loader, inference.with_features(backbone, val_pixels, settings)
 
 
 def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

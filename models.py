@@ -1,10 +1,9 @@
 """Build a timm model by name. To add your own, register it here, as `plainnet` does at the end."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import timm
 import torch
 from timm.data import resolve_data_config
@@ -12,63 +11,24 @@ from timm.models import load_model_config_from_hf, parse_model_name, register_mo
 from timm.models._hub import load_model_config_from_path
 from torch import nn
 
-import dinov2
-import label_kinds
 from config import Config
 from errors import UserError, suggestion
-from images import Encoded
+from inference import Classifier
 from preprocess import Preprocess
 
 SMALL_SET = 5000  # images
-
-
-@dataclass
-class Classifier:
-    """A model with all that it needs to label an image."""
-
-    model: nn.Module
-    name: str
-    kwargs: dict[str, Any]
-    classes: list[str]
-    preprocess: Preprocess
-    temperature: float = 1.0
-    descriptions: list[str] | None = None  # for classes that are ids, such as ImageNet's
-    trained_with: dict[str, Any] = field(default_factory=dict)  # the options of its run, where known
-    thresholds: list[float] | None = None  # one for each class, if an image can have several labels
-    familiar: dict[str, Any] | None = None  # what unfamiliar.py stored
-
-    @property
-    def multi_label(self) -> bool:
-        return self.thresholds is not None
-
-    @property
-    def label_names(self) -> list[str]:
-        return self.descriptions or self.classes
-
-    def logits(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From uint8 (batch, height, width, channels)."""
-        return self.model(pixels if getattr(self.model, "takes_pixels", False) else self.preprocess.normalize(pixels))
-
-    def calibrated(self, logits: torch.Tensor) -> torch.Tensor:
-        return label_kinds.probabilities(logits / self.temperature, self.multi_label)
-
-    def probabilities(self, images: Sequence[Encoded]) -> np.ndarray:
-        """A row for each image, and a column for each of `classes`."""
-        import inference  # it imports this file
-
-        return self.calibrated(inference.logits_of_images(self, images)).numpy()
-
-    def predict(self, image: Encoded | Sequence[Encoded]) -> Any:
-        """(label, probability) for a path, a file's bytes, a PIL image or an array; for a list, a list of those.
-        If an image can have several labels, it gets (labels, probabilities)."""
-        images: Any = image if isinstance(image, list | tuple) else [image]
-        answers = label_kinds.answers(torch.from_numpy(self.probabilities(images)), self.label_names, self.thresholds)
-        return answers if images is image else answers[0]
+DINOV2 = re.compile(
+    r"vit_small_patch14_dinov2(\.lvd142m)?|(hf-hub:)?facebook/dinov2-small"
+)  # extras/dinov2.py loads it
 
 
 def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """(registry name, pretrained configuration, model arguments) for what a user may type as a model."""
-    hub, identifier = parse_model_name(dinov2.ARCHITECTURE if name in dinov2.NAMES[2:] else name)
+    if DINOV2.fullmatch(name):
+        from extras import dinov2
+
+        name = dinov2.timm_name(name)
+    hub, identifier = parse_model_name(name)
     try:
         if hub in ("hf-hub", "local-dir"):
             read_config = load_model_config_from_hf if hub == "hf-hub" else load_model_config_from_path
@@ -103,11 +63,13 @@ def resolve_preprocess(given: dict[str, Any], published: dict[str, Any], base: P
 
 def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bool = False) -> nn.Module:
     """With `classes` None, the model keeps its published head."""
+    create_model = timm.create_model
+    if DINOV2.fullmatch(name):
+        from extras import dinov2
+
+        create_model = dinov2.create_model  # type: ignore[assignment]
     try:
-        if name in dinov2.NAMES:
-            makers = {"state_dict": dinov2.published_weights(kwargs.get("depth"))} if pretrained else {}
-            name, kwargs = dinov2.ARCHITECTURE, {"pretrained_cfg_overlay": makers} | kwargs
-        model = timm.create_model(name, pretrained=pretrained, num_classes=classes, **kwargs)
+        model = create_model(name, pretrained=pretrained, num_classes=classes, **kwargs)
         getattr(model, "pretrained_cfg", {}).pop("state_dict", None)  # or every copy of the model would hold two
     except (TypeError, AssertionError, KeyError) as error:
         raise UserError(f"{name} cannot be built with the arguments {kwargs}: {error}") from None
@@ -145,6 +107,13 @@ def head_parameters(model: Any) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if id(weight) in own}
 
 
+def unfit_weights(weights: dict[str, torch.Tensor], model: nn.Module) -> list[str]:
+    """The names that one side lacks, or has in another shape."""
+    own = model.state_dict()
+    differing = [name for name in own if getattr(weights.get(name), "shape", None) != own[name].shape]
+    return [name for name in [*differing, *sorted(weights.keys() - own.keys())] if "num_batches_tracked" not in name]
+
+
 def freezes_bn_stats(cfg: Config, images: int) -> bool:
     """New BatchNorm statistics change every feature, and a small set has too few steps to recover from that."""
     fine_tunes_on_little = bool(cfg.pretrained or cfg.init_checkpoint) and images <= SMALL_SET
@@ -152,11 +121,19 @@ def freezes_bn_stats(cfg: Config, images: int) -> bool:
 
 
 def set_training(model: nn.Module, cfg: Config, images: int) -> None:
-    frozen = cfg.freeze_backbone or freezes_bn_stats(cfg, images)
     model.train()
-    for module in model.modules() if frozen else []:
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
+    if cfg.freeze_backbone or freezes_bn_stats(cfg, images):
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+
+
+def quickest_attention(model: nn.Module, name: str, device: torch.device, dtype: Any) -> AbstractContextManager:
+    if not (DINOV2.fullmatch(name) and device.type == "cpu" and dtype == torch.bfloat16):
+        return nullcontext()
+    from extras import dinov2
+
+    return dinov2.plain_attention(model)
 
 
 class Residual(nn.Sequential):

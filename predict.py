@@ -62,19 +62,15 @@ from typing import Any, TextIO
 import torch
 
 import classifiers
-import explain
-import features
 import folders
 import inference
 import label_kinds
-import prediction_files
 import runtime
-import sources
 from files import protect
-from models import Classifier
-from prediction_files import Row
+from inference import Classifier
 from tables import safe_path, safe_text
-from unfamiliar import is_unfamiliar
+
+Row = dict[str, Any]
 
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 OWN_ROWS = rb'path,labels?,probabilit.*,(error\n|p_)|(\[\n)?\{"path": .*, "labels?": .*, "probabilit'
@@ -82,7 +78,7 @@ BATCHES_AT_A_TIME = 16  # under torchrun, from each rank
 
 
 @dataclass
-class Extras:
+class Columns:
     """What a row holds beside its labels."""
 
     thresholds: dict[int, float] = field(default_factory=dict)  # by class number
@@ -98,7 +94,11 @@ def image_paths(paths: Sequence[str], passed_over: Counter[str], args: Config | 
     def paths_in(path: str) -> Iterator[str]:
         if os.path.isdir(path):
             return folders.walk(path, passed_over)
-        return iter(sorted(sources.listed_paths(path, args)) if args and sources.is_table(path) else [path])
+        if args and folders.is_table(path):
+            from extras import label_tables
+
+            return iter(sorted(label_tables.listed_paths(path, args)))
+        return iter([path])
 
     if missing := [path for path in paths if not os.path.lexists(path)]:
         raise UserError(f"{missing[0]} does not exist")
@@ -118,13 +118,13 @@ def ranked_labels(probabilities: torch.Tensor, topk: int, thresholds: dict[int, 
     return probabilities.scatter(1, claim.argmax(1, keepdim=True), 2).topk(topk).indices
 
 
-def label_columns(classifier: Classifier, probabilities: torch.Tensor, topk: int, extras: Extras) -> dict[str, list]:
+def label_columns(classifier: Classifier, probabilities: torch.Tensor, topk: int, wanted: Columns) -> dict[str, list]:
     names = classifier.label_names
     if classifier.thresholds is not None:
-        thresholds = [extras.thresholds.get(label, stored) for label, stored in enumerate(classifier.thresholds)]
+        thresholds = [wanted.thresholds.get(label, stored) for label, stored in enumerate(classifier.thresholds)]
         answers = label_kinds.answers(probabilities, names, thresholds)
         return {"labels": [labels for labels, _ in answers], "probabilities": [rounded(each) for _, each in answers]}
-    ranked = ranked_labels(probabilities, min(topk, len(names)), extras.thresholds)
+    ranked = ranked_labels(probabilities, min(topk, len(names)), wanted.thresholds)
     columns: dict[str, list] = {}
     for rank, (labels, chances) in enumerate(zip(ranked.T, probabilities.gather(1, ranked).T, strict=True), 1):
         suffix = f"_{rank}" if rank > 1 else ""
@@ -143,36 +143,38 @@ def predict(
     settings: inference.Settings,
     topk: int = 1,
     min_probability: float | None = None,
-    extras: Extras | None = None,
+    wanted: Columns | None = None,
 ) -> Iterator[Row]:
     """One row for each path, all with the same keys."""
-    extras = extras or Extras()
-    needs_features = extras.unfamiliar or extras.features
-    network = features.backbone_of(classifier) if needs_features else classifier
+    wanted = wanted or Columns()
+    needs_features = wanted.unfamiliar or wanted.features
+    network = inference.backbone_of(classifier) if needs_features else classifier
     if network is None:
-        raise UserError(features.NO_FEATURES.format(classifier.name))
+        raise UserError(inference.NO_FEATURES.format(classifier.name))
     # A copy, since heat maps put hooks on the model while other threads run it.
     explained_model = (
-        inference.optimized(classifier, settings.device, share_weights=True) if extras.heat_map else classifier
+        inference.optimized(classifier, settings.device, share_weights=True) if wanted.heat_map else classifier
     )
     batches = inference.batched(paths, settings.batch_size)
     for result in inference.run(network, batches, classifier.preprocess.evaluation_view, settings):
         vectors = logits = result.logits
         if needs_features and result.pixels:
-            logits = features.HeadAlone(classifier.model)(vectors).detach()
+            logits = inference.HeadAlone(classifier.model)(vectors).detach()
         probabilities = classifier.calibrated(logits)
-        columns = label_columns(classifier, probabilities, topk, extras)  # each has a value for every readable image
+        columns = label_columns(classifier, probabilities, topk, wanted)  # each has a value for every readable image
         if min_probability is not None:
             columns["unsure"] = [probability < min_probability for probability in columns["probability"]]
-        if extras.unfamiliar and classifier.familiar:
-            columns["unfamiliar"] = is_unfamiliar(classifier.familiar, vectors) if result.pixels else []
-        if extras.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
+        if wanted.unfamiliar and classifier.familiar:
+            columns["unfamiliar"] = classifier.is_unfamiliar(vectors) if result.pixels else []
+        if wanted.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
             for name, chances in zip(classifier.classes, probabilities.T.tolist(), strict=True):
                 columns[f"p_{name}"] = [float(f"{chance:.6g}") for chance in chances]
-        if extras.features:
+        if wanted.features:
             columns["features"] = list(vectors.numpy())
-        if extras.heat_map:
-            answered = ranked_labels(probabilities, 1, extras.thresholds)[:, 0].tolist()
+        if wanted.heat_map:
+            from extras import explain
+
+            answered = ranked_labels(probabilities, 1, wanted.thresholds)[:, 0].tolist()
             columns["heat_map"] = explain.overlays(explained_model, result.pixels, answered) if result.pixels else []
         values = zip(*columns.values(), strict=True)
         for path in result.keys:
@@ -219,7 +221,7 @@ def write_rows(rows: Iterator[Row], out: TextIO, as_jsonl: bool, as_array: bool 
     return errors
 
 
-def extras_for(args: Config, classifier: Classifier) -> Extras:
+def columns_for(args: Config, classifier: Classifier) -> Columns:
     if classifier.multi_label and (args.topk > 1 or args.min_probability is not None):
         raise UserError(
             "--topk and --min-probability do not work with several labels an image. "
@@ -233,17 +235,15 @@ def extras_for(args: Config, classifier: Classifier) -> Extras:
             f"with. To store them with it, run: python unfamiliar.py {args.weights}"
         )
     thresholds = {arguments.class_number(name, classifier.classes): value for name, value in args.threshold or []}
-    return Extras(thresholds, args.all_probabilities, args.unfamiliar, bool(args.embeddings), bool(args.explain))
+    return Columns(thresholds, args.all_probabilities, args.unfamiliar, bool(args.embeddings), bool(args.explain))
 
 
 def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
     """Returns the number of rows with an error."""
-    if args.embeddings:
-        rows = prediction_files.saving_features(rows, Path(args.embeddings))
-    if args.explain:
-        rows = prediction_files.saving_heat_maps(rows, Path(args.explain), args.paths)
-    if args.sort_into:
-        rows = prediction_files.sorting_into(rows, Path(args.sort_into), labels)
+    if args.embeddings or args.explain or args.sort_into:
+        from extras import prediction_files
+
+        rows = prediction_files.saving(rows, labels, args.paths, args.embeddings, args.explain, args.sort_into)
     rows = chain([next(rows)], rows)  # an earlier output stays if the model fails at once
     form = args.format or FORMATS.get(Path(args.output or "rows.csv").suffix.lower())
     if args.output:
@@ -268,7 +268,7 @@ def main(args: Config) -> int:
     classifier, settings = inference.prepare(classifiers.for_inference(args), args, "predict")
     block = BATCHES_AT_A_TIME * settings.batch_size
     paths = own_share(chain([first], paths), block)
-    rows = predict(classifier, paths, settings, args.topk, args.min_probability, extras_for(args, classifier))
+    rows = predict(classifier, paths, settings, args.topk, args.min_probability, columns_for(args, classifier))
     rows = from_all_ranks(rows, block) if runtime.WORLD_SIZE > 1 else rows
     if runtime.RANK > 0:
         deque(rows, maxlen=0)  # works through them, and keeps none

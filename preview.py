@@ -1,6 +1,5 @@
 """What the model would see: one augmented batch as a labelled picture, and warnings of what it would miss."""
 
-import io
 import math
 import os
 from contextlib import suppress
@@ -8,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageDraw
+from PIL import Image, ImageDraw
 
 import classifiers
 import runtime
 from config import Config
 from errors import UserError
-from files import keep_as_backup, write_atomically
+from files import save_picture
 from images import UnreadableImage, decode, warn_of_mixed_ranges
 from loaders import TrainLoader
 from preprocess import Preprocess
@@ -22,7 +21,6 @@ from sources import Source
 from splits import Splits
 
 MOST_IMAGES, CELL, CAPTION = 64, 160, 18
-SIGNATURE = "plainfit"  # in the picture's EXIF data, so that only our own pictures are ever replaced
 INSPECTED_IMAGES = 32
 
 
@@ -42,18 +40,6 @@ def warn_of_lost_content(source: Source, preprocess: Preprocess) -> None:
             f"Warning: the images are long and thin, and the crop loses {1 - np.median(kept_shares):.0%} of each. "
             "To keep all of it, use --crop-mode squash or pad, or an --img-size of their shape."
         )
-
-
-def save_picture(picture: Image.Image, path: Path) -> None:
-    is_ours = not path.exists()
-    with suppress(OSError), Image.open(path) as old:
-        is_ours = old.getexif().get(ExifTags.Base.Software) == SIGNATURE
-    if not is_ours:
-        keep_as_backup(path)
-    content, exif = io.BytesIO(), Image.Exif()
-    exif[ExifTags.Base.Software] = SIGNATURE
-    picture.save(content, Image.registered_extensions()[path.suffix.lower()], exif=exif, quality=90)
-    write_atomically(path, content.getvalue())
 
 
 def save_preview(cfg: Config, splits: Splits) -> None:

@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from html import escape
 from itertools import zip_longest
 from pathlib import Path
@@ -12,10 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from label_kinds import AnyScores
+from errors import UserError, by_product, has_extra
+from inference import Classifier
+from label_kinds import JOINER, AnyScores
 from metrics import THUMBNAILS, Mistake, Scores, interval
-from multi_label_metrics import MultiLabelScores
-from table_labels import JOINER
 
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 MOST_ROWS = 1000
@@ -104,7 +105,7 @@ def accuracy_cards(scores: Scores) -> list[tuple[str, str, str]]:
     return cards + ([] if scores.auc is None else [("AUC", f"{scores.auc:.1f}%", "each class against the rest")])
 
 
-def multi_label_cards(scores: MultiLabelScores) -> list[tuple[str, str, str]]:
+def multi_label_cards(scores: Any) -> list[tuple[str, str, str]]:
     cards = [("Mean average precision", f"{scores.map:.1f}%", f"guessing gives {scores.baseline_map:.1f}%")]
     if (clean := scores.without_leaks) and clean["count"]:
         cards.append(("Without the copies", f"{clean['map']:.1f}%", "mean average precision"))
@@ -205,12 +206,22 @@ def pictured_mistakes(scores: AnyScores) -> list[Mistake]:
     return [mistake for mistake in scores.mistakes if mistake.pixels is not None][:THUMBNAILS]
 
 
+def heat_maps_of_mistakes(classifier: Classifier, scores: AnyScores) -> list[np.ndarray]:
+    """For the `pictured_mistakes`; none where they cannot be drawn, as for an ONNX file."""
+    if has_extra("explain"):
+        from extras import explain
+
+        with by_product("drawing the heat maps"), suppress(UserError):
+            return explain.for_mistakes(classifier, pictured_mistakes(scores))
+    return []
+
+
 def scores_sections(scores: AnyScores, subject: str = "", heat_maps: Sequence[np.ndarray] = ()) -> dict[str, str]:
     """The parts of the page that describe one evaluation. `heat_maps` go with the `pictured_mistakes`."""
     pictured = pictured_mistakes(scores)
     note = f"{len(pictured)} of {len(scores.mistakes):,}, as the model saw them. Look for wrong labels here."
     note += " Beside each, the places that spoke for the model's answer are lit." if heat_maps else ""
-    multi_label = isinstance(scores, MultiLabelScores)
+    multi_label = not isinstance(scores, Scores)
     figures = "".join(thumbnail(mistake, lit, multi_label) for mistake, lit in zip_longest(pictured, heat_maps))
     gallery = f'<div class="gallery{" wide" if heat_maps else ""}">{figures}</div>'
     sections = {

@@ -1,14 +1,16 @@
-"""A run's state and its folder: who owns the folder, and what is saved there."""
+"""A run's state and its folder: where the run stands, whether a command may resume it, and what is saved."""
 
 import hashlib
 import json
 import math
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,22 +21,45 @@ from torch import nn
 
 import checkpoint
 import config
+import inference
 import label_kinds
-import resuming
+import report
 import runtime
-from config import Config
-from errors import UserError, by_product
+from cache import Pixels
+from config import FREE_OPTIONS, Config
+from errors import UserError, by_product, some
 from files import Writer, keep_as_backup, write_atomically, write_output
+from inference import Classifier
 from label_kinds import AnyScores
-from models import Classifier
-from resuming import FREE_OPTIONS, start_afresh  # noqa: F401 (released here)
 from runtime import log
-from splits import Splits
-from step_losses import DIVERGED, Window
+from sources import Source
+from splits import Splits, fingerprint
 from tables import listing_bytes
 
+DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
 UNSAVED = ".unsaved"  # lies in the folder from a run's start to its first checkpoint, and holds the data's fingerprints
+
+
+class Share(NamedTuple):
+    """One rank's part of a window."""
+
+    losses: list[float]
+    images: list[int]
+    seconds: float
+    data_seconds: float
+    memory: int
+
+
+@dataclass
+class Window:
+    """The batches since the last log line or save. Their losses wait on the device, so that the host never waits."""
+
+    losses: list[torch.Tensor] = field(default_factory=list)  # summed over each batch's images
+    images: list[int] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    data_seconds: float = 0.0
+    began: float = field(default_factory=time.perf_counter)
 
 
 @dataclass
@@ -60,6 +85,43 @@ class Progress:
 
     def __post_init__(self) -> None:
         self.window = Window()  # no field, since it is empty at every save
+
+    def add_batch(self, mean_loss: torch.Tensor, images: int, data_seconds: float) -> None:
+        window = self.window
+        window.losses.append(mean_loss.detach() * images)
+        window.images.append(images)
+        window.steps.append(self.step + 1)
+        window.data_seconds += data_seconds
+
+    def close_window(self, device: torch.device) -> dict[str, Any]:
+        """Call this on every rank. Returns the window's figures, for a log."""
+        window = self.window
+        losses = torch.stack(window.losses).tolist()
+        seconds = time.perf_counter() - window.began
+        shares = runtime.gather(
+            Share(losses, window.images, seconds, window.data_seconds, runtime.peak_memory_mib(device))
+        )
+        window_loss, window_images = 0.0, 0
+        for batch, step in enumerate(window.steps):  # in one fixed order, wherever the window was cut
+            loss, images = sum(share.losses[batch] for share in shares), sum(share.images[batch] for share in shares)
+            if not math.isfinite(loss):
+                raise UserError(
+                    f"the loss became {loss} at step {step} (epoch {self.epoch}); no checkpoint holds it. {DIVERGED}"
+                )
+            self.loss_sum += loss
+            self.images_seen += images
+            window_loss, window_images = window_loss + loss, window_images + images
+        self.window = Window()
+        steps = window.steps[-1] - window.steps[0] + 1
+        seconds = sum(share.seconds for share in shares) / len(shares)
+        return {
+            "lr": self.lr,
+            "loss": window_loss / max(1, window_images),
+            "time": seconds / steps,
+            "data_time": sum(share.data_seconds for share in shares) / len(shares) / steps,
+            "memory": max(share.memory for share in shares),
+            "images_per_s": window_images / seconds,
+        }
 
 
 @dataclass
@@ -90,6 +152,14 @@ class Run:
 def is_finished(cfg: Config, progress: Progress) -> bool:
     done = len(progress.history)
     return done >= cfg.epochs or bool(cfg.patience and progress.best and done - progress.best["epoch"] >= cfg.patience)
+
+
+def steps_for(cfg: Config, images: int) -> int:
+    return math.ceil(images / (cfg.batch_size * cfg.grad_accum_steps * runtime.WORLD_SIZE))
+
+
+def is_log_due(cfg: Config, position: int, epoch_images: int) -> bool:
+    return position == epoch_images or steps_for(cfg, position) % cfg.log_interval == 0
 
 
 @contextmanager
@@ -146,6 +216,36 @@ def died_unsaved(folder: Path) -> bool:
     best = checkpoint.read(folder)  # format 1 left no mark, so `clear_for_new_run` keeps the file as a backup
     was_written_here = Path(best.get("config", {}).get("output_dir", "")).resolve() == folder.resolve()
     return best.get("format_version") == 1 and was_written_here and best["epoch"] < 2
+
+
+def start_afresh(folder: Path | str) -> str:
+    return f"To start afresh, choose another --output-dir or delete {folder}."
+
+
+def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
+    """Refuse what would make this another run."""
+    before, world_size = config.DEFAULTS | saved["config"], saved["training"]["world_size"]
+    classes = splits.train.classes
+    free = FREE_OPTIONS | ({"epochs"} if cfg.epochs > before["epochs"] else set())
+    step_images_before = before["batch_size"] * before["grad_accum_steps"] * world_size
+    if cfg.batch_size * cfg.grad_accum_steps * runtime.WORLD_SIZE == step_images_before:
+        free |= {"batch_size", "grad_accum_steps"}
+    changes = [
+        f"{key} ({before[key]} is now {getattr(cfg, key)})"
+        for key in config.DEFAULTS
+        if key not in free and getattr(cfg, key) != before[key]
+    ]
+    if classes != saved["classes"]:
+        changes.append(f"classes ({some(saved['classes'], 5)} are now {some(classes, 5)})")
+    elif splits.fingerprints != saved["training"]["progress"]["data"]:
+        changes.append(f"data (the images or labels are no longer those of {before['data']} at the start)")
+    if changes:
+        raise UserError(
+            f"{cfg.output_dir} holds a run that this command would alter: {'; '.join(changes)}. "
+            f"To resume it, undo the change. {start_afresh(cfg.output_dir)}"
+        )
+    if world_size != runtime.WORLD_SIZE:
+        log(f"The run had {world_size} processes and now has {runtime.WORLD_SIZE}")
 
 
 def restore(run: Run, saved: dict[str, Any]) -> None:
@@ -222,13 +322,14 @@ def best_on_disk(run: Run) -> dict[str, Any] | None:
         best = checkpoint.read(run.folder)
     except UserError:
         return None
-    is_ours = best.get("classes") == run.classifier.classes and resuming.is_same_run(
+    is_ours = best.get("classes") == run.classifier.classes and config.is_same_run(
         vars(run.cfg), best.get("config", {})
     )
     return best.get("scores") if is_ours else None
 
 
-def shipped(run: Run, epoch: int) -> dict[str, Any]:
+def model_record(run: Run, epoch: int) -> dict[str, Any]:
+    """What best.pth and the checkpoints have in common."""
     options = {key: getattr(run.cfg, key) for key in config.DEFAULTS}
     split = {"split": run.split} if run.split else {}
     return checkpoint.describe(run.classifier) | {"epoch": epoch, "config": options} | split
@@ -243,7 +344,7 @@ def save_state(run: Run, numbered: bool = False) -> None:
         "world_size": runtime.WORLD_SIZE,
     }
     progress = asdict(run.progress)
-    content = shipped(run, len(run.progress.history)) | {"training": on_cpu(training) | {"progress": progress}}
+    content = model_record(run, len(run.progress.history)) | {"training": on_cpu(training) | {"progress": progress}}
 
     def write() -> None:
         # The last step can spoil the weights after its own loss was fine.
@@ -274,13 +375,13 @@ def on_cpu(value: Any) -> Any:
     return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
-def merit(cfg: Config, scores: dict[str, Any]) -> tuple[float, float]:
+def ranking_key(cfg: Config, scores: dict[str, Any]) -> tuple[float, float]:
     """Larger is better. Small validation sets often tie, and the loss then decides."""
     sign = -1 if cfg.eval_metric.endswith("loss") else 1
     return sign * scores[cfg.eval_metric], -scores["loss"]
 
 
-def judged(cfg: Config, scores: AnyScores | None, epoch: int) -> dict[str, Any]:
+def figures_to_choose_by(cfg: Config, scores: AnyScores | None, epoch: int) -> dict[str, Any]:
     """The figures by which a model may be chosen.
 
     On n images, chance moves a loss by about 3 / sqrt(n) of itself, and the luckiest of many early epochs is seldom
@@ -294,21 +395,21 @@ def judged(cfg: Config, scores: AnyScores | None, epoch: int) -> dict[str, Any]:
 
 def offer_as_best(run: Run, scores: AnyScores | None, epoch: int) -> None:
     """Without scores, the latest model counts as the best."""
-    progress, candidate = run.progress, {"epoch": epoch, **judged(run.cfg, scores, epoch)}
-    if progress.best is None or scores is None or merit(run.cfg, candidate) > merit(run.cfg, progress.best):
+    progress, candidate = run.progress, {"epoch": epoch, **figures_to_choose_by(run.cfg, scores, epoch)}
+    if progress.best is None or scores is None or ranking_key(run.cfg, candidate) > ranking_key(run.cfg, progress.best):
         progress.best, run.best_scores = candidate, scores
         runtime.on_rank_0(lambda: save_best(run, scores))
 
 
 def save_best(run: Run, scores: AnyScores | None) -> None:
     assert run.progress.best is not None
-    headline, step = judged(run.cfg, scores, run.progress.best["epoch"]), run.progress.step
-    content = shipped(run, run.progress.best["epoch"]) | {"scores": headline}
+    headline, step = figures_to_choose_by(run.cfg, scores, run.progress.best["epoch"]), run.progress.step
+    content = model_record(run, run.progress.best["epoch"]) | {"scores": headline}
 
     def write() -> None:
         refuse_if_not_finite(content["model"], step)
         on_disk = best_on_disk(run)  # after a kill or a fallback, it can be ahead of the checkpoint that was resumed
-        if not on_disk or merit(run.cfg, headline) >= merit(run.cfg, on_disk):
+        if not on_disk or ranking_key(run.cfg, headline) >= ranking_key(run.cfg, on_disk):
             checkpoint.save(content, run.folder / "best.pth")
 
     run.writer.submit(write)
@@ -387,20 +488,105 @@ def write_epoch_log(folder: Path, progress: Progress) -> None:
             write_output(path, lines, own_start=rb'\{"epoch": ')
 
 
+def write_report(run: Run, splits: Splits) -> None:
+    """report.html, from a snapshot. Training works without it."""
+    if runtime.RANK != 0:
+        return
+    progress, scores = deepcopy(run.progress), run.best_scores
+
+    def sections() -> dict[str, str]:
+        if not len(splits.val):
+            return {"headline": "<p>Trained on every image, so the model is neither scored nor calibrated.</p>"}
+        if scores is None or progress.best is None:
+            return {}
+        heat_maps = []
+        if is_finished(run.cfg, progress):  # each costs about as much as training on its image, so only once
+            heat_maps = report.heat_maps_of_mistakes(checkpoint.load(run.folder), scores)
+        subject = f"The best model, from {origin(progress.best['epoch'])}, on the validation split:"
+        return report.scores_sections(scores, subject, heat_maps)
+
+    def write() -> None:
+        with by_product("the report"):
+            page = report.page(
+                f"{run.classifier.name} on {os.path.basename(run.cfg.data)}",
+                sections(),
+                history=history_from_head_fit(progress),
+                skipped=progress.skipped,
+                duplicates=splits.duplicates,
+                options=config.changed(run.cfg),
+                checked=splits.checked,
+            )
+            write_output(run.folder / "report.html", page, report.OWN_PAGE)
+
+    run.writer.submit(write)
+
+
+def history_from_head_fit(progress: Progress) -> list[dict[str, Any]]:
+    head_fit = progress.head_fit
+    if head_fit is None and progress.head_fit_top1 is not None:  # all that format 1 kept
+        head_fit = {"top1": progress.head_fit_top1}
+    if head_fit is None:
+        return progress.history
+    epoch_0 = {"epoch": 0} | {f"test_{name}": value for name, value in head_fit.items()}
+    return [epoch_0, *progress.history]
+
+
+def recall_best_scores(run: Run, splits: Splits) -> None:
+    """For the report, if the best epoch came before this process began. Call this on every rank."""
+    if run.best_scores is None and len(splits.val):
+        with by_product("scoring the best model for the report"):
+            best = runtime.on_rank_0(lambda: checkpoint.read(run.folder))
+            run.best_scores = score_saved(best, run.cfg, splits.val, splits.val_leaks, run.device)
+
+
+def score_saved(best: dict, cfg: Config, source: Source, leaks: Sequence[int], device: torch.device) -> AnyScores:
+    classifier = inference.optimized(checkpoint.restore(best, cfg.output_dir), device)
+    settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
+    return inference.evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, leaks=leaks)
+
+
+def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> None:
+    """Once for each best model, and never for choosing it."""
+    assert splits.test is not None
+    best = runtime.on_rank_0(lambda: checkpoint.read(cfg.output_dir))
+    path, about = Path(cfg.output_dir, "test.json"), {"epoch": best["epoch"], "data": fingerprint(splits.test)}
+    result = runtime.on_rank_0(lambda: earlier_result(path))
+    if not about.items() <= result.items():
+        result = about | score_saved(best, cfg, splits.test, splits.test_leaks, device).as_json()
+        result["leaks"] = [splits.test.names[row] for row in splits.test_leaks]
+        runtime.on_rank_0(
+            lambda: write_output(path, json.dumps(result).encode(), own_start=rb'\{"epoch": \d+, "data": ')
+        )
+    metric = label_kinds.main_metric(result)
+    score = label_kinds.in_words({metric: result[metric]})
+    log(f"Test set  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
+    log_without_leaks("test", result.get("without_leaks"))
+
+
+def earlier_result(path: Path) -> dict:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def log_without_leaks(split: str, clean: dict | None) -> None:
+    if clean and clean["count"]:
+        log(f"On the {clean['count']} {split} images that have no copy in training: {label_kinds.in_words(clean)}")
+    elif clean:
+        log(f"Warning: every {split} image has a copy in training, so this score says nothing about new images")
+
+
 # For programs written against release 0.1. The scripts do not use these.
+
+shipped, merit = model_record, ranking_key
 
 
 def check_resumable(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
-    vars(cfg).update(vars(resuming.with_stored_options(cfg, saved)))
-    resuming.refuse_changes(cfg, saved, splits)
+    vars(cfg).update(vars(config.with_stored_options(cfg, saved["config"])))
+    refuse_changes(cfg, saved, splits)
 
 
 def close_epoch(run: Run, splits: Splits, scores: AnyScores, skipped_here: dict[str, str]) -> None:
     record_epoch(run, splits, scores, skipped_here)
     runtime.on_rank_0(lambda: write_report(run, splits))
-
-
-def write_report(run: Run, splits: Splits) -> None:
-    import run_report
-
-    run_report.submit_report(run, splits)

@@ -3,6 +3,7 @@
 For a source of your own, add a branch to `open_with_splits` that gives `from_files` its (path, class name) pairs.
 """
 
+import fnmatch
 import hashlib
 import os
 import re
@@ -11,26 +12,25 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 
 import numpy as np
 import torch
 from torchvision import datasets
 
-import cache_entries
+import files
 import folders
 import shards
 from config import DEFAULTS, Config
-from errors import UserError, read_text, some, suggestion
-from exclusion import Exclusion
-from images import Encoded
+from errors import UserError, has_extra, read_text, some, suggestion
+from folders import is_table, label_in_name
+from images import Encoded, is_image
+from label_kinds import JOINER, loosely
 from runtime import log
-from table_labels import JOINER, loosely
-from tables import crosses_folders, holds_labels, is_table, label_in_name, listed_paths, read_labels, read_listing  # noqa: F401
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
 OTHER_LABELS = "For labels in file names, give --label-pattern, such as '^([a-z]+)' for cat.1.jpg. Or name a table."
-PUBLISHED_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # as Hugging Face and Roboflow name theirs
 TORCHVISION_SETS = {
     "torch/cifar10": datasets.CIFAR10,
     "torch/cifar100": datasets.CIFAR100,
@@ -111,6 +111,74 @@ class Source:
             return None  # it is named when it is decoded
 
 
+class Exclusion:
+    """--exclude: the files to leave out, by pattern or by list.
+
+    Use it in a `with` block around all parts of a set. At its end it says what was left out.
+    """
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self.entries = list(entries)
+        self.listed: dict[str, str] = {}  # a real path, or the end of a path, to the entry that gives it
+        self.patterns: list[tuple[str, re.Pattern, bool]] = []  # entry, expression, whether it is for whole paths
+        self.left_out: set[str] = set()
+        self.used: set[str] = set()
+        self.real_folder = cache(os.path.realpath)
+        for entry in self.entries:
+            if os.path.isfile(entry) and is_image(entry):  # as the shell expands a pattern without quotes
+                self.listed[self.real(entry)] = entry
+            elif os.path.isfile(entry):
+                self.add_list(entry)
+            elif is_table(entry) and not re.search(r"[*?]", entry):
+                raise UserError(f"--exclude: the list {entry} does not exist")
+            else:
+                self.add_pattern(entry)
+
+    def real(self, path: str) -> str:
+        folder, name = os.path.split(os.path.abspath(path))
+        return os.path.join(self.real_folder(folder), name)
+
+    def add_list(self, file: str) -> None:
+        from extras import label_tables
+
+        for path in label_tables.image_cells(label_tables.read_table(file)):
+            places = [place for place in (os.path.join(os.path.dirname(file), path), path) if os.path.lexists(place)]
+            self.listed[self.real(places[0] if places else path)] = file
+            if not places:
+                self.listed[os.path.normpath(path).replace(os.sep, "/")] = file
+
+    def add_pattern(self, entry: str) -> None:
+        """It matches the end of a path, or of a folder on the way."""
+        pattern = os.path.normpath(entry.replace("\\", "/")).replace(os.sep, "/")
+        forms = [(f"*/{pattern}", False)]
+        if pattern[0] not in "*?":  # it may also begin at the root, or in the current folder
+            forms.append((os.path.abspath(pattern).replace(os.sep, "/"), True))
+        for form, whole in forms:
+            expression = f"{fnmatch.translate(form)}|{fnmatch.translate(form + '/*')}"
+            self.patterns.append((entry, re.compile(expression, re.IGNORECASE), whole))
+
+    def leaves_out(self, path: str, below_data: str) -> bool:
+        whole_path = os.path.abspath(path).replace(os.sep, "/")
+        hits = [entry for entry, rule, whole in self.patterns if rule.match(whole_path if whole else "/" + below_data)]
+        if self.listed:
+            parts = below_data.split("/")
+            names = [self.real(path), os.path.splitext(parts[-1])[0], *("/".join(parts[i:]) for i in range(len(parts)))]
+            hits += [self.listed[name] for name in names if name in self.listed]
+        if hits:
+            self.used.update(hits)
+            self.left_out.add(path)
+        return bool(hits)
+
+    def __enter__(self) -> "Exclusion":
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self.left_out and not error_type:
+            log(f"--exclude left out {len(self.left_out)} images: {some(sorted(self.left_out), 3)}")
+        if (unused := [entry for entry in self.entries if entry not in self.used]) and not error_type:
+            log(f"Note: --exclude {some(map(repr, unused))} matches no image")
+
+
 def open_source(location: str, cfg: Config, training: bool = False) -> Source:
     """All images of `location`. `training` picks the half of a torchvision set."""
     cfg = Config(**DEFAULTS | vars(cfg))
@@ -173,27 +241,22 @@ def filtered(source: Source, cfg: Config, excluded: Callable[[str], bool] | None
 
 
 def own_table(folder: str, cfg: Config) -> str | None:
-    """The table that labels a folder's images. Class folders come first, unless a well-known table gainsays them."""
+    """The table that lies in a folder and labels its images, if there is one."""
     if cfg.label_pattern or not os.path.isdir(folder):
         return None
     entries = folders.visible(folder)
     tables = [entry.path for entry in entries if is_table(entry.path) and os.path.isfile(entry)]
-    published = [path for path in tables if os.path.basename(path).lower() in PUBLISHED_TABLES]
-    if len(tables) > 20:  # captions or boxes, a file for each image
-        tables = [path for path in tables if path in published or not path.lower().endswith(".txt")][:20]
-    subfolders = (entry for entry in entries if tables and folders.is_folder(entry))
-    with_images = (entry for entry in subfolders if any(folders.walk(entry.path, Counter())))
+    if not tables:
+        return None
+    with_images = (entry for entry in entries if folders.is_folder(entry) and any(folders.walk(entry.path, Counter())))
     names = [entry.name.lower() for entry in islice(with_images, 20)]
     has_classes = len(names) > 1 and not {"images", "imgs", "jpegimages"}.intersection(names)
-    tables = [path for path in tables if holds_labels(path, cfg, by_name=has_classes)]
-    published = [path for path in published if path in tables and (not has_classes or crosses_folders(path, cfg))]
-    if has_classes and not published:
-        if tables:
-            log(f"Note: the folders in {folder} are taken as its classes. To use {some(tables, 3)}, name it instead.")
+    if has_classes and not has_extra("label_tables"):
+        log(f"Note: the folders in {folder} are its classes. Reading {some(tables, 3)} needs extras/label_tables.py.")
         return None
-    if len(published or tables) > 1:
-        raise UserError(f"{folder} holds several tables of labels: {some(published or tables)}. Name the one to use.")
-    return next(iter(published or tables), None)
+    from extras import label_tables
+
+    return label_tables.table_of_folder(folder, tables, has_classes, cfg)
 
 
 def note_unlisted(source: Source, table: str, excluded: Callable[[str], bool] | None) -> None:
@@ -223,7 +286,9 @@ def from_table(
     file: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool
 ) -> tuple[Source, list[str] | None, list[str] | None]:
     """The source, and each row's split and group."""
-    listing = read_listing(file, cfg, excluded, training)
+    from extras import label_tables
+
+    listing = label_tables.read_listing(file, cfg, excluded, training)
     labels, classes = numbered_lists(listing.labels) if cfg.multi_label else numbered(listing.labels)
     source = Source(file, Names(listing.paths), labels, classes, np.array(listing.stamps, np.int64).reshape(-1, 2))
     return source, listing.splits, listing.groups
@@ -309,7 +374,7 @@ def from_shards(location: str, cfg: Config, reader: shards.Reader | None = None)
         (os.path.abspath(url), os.path.getsize(url), os.path.getmtime(url)) for url in urls if os.path.exists(url)
     ]
     key = ("shards", (reader or shards.stream).__name__, urls, on_disk)
-    found = cache_entries.remembered(cfg, key, lambda: shards.index(urls, reader))
+    found = files.remembered(cfg, key, lambda: shards.index(urls, reader))
     stamps, places = (np.array(found[key], np.int64).reshape(-1, 2) for key in ("stamps", "places"))
     store = shards.Shards(urls, places, stamps[:, 0], reader)
     return Source(location, Names(found["names"]), *numbered(found["labels"]), stamps, store)
@@ -322,7 +387,7 @@ def from_torchvision(name: str, cfg: Config, training: bool) -> Source:
             f"unknown set '{name}'. These work: {some(TORCHVISION_SETS)}.{suggestion(key, TORCHVISION_SETS)}"
         )
     try:
-        with cache_entries.download_lock(cfg):
+        with files.download_lock(cfg):
             dataset = TORCHVISION_SETS[key](cfg.data_root, train=training, download=cfg.data_download)
     except (RuntimeError, OSError) as error:
         fix = f"The download failed: {error}" if cfg.data_download else "Add --data-download true."

@@ -11,12 +11,11 @@ import torch
 import inference
 import label_kinds
 import runtime
-import step_losses
 from config import Config
 from errors import by_product, optional_import
 from label_kinds import AnyScores
 from loaders import TrainLoader
-from run_folder import Progress, Run
+from run_folder import Progress, Run, Window, is_log_due, steps_for
 from spans import announce
 
 
@@ -41,7 +40,7 @@ def announce_training(run: Run, loader: TrainLoader, held_out: bool) -> None:
 class StepLog:
     def __init__(self, cfg: Config, progress: Progress, device: torch.device, epoch_images: int) -> None:
         self.cfg, self.progress, self.device, self.epoch_images = cfg, progress, device, epoch_images
-        self.steps_per_epoch = step_losses.steps_for(cfg, epoch_images)
+        self.steps_per_epoch = steps_for(cfg, epoch_images)
         self.file = Path(cfg.output_dir, progress.step_log)
         self.board: Any = None
         if runtime.RANK == 0 and self.file.exists() and self.file.stat().st_size > progress.step_log_bytes:
@@ -65,7 +64,7 @@ class StepLog:
             self.write(self.line_of(figures))
 
     def line_of(self, figures: dict[str, Any]) -> dict[str, Any]:
-        step = step_losses.steps_for(self.cfg, self.progress.position)
+        step = steps_for(self.cfg, self.progress.position)
         return {"mode": "train", "epoch": self.progress.epoch, "iter": step, **figures}
 
     def write(self, line: dict[str, Any]) -> None:
@@ -102,17 +101,17 @@ class StepLog:
                 board.flush()
                 self.board = board
 
-    # For loops written against release 0.1, which reach step_losses through these. train.py does not use them.
+    # For loops written against release 0.1. train.py does not use them.
 
     def begin_window(self) -> None:
-        self.progress.window = step_losses.Window()
+        self.progress.window = Window()
 
     def add_batch(self, mean_loss: torch.Tensor, images: int, data_seconds: float) -> None:
-        step_losses.add_batch(self.progress, mean_loss, images, data_seconds)
+        self.progress.add_batch(mean_loss, images, data_seconds)
 
     def close_window(self, step: int) -> dict[str, Any]:
-        return self.line_of(step_losses.close_window(self.progress, self.device)) | {"iter": step}
+        return self.line_of(self.progress.close_window(self.device)) | {"iter": step}
 
     def end_step(self, saving: bool) -> None:
-        is_due = saving or step_losses.is_due(self.cfg, self.progress, self.epoch_images)
-        self.show_step(step_losses.close_window(self.progress, self.device) if is_due else None)
+        is_due = saving or is_log_due(self.cfg, self.progress.position, self.epoch_images)
+        self.show_step(self.progress.close_window(self.device) if is_due else None)

@@ -1,29 +1,18 @@
-"""Label tables: read as people save them, and written with cells that a spreadsheet will not run."""
+"""The tables that the scripts write, with cells that a spreadsheet will not run. Reading is an extra."""
 
 import csv
 import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import compress
-from urllib.parse import quote, unquote
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from urllib.parse import quote
 
-import table_labels
-from config import DEFAULTS, Config
-from errors import UserError, some
-from lookup import find_images
-from runtime import log
-from table_cells import LABEL_COLUMNS, PATH_COLUMNS, TABLE_EXTENSIONS, Table, column_named, read_table
-from table_labels import JOINER, MISSING, loosely
+from config import Config
+from label_kinds import FORMULA, JOINER, LISTING_HEADER, MISSING, loosely
 
-Labels = list  # for each row its label or, with multi_label, a tuple of all its labels
-
-LISTING_HEADER = ["path", "label", "escaped"]
 NEEDS_ESCAPE = re.compile(r"^\s|\s$|[\x00-\x1f\ud800-\udfff]")
-FORMULA = re.compile(r"(?!-?\d+(\.\d+)?$)'*[\s=+\-@]")  # a plain number is harmless
 
 
 def safe_text(cell: str) -> str:
@@ -61,266 +50,27 @@ def listing_bytes(rows: Iterable[tuple[str, str]]) -> bytes:
     return csv_bytes([LISTING_HEADER[: max(map(len, written), default=2)], *written])
 
 
-@dataclass
-class Listing:
-    """What a table says of its images, row by row."""
-
-    paths: list[str]
-    labels: Labels
-    splits: list[str] | None  # from a split column
-    groups: list[str] | None  # from group_column
-    stamps: list[tuple[int, int]]
-
-
-def is_table(path: str) -> bool:
-    """By its extension."""
-    return path.lower().endswith(TABLE_EXTENSIONS) and not os.path.isdir(path)
-
-
-def is_own_listing(table: Table) -> bool:
-    """Written by `listing_bytes`, so its labels are exact, and the options for the user's tables do not apply."""
-    folder, name = os.path.split(table.file)
-    in_run = name == "val_split.csv" and os.path.exists(os.path.join(folder, "config.yaml"))
-    return table.header == LISTING_HEADER or (in_run and table.header == LISTING_HEADER[:2])
-
-
-def open_table(file: str, cfg: Config) -> Table:
-    if os.path.basename(file) == "val_split.csv" and cfg.path_column:
-        with suppress(UserError):
-            if is_own_listing(table := read_table(file)):
-                return table
-    return read_table(file, cfg.path_column, getattr(cfg, "label_column", None))
-
-
-def unescaped(table: Table, cells: list[str], tidy: Callable[[str], str] = str) -> list[str]:
-    marks = table.column(column_named(table.header, LISTING_HEADER[2:]) or len(table.header))
-    return [
-        unquote(cell, errors="surrogateescape") if mark == "yes" else tidy(cell)
-        for cell, mark in zip(cells, marks, strict=True)
-    ]
-
-
-def image_cells(table: Table) -> list[str]:
-    cells = table.column(table.image_at)
-    if "" in cells:
-        raise incomplete_row(table, cells.index(""))
-    return unescaped(table, cells, lambda cell: cell.replace("\\", "/"))
-
-
-def incomplete_row(table: Table, row: int, advice: str = "") -> UserError:
-    cells = some(map(repr, table.rows[row]), 4)
-    return UserError(f"{table.where(row)}: needs one image and one label, but has {cells}{advice}")
-
-
-def label_cells(table: Table, at: int) -> list[str]:
-    cells = table.column(at)
-    guarded = {cell: cell[1:] for cell in set(cells) if cell[:1] == "'" and FORMULA.match(cell[1:])}
-    cells = [guarded.get(cell, cell) for cell in cells] if guarded else cells
-    return unescaped(table, cells) if table.header == LISTING_HEADER else cells
-
-
-def label_in_name(path: str, pattern: str) -> str:
-    found = re.search(pattern, os.path.basename(path))
-    if not found or not found[1]:
-        raise UserError(
-            f"--label-pattern '{pattern}' finds no label in the name of {path}. Mend it, or --exclude such files."
-        )
-    return found[1]
-
-
-@dataclass
-class Columns:
-    labels: list[int]  # none with label_pattern
-    split: int | None
-    splits: list[str] | None
-    group: int | None
-
-
-def choose_columns(table: Table, cfg: Config) -> Columns:
-    if not table.rows:
-        raise UserError(f"{table.file} has no rows{' below its header' * table.has_header}")
-    if is_own_listing(table) and not cfg.group_column:
-        return Columns([1], None, None, None)
-    group = table.chosen(cfg.group_column, "--group-column") if cfg.group_column else None
-    label = column_named(table.header, [cfg.label_column]) if cfg.label_column else None
-    split, splits = table_labels.split_column(table, [at for at in (table.image_at, label) if at is not None])
-    if cfg.label_pattern:
-        return Columns([], split, splits, group)
-    taken = [at for at in (table.image_at, split, group) if at is not None]
-    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken)
-    if not labels:
-        raise UserError(
-            f"{table.file}: no image column ({some(PATH_COLUMNS, 5)}) with a label column ({some(LABEL_COLUMNS, 3)}). "
-            f"Its first row is {table.separator.join(table.rows[0])[:100]!r}. Add a header, give the columns by name "
-            "or number with --path-column and --label-column, or take labels from file names with --label-pattern."
-        )
-    return Columns(labels, split, splits, group)
-
-
-def holds_labels(file: str, cfg: Config, by_name: bool) -> bool:
-    """Whether a file that lies among images is their table, and not a README, a list of classes or a checksum file.
-    `by_name` asks for a column that is named as the labels."""
-    try:
-        table = read_table(file, cfg.path_column, cfg.label_column)
-    except UserError:  # a spreadsheet's file with a fault is still the table, and reading it names the fault
-        return not by_name and not file.lower().endswith(".txt")
-    named = column_named(table.header, [cfg.label_column] if cfg.label_column else LABEL_COLUMNS)
-    if named is not None:
-        return any(table.column(named))
-    others = [table.column(at) for at in range(len(table.header)) if at != table.image_at]
-    return not by_name and any(any(cells) and (len(set(cells)) < len(cells) or table.has_header) for cells in others)
-
-
-def crosses_folders(file: str, cfg: Config) -> bool:
-    """Whether the table gives different labels to the images of one folder."""
-    table = open_table(file, cfg)
-    labels = table.column(choose_columns(table, cfg).labels[0])
-    pairs = {(path.split("/")[0], label) for path, label in zip(image_cells(table), labels, strict=True)}
-    return len(pairs) > len(dict(pairs))
-
-
-def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
-    if len(columns) > 1:
-        lists = table_labels.flagged_labels(table, columns)
-        if cfg.multi_label:
-            return lists
-        for row, labels in enumerate(lists):
-            if len(labels) != 1:
-                raise UserError(
-                    f"{table.where(row)} has {len(labels)} labels in its 0/1 columns ({some(labels) or 'none'}). "
-                    "If an image can have any number, add --multi-label true. Otherwise give --label-column."
-                )
-        return [labels[0] for labels in lists]
-    cells, exact = label_cells(table, columns[0]), is_own_listing(table)
-    missing = {cell for cell in set(cells) if MISSING.fullmatch(cell) or "\n" in cell}
-    if exact or cfg.class_map:  # which says what is a class
-        missing &= {""}
-    if cfg.multi_label:
-        missing -= {""}
-    if missing:
-        row = next(row for row, cell in enumerate(cells) if cell in missing)
-        advice = f". '{cells[row]}' is a missing value: give the label, or list it as a class in a --class-map file."
-        if not cells[row]:
-            advice = ". Give the label, or add --multi-label true if an image can have none."
-        raise incomplete_row(table, row, "" if "\n" in cells[row] else advice)
-    if not cfg.multi_label:
-        return cells
-    if exact:
-        return [tuple(filter(None, cell.split(JOINER))) for cell in cells]
-    by_cell = table_labels.label_lists(cells)
-    return [by_cell[cell] for cell in cells]
-
-
-def respelled(table: Table, labels: Labels, cfg: Config) -> Labels:
-    distinct: set = set(labels)
-    names = {name for several in distinct for name in several} if cfg.multi_label else distinct
-    spelling: dict = table_labels.one_spelling(table.file, names, bool(cfg.class_map))
-    if cfg.multi_label:
-        spelling |= {several: tuple(spelling[name] for name in several) for several in distinct}
-    else:
-        table_labels.warn_of_doubtful_classes(table.file, set(spelling.values()))
-    return [spelling[label] for label in labels]
-
-
-def unlabelled_test_rows(table: Table, columns: Columns) -> list[bool]:
-    """A competition's table lists its test images without their labels."""
-    is_test = [split == "test" for split in columns.splits or []]
-    cells = {cell for at in columns.labels for cell in compress(table.column(at), is_test)}
-    if not cells or not all(map(MISSING.fullmatch, cells)):
-        return [False] * len(table.rows)
-    log(f"{table.file}: left out the {sum(is_test)} test rows, which have no labels")
-    return is_test
-
-
-def read_listing(
-    file: str, cfg: Config, excluded: Callable[[str], bool] | None = None, training: bool = False
-) -> Listing:
-    """A file that is not there keeps its place, and is later named as unreadable."""
-    cfg = Config(**DEFAULTS | vars(cfg))
-    table = open_table(file, cfg)
-    columns = choose_columns(table, cfg)
-
-    def leave_out(unwanted: list[bool], *others: list | None) -> None:
-        kept = [not out for out in unwanted] if any(unwanted) else []
-        by_row: list = [table.rows, table.lines, columns.splits, *others]
-        for values in by_row:
-            if kept and values:
-                values[:] = compress(values, kept)
-
-    leave_out(unlabelled_test_rows(table, columns))
-    paths, stamps, folder = find_images(file, image_cells(table), cfg.image_dir, excluded)
-    leave_out([excluded(path) for path in paths] if excluded else [], paths, stamps)
-    if columns.labels:
-        labels = labels_of(table, columns.labels, cfg)
-    else:
-        labels = [label_in_name(path, cfg.label_pattern) for path in paths]
-        labels = [(label,) for label in labels] if cfg.multi_label else labels
-    log(description(table, columns, folder))
-    if not is_own_listing(table):
-        labels = respelled(table, labels, cfg)
-    if training and not (cfg.group_column or cfg.group_pattern or cfg.val_split or columns.splits):
-        classes = 1 if cfg.multi_label else len(set(labels))
-        table_labels.suggest_groups(table, [table.image_at, *columns.labels], classes)
-    groups = None if columns.group is None else table.column(columns.group)
-    if groups and (missing := {group for group in set(groups) if MISSING.fullmatch(group)}):
-        row = next(row for row, group in enumerate(groups) if group in missing)
-        raise UserError(f"{table.where(row)}: {paths[row]} has no group in '{cfg.group_column}'. Give every row one.")
-    for row, split in enumerate(columns.splits or [] if training and not cfg.train_split else []):
-        if split not in ("train", "val", "test"):
-            raise UserError(
-                f"{table.where(row)}: the split '{split}' is not train, val or test. Mend it, or say "
-                "which values you mean with --train-split and --val-split."
-            )
-    if cfg.multi_label and len(set(paths)) < len(set(zip(paths, map(frozenset, labels), strict=True))):
-        leave_out(merge_rows(paths, labels), paths, labels, groups, stamps)
-        log(f"{file}: the rows of one image are joined, which leaves {len(paths)} images")
-    return Listing(paths, labels, columns.splits, groups, stamps)
-
-
-def merge_rows(paths: list[str], labels: list) -> list[bool]:
-    """For a table with a row for each label: give an image's first row all its labels, and mark the later rows."""
-    first_rows: dict[str, int] = {}
-    for row, path in enumerate(paths):
-        if first_rows.setdefault(path, row) != row:
-            labels[first_rows[path]] += labels[row]
-    return [first_rows[path] != row for row, path in enumerate(paths)]
-
-
-def description(table: Table, columns: Columns, folder: str) -> str:
-    """Everything that was inferred, in one line."""
-    labels = f"the {len(columns.labels)} columns of 0 and 1 ({some((table.header[at] for at in columns.labels), 30)})"
-    if len(columns.labels) < 2:
-        labels = table.title(columns.labels[0]) if columns.labels else "the file names"
-    facts = [f"{len(table.rows)} rows"]
-    if not table.has_header:
-        facts[0] += f" from line {some(table.lines[:1])}, with {len(table.header)} columns and no header"
-    facts += [f"images from {table.title(table.image_at)}, in {folder}", f"labels from {labels}"]
-    facts += [] if columns.split is None else [f"splits from {table.title(columns.split)}"]
-    return f"{table.file}: {'; '.join(facts)}"
+# For programs written against release 0.1. The scripts do not use these.
 
 
 def labelled_rows(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
     """(image, label) for each row, with the image as the table names it."""
-    cfg = Config(**DEFAULTS | vars(cfg) | {"multi_label": False, "label_pattern": None})
-    table = open_table(file, cfg)
-    labels = labels_of(table, choose_columns(table, cfg).labels, cfg)
-    return zip(table.column(table.image_at), map(str, labels), strict=True)
+    from extras import label_tables
+
+    return label_tables.labelled_rows(file, cfg)
 
 
 def read_labels(file: str, cfg: Config) -> list[tuple[str, str]]:
     """(path, label) for each row."""
-    listing = read_listing(file, Config(**vars(cfg) | {"multi_label": False}))
+    from extras import label_tables
+
+    listing = label_tables.read_listing(file, Config(**vars(cfg) | {"multi_label": False}))
     return list(zip(listing.paths, map(str, listing.labels), strict=True))
 
 
-def listed_paths(file: str, cfg: Config) -> list[str]:
-    """The images of a table or plain list, in its order, whether or not it has labels."""
-    table = open_table(file, Config(**DEFAULTS | vars(cfg)))
-    if not table.rows:
-        raise UserError(f"{file} lists no images")
-    cells, image_dir = image_cells(table), getattr(cfg, "image_dir", None)
-    if not image_dir and os.path.isfile(cells[0]) and not os.path.isfile(os.path.join(os.path.dirname(file), cells[0])):
-        image_dir = os.curdir  # as `find photos > elsewhere/list.txt` writes them
-    paths, _, folder = find_images(file, cells, image_dir)
-    log(f"{file}: {len(paths)} rows from line {table.lines[0]}; images from {table.title(table.image_at)}, in {folder}")
-    return paths
+def __getattr__(name: str) -> Any:
+    if name not in ("PATH_COLUMNS", "LABEL_COLUMNS", "column_named"):
+        raise AttributeError(f"module 'tables' has no attribute '{name}'")
+    from extras import table_cells
+
+    return getattr(table_cells, name)

@@ -18,12 +18,13 @@ if __name__ == "__main__":
         config.apply_extras(CFG)
     gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
+import importlib
 import math
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -31,36 +32,31 @@ from pathlib import Path
 import torch
 from timm.layers import convert_sync_batchnorm
 from timm.loss import JsdCrossEntropy
+from timm.optim import create_optimizer_v2, get_optimizer_info, list_optimizers
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-import auto
 import checkpoint
 import classifiers
-import dinov2
 import inference
 import label_kinds
 import models
-import resuming
 import run_folder
 import runtime
-import step_losses
-import stopping
 import unfamiliar
 from cache import Pixels
+from errors import suggestion
 from head_fit import fit_head
+from inference import evaluate
 from label_kinds import AnyScores
 from loaders import FeatureLoader, TrainLoader, epoch_length, open_inputs
 from metrics import TEMPERATURES
-from optimizers import build_optimizer, default_lr
 from preprocess import memory_format
 from preview import save_preview, warn_of_lost_content
-from run_folder import Progress, Run, is_finished
-from run_report import write_report
+from run_folder import Progress, Run, is_finished, score_test_set, write_report
 from runtime import RANK, WORLD_SIZE, log, on_rank_0
-from scoring import evaluate, log_without_leaks, score_test_set
 from spans import Spans, trace_window
 from splits import Splits, open_splits
 from step_log import StepLog, announce_training
@@ -69,18 +65,30 @@ from step_log import StepLog, announce_training
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
-        cfg = resuming.with_stored_options(typed, saved)
+        cfg = config.with_stored_options(typed, saved["config"])
         splits = open_splits(cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT))
-        resuming.refuse_changes(cfg, saved, splits)
+        run_folder.refuse_changes(cfg, saved, splits)
         return cfg, splits
     splits = open_splits(typed)
-    cfg = auto.choose(typed, splits.train, device) if typed.model == "auto" else typed
+    cfg = typed
+    if typed.model == "auto":
+        from extras import auto
+
+        cfg = auto.choose(typed, splits.train, device)
     by_task = {
         "lr": cfg.lr or default_lr(cfg, len(splits.train)),
         "freeze_bn_stats": models.freezes_bn_stats(cfg, len(splits.train)),
         "eval_metric": "map" if cfg.multi_label and cfg.eval_metric == "top1" else cfg.eval_metric,
     }
     return config.updated(cfg, **by_task, **classifiers.model_options(cfg)), splits
+
+
+def default_lr(cfg: Config, images: int) -> float:
+    if cfg.opt != "adamw":
+        log(f"Note: lr is not set, and its default suits adamw. {cfg.opt} may need quite another.")
+    if cfg.freeze_backbone or not (cfg.pretrained or cfg.init_checkpoint):
+        return 1e-3
+    return 5e-5 if images <= models.SMALL_SET else 3e-4  # a small set cannot teach back what large steps undo
 
 
 def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> float:
@@ -95,6 +103,35 @@ def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> flo
         done = max(0, epochs_before - cfg.warmup_epochs) / (cfg.epochs - cfg.warmup_epochs)
         return cfg.min_lr + (peak - cfg.min_lr) * (1 + math.cos(math.pi * done)) / 2
     return peak
+
+
+def run_muon_in_float32() -> None:
+    """Muon orthogonalises its updates in bfloat16, which most CPUs emulate slowly. timm has no option for that, so
+    this replaces the function in timm's module by one with another default."""
+    muon = importlib.import_module("timm.optim.muon")
+    in_float32 = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+    muon.zeropower_via_newtonschulz = in_float32  # type: ignore[attr-defined]
+
+
+def build_optimizer(cfg: Config, model: nn.Module, device: torch.device, skips_steps: bool) -> torch.optim.Optimizer:
+    name = cfg.opt.lower().removeprefix("lookahead_")
+    if name not in list_optimizers():  # timm would read "typo_adamw" as adamw
+        raise UserError(f"unknown optimizer '{cfg.opt}'.{suggestion(name, map(str, list_optimizers()))}")
+    if get_optimizer_info(name).second_order:
+        raise UserError(f"{name} needs second derivatives, which this loop does not compute. Choose another opt.")
+    if cfg.momentum != config.DEFAULTS["momentum"] and not get_optimizer_info(name).has_momentum:
+        log(f"Note: momentum has no effect with {name}")
+    if "muon" in name and device.type == "cpu" and not runtime.has_fast_bf16(device):
+        run_muon_in_float32()
+    # Fused SGD leaves its momentum uninitialised if the fp16 scaler skips the first step.
+    fused = name in ("adamw", "adam") or (name == "sgd" and not skips_steps)
+    kwargs = ({"fused": True} if fused else {}) | cfg.opt_kwargs
+    try:
+        return create_optimizer_v2(
+            model, cfg.opt, cfg.lr, cfg.weight_decay, cfg.momentum, layer_decay=cfg.layer_decay, **kwargs
+        )
+    except (TypeError, ValueError, ImportError, AssertionError) as error:
+        raise UserError(f"the optimizer {cfg.opt} cannot be built with opt_kwargs {cfg.opt_kwargs}: {error}") from None
 
 
 def compute_loss(
@@ -159,6 +196,16 @@ def wrap(run: Run, loader: TrainLoader | None = None) -> nn.Module:
     return torch.compile(network, dynamic=False) if run.cfg.compile else network  # type: ignore[return-value]
 
 
+@contextmanager
+def batch_mode(cfg: Config, network: nn.Module, images: int, ends_step: bool) -> Iterator[None]:
+    with ExitStack() as modes:
+        if cfg.compile and images < cfg.batch_size * max(1, cfg.aug_splits):  # another shape would be compiled anew
+            modes.enter_context(torch.compiler.set_stance("force_eager"))
+        if WORLD_SIZE > 1 and not ends_step:  # the ranks sum their gradients once a step
+            modes.enter_context(network.no_sync())  # type: ignore[operator]
+        yield
+
+
 def train_one_epoch(
     run: Run, network: nn.Module, loader: TrainLoader, steps: StepLog, spans: Spans, after_step: Callable[[], None]
 ) -> None:
@@ -168,29 +215,29 @@ def train_one_epoch(
     class_weights = label_kinds.class_weights(loader.source, balanced=cfg.balance == "weights").to(device)
     models.set_training(run.model, cfg, len(loader.source))
     steps.begin_epoch()
-    progress.window = step_losses.Window()
+    progress.window = run_folder.Window()
     batches = loader.batches(progress.epoch, progress.position, progress.shard_lanes)
 
     while progress.position < length:
         waiting_since = time.perf_counter()
-        with spans("data"), stopping.waiting_for_input():
+        with spans("data"), runtime.waiting_for_input():
             batch = next(batches)
-        waited, request = time.perf_counter() - waiting_since, batch.request
+        waited = time.perf_counter() - waiting_since
+        request = batch.request
 
         with spans("transfer", on_device=True):
             inputs, targets = loader.model_input(batch, progress.step)
 
-        is_short = len(inputs) < cfg.batch_size * max(1, cfg.aug_splits)  # another shape would be compiled anew
-        stance = torch.compiler.set_stance("force_eager") if cfg.compile and is_short else nullcontext()
-        with stance, nullcontext() if request.ends_step or WORLD_SIZE == 1 else network.no_sync():  # type: ignore[operator]
+        with batch_mode(cfg, network, len(inputs), request.ends_step):
             with spans("forward", on_device=True):
-                with torch.autocast(device.type, run.dtype) if run.dtype else nullcontext():
+                with runtime.autocast(device, run.dtype):
                     logits = network(inputs)
                 loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights, inputs, run)
             with spans("backward", on_device=True):
                 # Every image of a step weighs the same, whatever the size of its batch. DDP divides by WORLD_SIZE.
-                run.scaler.scale(loss * (batch.readable * WORLD_SIZE / request.step_images)).backward()
-        step_losses.add_batch(progress, loss, batch.readable, waited)
+                share_of_step = batch.readable * WORLD_SIZE / request.step_images
+                run.scaler.scale(loss * share_of_step).backward()
+        progress.add_batch(loss, batch.readable, waited)
         if not request.ends_step:
             continue
 
@@ -247,8 +294,9 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
         with spans("sync"):
             overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * cfg.checkpoint_minutes
             signalled, saving, write_failed = runtime.on_any_rank(bool(signals), overdue, run.writer.has_failed)
-            closing = signalled or saving or step_losses.is_due(cfg, progress, length)
-            figures = step_losses.close_window(progress, run.device) if closing else None
+            # Reading the losses before a save keeps one that is not finite out of the checkpoint.
+            reads_losses = signalled or saving or run_folder.is_log_due(cfg, progress.position, length)
+            figures = progress.close_window(run.device) if reads_losses else None
             steps.show_step(figures)
         if signalled:
             raise InterruptedError
@@ -256,13 +304,13 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
             save_now()
 
     with (
-        stopping.deferred_signals() as signals,
+        runtime.deferred_signals() as signals,
         run.writer.in_background(),
         trace_window(cfg.trace_steps, progress.step, run.folder / "traces") as mark_trace_step,
     ):
         try:
             while not is_finished(cfg, progress):
-                with dinov2.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
+                with models.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
                     train_one_epoch(run, network, loader, steps, spans, after_step)
                 with spans("evaluation"):
                     scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
@@ -272,6 +320,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
                     numbered = bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0
                     on_rank_0(partial(run_folder.save_state, run, numbered))
                 steps.end_epoch(scores)
+                run_folder.recall_best_scores(run, splits)
                 write_report(run, splits)
         except InterruptedError:
             save_now()
@@ -314,7 +363,7 @@ def main(cfg: Config) -> None:
             run_folder.begin(run, splits)
             fit(run, splits, new_head)
             run_folder.log_outcome(run)
-            log_without_leaks("validation", run.best_scores.without_leaks if run.best_scores else None)
+            run_folder.log_without_leaks("validation", run.best_scores.without_leaks if run.best_scores else None)
         on_rank_0(lambda: run_folder.write_epoch_log(folder, run.progress))
         unfamiliar.add_to_best(run, splits)
         if splits.test is not None:

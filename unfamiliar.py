@@ -16,13 +16,12 @@ import torch
 from torch.nn import functional
 
 import checkpoint
-import features
 import inference
 import runtime
 from cache import Pixels
 from errors import UserError, by_product, explained
 from head_fit import sample_rows
-from models import Classifier
+from inference import Classifier
 from run_folder import Run
 from sources import Source
 from splits import Splits, splits_of_run
@@ -32,17 +31,8 @@ MOST_IMAGES, FEWEST_IMAGES = 2500, 100  # training and validation images togethe
 TRAINING_SHARE = 0.03  # of the run's arithmetic; more of its time, since this is float32 and training may be bf16
 
 
-def similarity(reference: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
-    """The cosine of each vector to each row of the reference."""
-    return functional.normalize(vectors.float()) @ functional.normalize(reference.float()).T
-
-
-def is_unfamiliar(familiar: dict[str, Any], vectors: torch.Tensor) -> list[bool]:
-    return (similarity(familiar["features"], vectors).amax(1) < familiar["threshold"]).tolist()
-
-
 def measure(classifier: Classifier, splits: Splits, images: int, device: torch.device) -> dict[str, Any] | None:
-    backbone = features.backbone_of(classifier)
+    backbone = inference.backbone_of(classifier)
     if backbone is None:
         return None
     settings = inference.default_settings(classifier, device, classifier.trained_with.get("validation_batch_size"))
@@ -50,12 +40,12 @@ def measure(classifier: Classifier, splits: Splits, images: int, device: torch.d
     val_images = min(len(splits.val), max(images // 5, images - len(splits.train)))
 
     def sampled_features(part: Source, count: int) -> torch.Tensor:
-        return features.extract(backbone, Pixels(part.subset(sample_rows(part, count, seed=0)), view), settings)[1]
+        return inference.features_of(backbone, Pixels(part.subset(sample_rows(part, count, seed=0)), view), settings)[1]
 
     train, val = sampled_features(splits.train, images - val_images), sampled_features(splits.val, val_images)
     reference = functional.normalize(train).half()
     # Without validation images, each training image is measured against the others.
-    cosines = similarity(reference, val) if len(val) else similarity(reference, train).fill_diagonal_(-1)
+    cosines = inference.cosines(reference, val) if len(val) else inference.cosines(reference, train).fill_diagonal_(-1)
     return {"features": reference, "threshold": float(cosines.amax(1).quantile(FLAGGED_SHARE, interpolation="lower"))}
 
 
@@ -85,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"this needs the model's training images: give --data ({error})") from None
     content["familiar"] = measure(classifier, splits, MOST_IMAGES, device)
     if content["familiar"] is None:
-        raise UserError(features.NO_FEATURES.format(classifier.name))
+        raise UserError(inference.NO_FEATURES.format(classifier.name))
     path = Path(args.weights, "best.pth") if os.path.isdir(args.weights) else Path(args.weights)
     runtime.on_rank_0(lambda: checkpoint.save(content, path))
     runtime.log(f"{path} now holds the features of {len(content['familiar']['features'])} training images")

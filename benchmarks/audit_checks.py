@@ -32,11 +32,10 @@ from timing import ROOT, absolute, linked_subset, timed
 sys.path.insert(0, str(ROOT))
 
 import audit
-import audit_features
 import images
 import layouts
-import near_copies
 import runtime
+from extras import audit_features, near_copies
 from sources import Source
 
 TRIALS = 20

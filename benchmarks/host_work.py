@@ -34,7 +34,8 @@ def epoch_ends(data: str) -> None:
 
     for name in seconds:
         setattr(train, name, noting(name, getattr(train, name)))
-    vars(run_folder)["merit"] = lambda _cfg, scores: scores.get("epoch", 0)
+    for name in ("merit", "ranking_key"):  # as either checkout calls it
+        vars(run_folder)[name] = lambda _cfg, scores: scores.get("epoch", 0)
     with tempfile.TemporaryDirectory() as out:
         train.main(
             config.parse(f"--data {data} --output-dir {out} --pretrained false --img-size 64 --epochs 7".split())

@@ -1,6 +1,7 @@
 import pytest
 
-from helpers import TINY, draw_set, train
+from helpers import EVENTFUL, TINY, draw_set, train
+from listings import ROWS, touch
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,3 +25,19 @@ def data(tmp_path_factory):
 def trained(data, tmp_path_factory):
     """A finished run that has learnt the colours."""
     return train(data, tmp_path_factory.mktemp("trained"), f"{TINY} --epochs 4 --checkpoint-freq 2")
+
+
+@pytest.fixture(scope="session")
+def plain(data, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("plain"))
+
+
+@pytest.fixture(scope="session")
+def unbroken(data, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("unbroken"), f"{EVENTFUL} --workers 0")
+
+
+@pytest.fixture
+def in_folder_with_images(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    touch(*(f"images/{i}.jpg" for i, _ in ROWS))

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +18,8 @@ import config
 import evaluate as evaluate_script
 import predict as predict_script
 import train as train_script
+from sources import Names, Source
+from splits import open_splits
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -148,3 +151,40 @@ def assert_same_run(one, other):
         torch.testing.assert_close(saved(one, name)["model"], saved(other, name)["model"], rtol=0, atol=0)
     live = [saved(folder)["training"]["live_model"] for folder in (one, other)]
     torch.testing.assert_close(*live, rtol=0, atol=0)
+
+
+BARE = ["--model", "plainnet", "--model-kwargs", "widths=[8,16]", "--img-size", 16]
+ONE_EPOCH = f"{TINY} --epochs 1"
+PIXELS = np.zeros((2, 2, 3), np.uint8)
+
+
+def noisy(rng, images, classes):
+    labels = rng.integers(classes, size=images)
+    return torch.tensor(rng.normal(size=(images, classes)) + np.eye(classes)[labels]).round(decimals=1).float(), labels
+
+
+def listed(labels, groups=None):
+    classes = list(map(str, range(labels.shape[1] if labels.ndim == 2 else labels.max() + 1)))
+    source = Source("set", Names(map(str, range(len(labels)))), labels, classes, np.zeros((len(labels), 2), np.int64))
+    source.groups = groups
+    return source
+
+
+def splits_of(data, flags=""):
+    return open_splits(options(flags, data))
+
+
+def scene(seed, size=(160, 120)):
+    """Like a photo, it has detail at every scale."""
+    rng = np.random.default_rng(seed)
+    layers = [Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)) for side in (4, 10, 30)]
+    return Image.fromarray(np.mean([layer.resize(size) for layer in layers], axis=0).astype(np.uint8))
+
+
+def copy_of_project(folder):
+    for pattern in ("*.py", "*.yaml", "*.css", "*.toml", "*.txt", "README.md"):
+        for file in ROOT.glob(pattern):
+            shutil.copy(file, folder)
+    for name in ("configs", "extras"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder

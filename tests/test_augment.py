@@ -15,7 +15,9 @@ import augment
 import loaders
 import runtime
 from errors import UserError
-from helpers import options
+from helpers import (
+    options,
+)
 from preprocess import Preprocess
 from sources import from_files
 
@@ -148,3 +150,17 @@ def test_any_plan_covers_each_image_once_and_resumes_at_any_step(monkeypatch):
         assert all(
             loaders.step_bounds(at, length, size * ranks * accumulate) == bounds[i:] for i, at in enumerate(bounds)
         )
+
+
+@pytest.mark.parametrize("mode", ["batch", "elem", "pair"])
+def test_mixing_gives_timms_bits(mode):
+    cfg, labels = (
+        options(f"--mixup 0.8 --cutmix 1 --mixup-prob 0.8 --smoothing 0.1 --mixup-mode {mode}"),
+        torch.arange(12) % 5,
+    )
+    for seed in range(5):
+        inputs = torch.randn(12, 3, 9, 9)
+        np.random.seed(seed)
+        expected = Mixup(0.8, 1.0, prob=0.8, mode=mode, label_smoothing=0.1, num_classes=5)(inputs.clone(), labels)
+        np.random.seed(seed)
+        torch.testing.assert_close(augment.mix(cfg, inputs, labels, 5), expected, rtol=0, atol=0)

@@ -4,11 +4,10 @@ import pytest
 import timm
 import torch
 
-import auto
-import dinov2
 import images
 import models
 from errors import UserError
+from extras import auto
 from helpers import SHARED, assert_same_run, draw_set, history, run, saved, train
 
 AUTO = "--model auto --device cpu --amp false --epochs 2"
@@ -92,7 +91,8 @@ def test_the_real_dinov2_under_torchrun(tmp_path):
     """Downloads the models. Wrongly mapped weights would score about 50%."""
     flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path} {AUTO} --epochs 1 --img-size 56"
     (tmp_path / "two.py").write_text(
-        "import sys, auto, config, train\nauto.CANDIDATES = auto.CANDIDATES[:1]\ntrain.main(config.parse())"
+        "import config, train\nfrom extras import auto\n"
+        "auto.CANDIDATES = auto.CANDIDATES[:1]\ntrain.main(config.parse())"
     )
     run(tmp_path / "two.py", f"{flags} --crop-mode center --freeze-backbone --no-aug", 2, HF_HUB_OFFLINE="0")
     assert saved(tmp_path)["model_name"] == "vit_small_patch14_dinov2" and history(tmp_path)[0]["best_top1"] > 68
@@ -101,6 +101,6 @@ def test_the_real_dinov2_under_torchrun(tmp_path):
 def test_plain_attention_gives_the_same_output_and_ends_with_the_epoch():
     model, inputs = timm.create_model(auto.SMALL, img_size=28, depth=1), torch.randn(2, 3, 28, 28)
     fused = model(inputs)
-    with dinov2.quickest_attention(model, auto.SMALL, torch.device("cpu"), torch.bfloat16):
+    with models.quickest_attention(model, auto.SMALL, torch.device("cpu"), torch.bfloat16):
         assert not model.blocks[0].attn.fused_attn and torch.allclose(model(inputs), fused, atol=1e-5)
     assert model.blocks[0].attn.fused_attn

@@ -2,13 +2,12 @@
 
 import json
 import re
-import shutil
 import textwrap
 
 import pytest
 
 import export
-from helpers import ROOT, TINY, history, predict, run, train
+from helpers import ROOT, TINY, copy_of_project, history, predict, run, train
 
 
 def blocks(page):
@@ -16,8 +15,7 @@ def blocks(page):
 
 
 def test_every_edit_of_the_page_works(data, trained, tmp_path):
-    for file in [*ROOT.glob("*.py"), *ROOT.glob("*.yaml")]:
-        shutil.copy(file, tmp_path)
+    copy_of_project(tmp_path)
 
     def insert(name, before, code, indent=""):
         text = (tmp_path / name).read_text()
@@ -33,10 +31,10 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
     insert("sources.py", "    elif shards.is_shards(location)", source, "    ")
     # The page also says that these can go.
     script = re.sub(r" +(write_report|unfamiliar.add_to_best)\(.*\n", "", (tmp_path / "train.py").read_text())
-    script = re.sub(r"(from run_report .*|import unfamiliar)\n", "", script)
+    script = re.sub(r"import unfamiliar\n", "", script)
     script = re.sub(r"from step_log .*", "from unittest.mock import Mock; StepLog = lambda *_: Mock()", script)
     (tmp_path / "train.py").write_text(script)
-    for name in ("report.py", "run_report.py", "step_log.py", "unfamiliar.py"):
+    for name in ("step_log.py", "unfamiliar.py"):
         (tmp_path / name).unlink()
 
     (tmp_path / "set.json").write_text(json.dumps({str(path): path.parent.name for path in data.glob("train/*/*")}))

@@ -6,12 +6,12 @@ import shlex
 import pytest
 import torch
 
-import auto
 import checkpoint
 import inference
 import loaders
 import models
 import train as train_script
+from extras import auto
 from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, options, predict, run, saved, train
 from preprocess import Preprocess
 from sources import open_source

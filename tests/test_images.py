@@ -11,7 +11,7 @@ from PIL import Image
 from timm.data import create_transform
 
 import images
-import tiffs
+from extras import tiffs
 from helpers import ROOT
 from images import UnreadableImage, decode
 from preprocess import Preprocess

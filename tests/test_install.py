@@ -10,25 +10,30 @@ import zipfile
 
 import pytest
 
-from helpers import ROOT, TINY, free_port, history
+from helpers import ROOT, TINY, copy_of_project, free_port, history
 
 SPANS = "PROFILE\tpid:1\tmidp#[bow|0]_0:2000 midp#[bow|0]_1:12000\n"
 APPLICATION = """
-import sys, warnings
+import importlib, sys, warnings
 import config, models, timm
 from PIL import Image
 
 Image.MAX_IMAGE_PIXELS = 12345
 Image.init()
+Image.new("I;16", (20, 20), 999).save("deep.tif")
 before = list(sys.path), list(Image.ID), warnings.filters.copy()
 import plainfit
 
 for weights in ("run", "model.onnx"):
     model = plainfit.load(weights, device="cpu")
     print(model.predict(sys.argv[1])[0], model.predict([Image.open(sys.argv[1])] * 2)[1][0])
-import errors, images
+    assert model.predict("deep.tif")[0] in model.classes
+import errors, extras, images
 
-assert config.MINE and models.MINE and errors.MINE and images.MINE and "checkpoint" not in sys.modules
+for file in (plainfit.FOLDER / "extras").glob("[a-z]*.py"):
+    importlib.import_module(f"plainfit.extras.{file.stem}")
+
+assert config.MINE and models.MINE and errors.MINE and images.MINE and extras.MINE and "checkpoint" not in sys.modules
 assert (Image.MAX_IMAGE_PIXELS, sys.path, Image.ID) == (12345, *before[:2])
 assert not any(entry[2] is Image.DecompressionBombWarning for entry in warnings.filters if entry not in before[2])
 """
@@ -42,12 +47,7 @@ def sh(*words, cwd, stdin=""):
 
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("copy")
-    for pattern in ("*.py", "*.yaml", "*.css", "*.toml", "*.txt", "README.md"):
-        for file in ROOT.glob(pattern):
-            shutil.copy(file, folder)
-    shutil.copytree(ROOT / "configs", folder / "configs")
-    return folder
+    return copy_of_project(tmp_path_factory.mktemp("copy"))
 
 
 def test_installing(copy, data, tmp_path):
@@ -74,9 +74,12 @@ def test_installing(copy, data, tmp_path):
     assert scores["top1"] == history(tmp_path / "run")[-1]["best_top1"]
     assert len(sh(plainfit, "predict", "model.onnx", data / "val", cwd=tmp_path).splitlines()) == 16
     (tmp_path / "app.py").write_text(APPLICATION)
-    for name in ("config", "models", "errors", "images"):
+    for name in ("config", "models", "errors", "images", "extras"):
         (tmp_path / f"{name}.py").write_text("MINE = True")
     assert sh(python, "app.py", next(data.glob("val/red/*")), cwd=tmp_path).split() == ["red"] * 4
+    assert "Copies: none" in sh(
+        plainfit, "audit", data, "--model", "run", cwd=tmp_path
+    )  # beside the application's extras
     assert "bow" in sh(plainfit, "analyze", cwd=tmp_path, stdin=SPANS)
 
 

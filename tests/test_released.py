@@ -1,4 +1,4 @@
-"""What release 0.1 (commit cb6e849) wrote and offered still works. make_format_1.py describes the fixture."""
+"""What commits cb6e849 and ff8a741 wrote and offered still works. The make_format scripts describe the fixtures."""
 
 import importlib
 import inspect
@@ -88,3 +88,29 @@ def test_every_name_and_argument_is_still_there(old):
                 assert list(parameters)[: len(arguments)] == arguments, place
                 added = [value for value in list(parameters.values())[len(arguments) :] if value.default is value.empty]
                 assert all(value.kind in (value.VAR_POSITIONAL, value.VAR_KEYWORD) for value in added), place
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    shutil.unpack_archive(ROOT / "tests/format_2.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads((tmp_path / "about.json").read_text())["flags"]
+
+
+def held_out_names(folder):
+    return [row.split("/")[-1] for row in (folder / "val_split.csv").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("by_config", [False, True])
+def test_a_stopped_run_of_format_2_resumes_with_its_stored_split(format_2, tmp_path, by_config):
+    stopped = tmp_path / "stopped"
+    assert saved(stopped)["format_version"] == 2 and "held_out" in saved(stopped)["split"]
+    train("data", stopped, "--config stopped/config.yaml" if by_config else format_2)
+    assert_same_history(stopped, tmp_path / "whole")
+    assert held_out_names(stopped) == held_out_names(tmp_path / "whole") and not list(stopped.glob("*.bak"))
+
+
+def test_a_model_of_format_2_evaluates_and_predicts(format_2, tmp_path, capsys):
+    assert evaluate(capsys, "whole", "data")["count"] == 30
+    rows = predict(capsys, "whole", "data", "--unfamiliar")[1]
+    assert sum(row["unfamiliar"] for row in rows) <= 2 and sum(row["label"] in row["path"] for row in rows) > 15

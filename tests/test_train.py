@@ -1,51 +1,40 @@
 """What each option does to a real run."""
 
-import json
 import math
-import os
 import re
-from pathlib import Path
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 import timm
 import torch
-from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from timm.loss import BinaryCrossEntropy
+from torch.overrides import TorchFunctionMode
 
 import checkpoint
+import loaders
 import models
-import run_folder
+import runtime
 import train as train_script
 from errors import UserError
-from files import Writer
-from helpers import ROOT, SHARED, TINY, assert_same_run, draw_set, evaluate, history, options, run, saved, train
+from helpers import (
+    ROOT,
+    SHARED,
+    TINY,
+    draw_set,
+    evaluate,
+    history,
+    options,
+    run,
+    saved,
+    train,
+)
+from run_folder import Progress
+from spans import Spans
+from step_log import StepLog
 
-ONE_EPOCH = f"{TINY} --epochs 1 --batch-size 15"
+THREE_STEPS = f"{TINY} --epochs 1 --batch-size 15"
 CPU = torch.device("cpu")
-
-
-def test_the_run_folder(trained, data, capsys):
-    assert {path.name for path in trained.glob("[a-z]*")} == {
-        *("checkpoint.pth", "checkpoint.prev.pth", "checkpoint0002.pth", "checkpoint0004.pth"),
-        *("best.pth", "config.yaml", "log.txt", "report.html"),
-    }
-    lines, best = history(trained), saved(trained, "best.pth")
-    assert [line["epoch"] for line in lines] == [1, 2, 3, 4]
-    assert {"n_parameters", "train_loss", "test_loss", "test_top1"} < lines[0].keys()
-    assert best["scores"]["top1"] == max(line["test_top1"] for line in lines) == 100
-    assert "training" not in best and best["classes"] == ["blue", "green", "red"]
-    timm.create_model(best["model_name"], num_classes=3, **best["model_kwargs"]).load_state_dict(best["model"])
-    (step_log,) = trained.glob("*.log.json")
-    step = json.loads(step_log.read_text().splitlines()[0])
-    assert {"mode", "epoch", "iter", "lr", "loss", "time", "data_time", "memory"} < step.keys()
-    scores = evaluate(capsys, trained / "checkpoint0002.pth", data / "val")
-    assert (scores["top1"], scores["loss"]) == (lines[1]["test_top1"], lines[1]["test_loss"])
-
-
-def test_the_saved_config_repeats_the_run(trained, data, tmp_path):
-    assert_same_run(trained, train(data, tmp_path, f"--config {trained / 'config.yaml'}"))
 
 
 def test_what_it_prints_and_sends_to_tensorboard(data, tmp_path, capsys):
@@ -67,7 +56,7 @@ def weights_after(data, tmp_path_factory):
 
     def weights(flags):
         if flags not in known:
-            state = saved(train(data, tmp_path_factory.mktemp("run"), f"{ONE_EPOCH} {flags}"))["model"]
+            state = saved(train(data, tmp_path_factory.mktemp("run"), f"{THREE_STEPS} {flags}"))["model"]
             known[flags] = list(state.values())[-2]  # the head's weight
         return known[flags]
 
@@ -143,13 +132,13 @@ def test_clipping_bounds_the_true_gradient(data, tmp_path, monkeypatch, amp):
 
     monkeypatch.setattr(torch.optim.SGD, "step", watched)
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **kwargs: scaler(*args, init_scale=64.0, **kwargs))
-    train(data, tmp_path, f"{ONE_EPOCH} --opt sgd --clip-grad 0.01 --amp {amp}")
+    train(data, tmp_path, f"{THREE_STEPS} --opt sgd --clip-grad 0.01 --amp {amp}")
     assert norms == pytest.approx([0.01] * 3, rel=1e-3)
 
 
 def test_layer_decay_scales_each_blocks_rate(data, tmp_path):
     flags = "--model test_vit --model-kwargs patch_size=8 depth=2 --layer-decay 0.5 --sched constant --warmup-epochs 0"
-    groups = saved(train(data, tmp_path, f"{ONE_EPOCH} {flags}"))["training"]["optimizer"]["param_groups"]
+    groups = saved(train(data, tmp_path, f"{THREE_STEPS} {flags}"))["training"]["optimizer"]["param_groups"]
     assert sorted({group["lr"] for group in groups}) == pytest.approx([0.0025, 0.005, 0.01, 0.02])
 
 
@@ -166,7 +155,7 @@ def test_class_weights_reach_the_loop(tmp_path):
     draw_set(tmp_path / "data", 4)
     draw_set(tmp_path / "data", 12, seed=1, colours={"red": (200, 50, 40)})
     plain, weighted = (
-        train(tmp_path / "data", tmp_path / kind, f"{ONE_EPOCH} --balance {kind}") for kind in ("none", "weights")
+        train(tmp_path / "data", tmp_path / kind, f"{THREE_STEPS} --balance {kind}") for kind in ("none", "weights")
     )
     assert history(plain)[0]["train_loss"] != history(weighted)[0]["train_loss"]
 
@@ -178,57 +167,12 @@ def test_preprocessing_and_the_average_travel_in_the_checkpoint(data, tmp_path, 
     assert evaluate(capsys, tmp_path / "checkpoint.pth", data)["loss"] == history(tmp_path)[-1]["test_loss"]
 
 
-def test_a_new_head_is_fitted_on_a_frozen_backbone(trained, tmp_path):
-    draw_set(tmp_path / "data", 10, colours={"cyan": (30, 200, 200), "orange": (230, 130, 20)})
-    flags = f"--init-checkpoint {trained} --freeze-backbone --epochs 1 --device cpu"
-    out = train(tmp_path / "data", tmp_path / "out", flags)
-    before, after = saved(trained, "best.pth")["model"], saved(out)["model"]
-    assert [name for name in before if not torch.equal(before[name], after[name])] == ["head.weight", "head.bias"]
-    assert history(out)[0]["head_fit_top1"] == 100 and saved(out)["preprocess"]["img_size"] == [16, 16]
-    assert len(history(train(tmp_path / "data", out, f"{flags} --epochs 2"))) == 2
-    assert "head_fit_top1" not in history(train(tmp_path / "data", tmp_path / "off", f"{flags} --head-fit-images 0"))[0]
-
-
 @pytest.mark.parametrize(("choice", "fixed"), [("auto", True), ("false", False)])
 def test_fine_tuning_on_a_small_set_keeps_batchnorm_statistics(trained, data, tmp_path, choice, fixed):
-    train(data, tmp_path, f"{ONE_EPOCH} --init-checkpoint {trained} --freeze-bn-stats {choice}")
+    train(data, tmp_path, f"{THREE_STEPS} --init-checkpoint {trained} --freeze-bn-stats {choice}")
     before, after = saved(trained, "best.pth")["model"], saved(tmp_path)["model"]
     assert torch.equal(before["features.2.running_mean"], after["features.2.running_mean"]) == fixed
     assert not torch.equal(before["features.0.weight"], after["features.0.weight"])
-
-
-@pytest.mark.parametrize("metric", ["loss", "top1", "balanced_accuracy", "macro_f1"])
-def test_the_chosen_metric_picks_the_best(metric):
-    plain = {"loss": 1.0, "top1": 50, "balanced_accuracy": 50, "macro_f1": 50}
-    rivals = {name: plain | {"loss": 1.1} | {name: 0.5 if name == "loss" else 60} for name in plain}
-    cfg = options(f"--eval-metric {metric}")
-    assert max(rivals, key=lambda name: train_script.run_folder.merit(cfg, rivals[name])) == metric
-
-
-@pytest.mark.parametrize(("images", "early_loss", "winner"), [(60, 0.42, 10), (60, 0.3, 4), (5000, 0.42, 4)])
-def test_a_steady_loss_asks_more_of_an_early_epoch_on_few_images(images, early_loss, winner):
-    cfg, run_folder = options("--eval-metric steady_loss"), train_script.run_folder
-
-    def merit(epoch):
-        scores = SimpleNamespace(count=images, headline=lambda: {"loss": early_loss if epoch == 4 else 0.49})
-        return run_folder.merit(cfg, run_folder.judged(cfg, scores, epoch))
-
-    assert max([4, 10], key=merit) == winner
-
-
-def test_early_stopping_and_the_test_set(data, tmp_path, capsys):
-    test = draw_set(tmp_path / "test", 2, seed=7)
-    out = train(data, tmp_path / "out", f"{TINY} --epochs 40 --patience 2 --sched constant --lr 0.1 --test-path {test}")
-    assert len(history(out)) == saved(out, "best.pth")["epoch"] + 2 < 40
-    result = json.loads((out / "test.json").read_text())
-    assert result["count"] == 6 and result["loss"] == evaluate(capsys, out, test)["loss"]
-
-
-def test_preview_saves_a_picture_and_nothing_else(data, tmp_path):
-    train(data, tmp_path / "out", f"{TINY} --batch-size 9 --cutmix 1 --preview {tmp_path / 'batch.png'}")
-    assert Image.open(tmp_path / "batch.png").size == (3 * 164, 3 * 178) and not (tmp_path / "out").exists()
-    with pytest.raises(UserError, match="among the data"):
-        train(data, tmp_path / "out", f"{TINY} --preview {next(data.glob('*/*/*.png'))}")
 
 
 @pytest.mark.parametrize(
@@ -270,19 +214,84 @@ def test_real_photos(tmp_path, capsys):
     assert scores["count"] == 153 and scores["top1"] == history(tmp_path)[0]["best_top1"] > 75
 
 
-@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="counts threads in /proc")
-def test_checking_weights_on_the_writers_thread_starts_no_more_threads():
-    weights, threads_before, alive = {"weight": torch.zeros(10**6)}, torch.get_num_threads(), []
+def test_short_batches_are_not_compiled(data, tmp_path, monkeypatch):
+    shapes = []
 
-    def job():
-        alive.append(set(os.listdir("/proc/self/task")))
-        run_folder.refuse_if_not_finite(weights, step=1)
-        alive.append(set(os.listdir("/proc/self/task")))
+    def backend(graph, inputs):
+        shapes.append(
+            next(value.shape for value in inputs if isinstance(value, torch.Tensor) and value.shape[-1] == 16)
+        )
+        return graph
 
-    torch.set_num_threads(2)
-    try:
-        with (writer := Writer()).in_background():
-            writer.submit(job)
-    finally:
-        torch.set_num_threads(threads_before)
-    assert alive[1] <= alive[0]
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    assert len(history(train(data, tmp_path, f"{TINY} --compile"))) == 2  # 45 images in batches of 8
+    assert shapes == [(8, 3, 16, 16)]
+
+
+class HostSyncs(TorchFunctionMode):
+    """Notes the blocking copies to the meta device. Reading a value from that device is an error by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result, kwargs = function(*args, **kwargs or {}), kwargs or {}
+        from_host = function in (torch.tensor, torch.as_tensor) or (function is torch.Tensor.to and args[0].is_cpu)
+        if from_host and result.is_meta and not kwargs.get("non_blocking"):
+            self.found.append((function, result.shape))
+        return result
+
+
+RECIPES = [f"--config {path}" for path in sorted((ROOT / "configs").glob("*.yaml"))] + [
+    "",
+    "--mixup 1 --cutmix 1 --mixup-mode elem --reprob 1 --clip-grad 1",
+    "--mixup 1 --mixup-mode pair",
+]
+
+
+@pytest.mark.parametrize("flags", RECIPES, ids=lambda flags: flags.split("/")[-1])
+def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(runtime, "seed_all", lambda *_, **__: None)  # the meta device has no generator
+    monkeypatch.setattr(
+        torch.amp, "GradScaler", lambda *_, scaler=torch.amp.GradScaler, **__: scaler("cpu", enabled=False)
+    )
+    small = "--model test_resnet --model-kwargs {} --img-size 32 --batch-size 4 --workers 0 --test-path null"
+    unfused = "--opt-kwargs fused=False" if options(flags).opt == "adamw" else ""  # the meta device has no fused kernel
+    typed = options(f"{flags} {small} {unfused} --amp false --output-dir {tmp_path}", draw_set(tmp_path / "data", 5))
+    cfg, splits = train_script.resolve(typed, None, device := torch.device("meta"))
+    preprocess = models.resolve_preprocess(vars(cfg), {})
+    model = models.build(cfg.model, {"in_chans": cfg.in_chans}, 3)
+    run = train_script.build_run(
+        cfg, models.Classifier(model, "", {}, splits.train.classes, preprocess), Progress([]), device
+    )
+    loader, syncs, counts = loaders.TrainLoader(cfg, splits.train, preprocess, device), HostSyncs(), []
+    steps = StepLog(cfg, run.progress, device, len(splits.train))
+    with syncs:
+        train_script.train_one_epoch(
+            run, run.model, loader, steps, Spans(False, ""), lambda: counts.append(len(syncs.found))
+        )
+    assert len(counts) >= 3 and syncs.found[counts[0] :] == []  # the first step sets things up
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_compile_traces_the_model(data, tmp_path, monkeypatch, compiled):
+    graphs = []
+
+    def backend(graph, inputs):  # the default one needs a C++ compiler
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    train(data, tmp_path, f"{TINY} --epochs 1 --batch-size 15 --compile {compiled}")
+    assert bool(graphs) == compiled
+
+
+def test_without_validation_the_last_epoch_is_shipped(data, tmp_path, capsys):
+    train(data / "train", tmp_path, f"{TINY} --val-fraction 0 --test-path {data / 'val'}")
+    assert "neither scored nor calibrated" in capsys.readouterr().err and history(tmp_path)[-1]["train_images"] == 45
+    best = saved(tmp_path, "best.pth")
+    torch.testing.assert_close(best["model"], saved(tmp_path)["model"], rtol=0, atol=0)
+    assert (best["epoch"], best["temperature"]) == (2, 1) and "neither scored" in (tmp_path / "report.html").read_text()
+    assert saved(train(data / "train", tmp_path, f"{TINY} --val-fraction 0 --epochs 3"), "best.pth")["epoch"] == 3

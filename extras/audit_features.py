@@ -1,0 +1,107 @@
+"""What frozen features say about a set: which labels are suspect, which images are odd, and what accuracy to expect."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+from torch.nn import functional
+
+import models
+from extras import dinov2
+from inference import Classifier
+from preprocess import Preprocess
+from splits import assign_folds
+
+PATCHES = {1500: 16, 8000: 9, 25_000: 6}  # up to this many images, this many patches along a side
+FEWEST_PATCHES = 4
+ENLARGED_PATCHES = 9  # smaller images are enlarged to this, and no further
+LAYOUT_BLOCK = 8  # the last blocks know what is in an image, but forget where
+LAYOUT_WEIGHT = 1.5  # the grid varies less from image to image than the class token does
+FOLDS = 50
+PENALTY = 1.0  # on the squared weights, for features of unit length
+NEIGHBOURS, MOST_REFERENCES = 10, 8192
+ODD_LIKENESS = 0.4  # the likeness of an odd image to its neighbours, as a share of the usual one in its class
+
+
+class Describer(nn.Module):
+    """DINOv2's class token, and a coarse grid of its patches, which tells one pose or position from another."""
+
+    def __init__(self, model: nn.Module, grid: int) -> None:
+        super().__init__()
+        self.model, self.grid = model, grid
+        self.content_values = model.num_features  # the first so many values say what is shown, the others where
+
+    def forward(self, x: Tensor) -> Tensor:
+        last, (patches,) = self.model.forward_intermediates(x, [LAYOUT_BLOCK], norm=True)  # type: ignore[operator]
+        layout = functional.adaptive_avg_pool2d(patches, self.grid).flatten(1)
+        return torch.cat([functional.normalize(last[:, 0]), LAYOUT_WEIGHT * functional.normalize(layout)], 1)
+
+
+def default_backbone(images: int, usual_side: int) -> Classifier:
+    """More images are looked at more coarsely, so that any set takes minutes on a CPU."""
+    patches = next((patches for most, patches in PATCHES.items() if images <= most), FEWEST_PATCHES)
+    patches = min(patches, max(ENLARGED_PATCHES, usual_side // dinov2.PATCH))
+    size = [patches * dinov2.PATCH] * 2
+    model = Describer(models.build(dinov2.ARCHITECTURE, {"img_size": size}, 0, pretrained=True), min(3, patches // 3))
+    preprocess = Preprocess(size, list(IMAGENET_DEFAULT_MEAN), list(IMAGENET_DEFAULT_STD), 1.0, "squash", "bicubic")
+    return Classifier(model, dinov2.ARCHITECTURE, {}, [], preprocess)
+
+
+def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: np.ndarray) -> Tensor:
+    """Near 1 for the class of an image and near 0 for the others, from a head that never saw the image's group.
+    Least squares, unlike a logistic head, is little bent by wrong labels, and one fit serves any number of folds."""
+    inputs = functional.pad(features, (0, 1))  # the only copy: these are the audit's largest tensors
+    inputs -= inputs.mean(0)
+    inputs /= inputs.norm().clamp(min=1e-12) / len(inputs) ** 0.5
+    inputs[:, -1] = 1  # for the bias
+    identity = torch.eye(inputs.shape[1])
+    factor = torch.linalg.cholesky((inputs.T @ inputs + PENALTY * identity).double()).float()
+    whitened = inputs
+    for few in whitened.split(4096):
+        few.copy_(torch.linalg.solve_triangular(factor.T, few, upper=True, left=False))
+    scores = torch.zeros(len(labels), classes).scatter_(1, torch.from_numpy(labels)[:, None], 1)
+    weights, fold_of = whitened.T @ scores, assign_folds(labels, groups, FOLDS, seed=0)
+    for fold in np.unique(fold_of):
+        rows = torch.from_numpy(np.flatnonzero(fold_of == fold))
+        held_out = whitened[rows]
+        errors = scores[rows] - held_out @ weights
+        # Woodbury's identity gives the errors of a fit without these rows. Either form does; take the smaller.
+        if len(rows) < len(identity):
+            scores[rows] -= torch.linalg.solve(torch.eye(len(rows)) - held_out @ held_out.T, errors)
+        else:
+            scores[rows] -= errors + held_out @ torch.linalg.solve(
+                identity - held_out.T @ held_out, held_out.T @ errors
+            )
+    return scores
+
+
+def doubts(scores: Tensor, labels: np.ndarray) -> np.ndarray:
+    """From about 0 to 1. That the label does not fit counts double: a hard image fits both its class and a rival."""
+    given = torch.from_numpy(labels)[:, None]
+    own, rival = scores.gather(1, given)[:, 0], scores.scatter(1, given, -torch.inf).amax(1)
+    return ((2 * (1 - own) + rival) / 3).numpy()
+
+
+def estimate(labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
+    counts = np.bincount(labels)
+    recalls = np.bincount(labels, labels == predicted)[counts > 0] / counts[counts > 0]
+    return {
+        "count": len(labels),
+        "top1": 100 * float(np.mean(labels == predicted)),
+        "balanced_accuracy": 100 * float(recalls.mean()),
+        "baseline_top1": 100 * int(counts.max()) / len(labels),
+    }
+
+
+def unlike_the_rest(features: Tensor, labels: np.ndarray) -> np.ndarray:
+    """A mask. Sets differ too much for a fixed distance: hands are all alike, and photos of ants are not."""
+    if len(features) <= 2 * NEIGHBOURS:
+        return np.zeros(len(features), bool)
+    step = len(features) // MOST_REFERENCES + 1
+    references = functional.normalize(features[::step])
+    cosines = (functional.normalize(few) @ references.T for few in features.split(256))
+    likeness = np.concatenate([few.topk(NEIGHBOURS + 1).values[:, -1].numpy() for few in cosines])
+    usual = {label: np.median(likeness[labels == label]) for label in np.unique(labels)}
+    return likeness < ODD_LIKENESS * np.array([usual[label] for label in labels])

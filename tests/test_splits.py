@@ -1,0 +1,153 @@
+"""Which images train and which validate, and the copies among them."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import evaluate as evaluate_script
+import splits as splits_module
+from errors import UserError
+from helpers import (
+    TINY,
+    assert_same_run,
+    draw_set,
+    evaluate,
+    history,
+    listed,
+    options,
+    splits_of,
+    train,
+)
+from listings import labelled
+from splits import open_splits
+
+
+def test_no_split_parts_a_group_or_a_copy():
+    splits_made = 0
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        count = int(rng.choice([1, 2, 5, 40]))
+        labels = rng.integers(4, size=count) if seed % 3 else rng.random((count, 3)) < 0.3
+        groups = rng.integers(-9, 9, size=count) if seed % 2 else None
+        copies = [rows.tolist() for rows in np.array_split(rng.permutation(count)[: rng.integers(count + 1)], 9)]
+        sides = []
+        for folds, fold in [(0, 1), (3, 1), (3, 2), (3, 3)]:
+            cfg = SimpleNamespace(seed=seed, val_fraction=0.2, folds=folds, fold=fold)
+            try:
+                held_out = splits_module.choose_held_out(listed(labels, groups), cfg, copies)
+            except UserError as refusal:
+                assert "too few" in str(refusal)
+                continue
+            splits_made += 1
+            together = copies + ([] if groups is None else [np.flatnonzero(groups == group) for group in groups])
+            assert 0 < held_out.sum() < count and all(len(set(held_out[rows])) <= 1 for rows in together)
+            sides += [held_out] * bool(folds)
+        assert len(sides) < 3 or (np.sum(sides, axis=0) == 1).all()
+    assert splits_made > 400  # of 800; a quarter of the sets have one image
+
+
+def test_groups_are_stratified_and_rare_labels_reach_both_sides():
+    rng, cfg = np.random.default_rng(0), SimpleNamespace(seed=0, val_fraction=0.2, folds=0)
+    groups = rng.integers(300, size=2000)
+    labels = np.digitize(groups, [200, 280])
+    held_out = splits_module.choose_held_out(listed(labels, groups), cfg, [])
+    assert np.bincount(labels[held_out]) / np.bincount(labels) == pytest.approx([0.2] * 3, abs=0.03)
+    tags = rng.random((500, 6)) < 0.3
+    tags[2:, 4], tags[:2, 4], tags[:-3, 5], tags[-3:, 5] = False, True, False, True
+    held_out = splits_module.choose_held_out(listed(tags), cfg, [])
+    assert tags[held_out].sum(0)[4:].tolist() == [1, 1] and held_out.mean() == pytest.approx(0.2, abs=0.02)
+
+
+def blotchy_set(folder, per_class, seed=0):
+    rng = np.random.default_rng(seed)
+    for name in "ab":
+        (folder / name).mkdir(parents=True)
+        for i in range(per_class):
+            blotches = Image.fromarray(rng.integers(256, size=(12, 12, 3), dtype=np.uint8))
+            blotches.resize((64, 64), Image.Resampling.BICUBIC).save(folder / name / f"{name}{seed}{i}.png")
+    return folder
+
+
+def test_the_automatic_split_keeps_near_copies_together(tmp_path):
+    for path in list(blotchy_set(tmp_path, 10).glob("*/*")):
+        Image.open(path).resize((48, 48)).save(path.with_suffix(".jpg"), quality=90)
+    splits = open_splits(options("", tmp_path))
+    stems = [{name[:-4] for name in part.names} for part in (splits.train, splits.val)]
+    assert len(splits.val) == 8 and not stems[0] & stems[1] and not splits.val_leaks
+
+
+def test_leaks_are_counted_as_images_and_scored_apart(tmp_path, capsys, monkeypatch):
+    data, test = blotchy_set(tmp_path / "data", 6), blotchy_set(tmp_path / "test", 3, seed=1)
+    for name in ("one.bmp", "two.jpg"):
+        Image.open(data / "a/a00.png").save(test / "a" / name)
+    out = train(data, tmp_path / "out", f"{TINY} --test-path {test} --seed 1")
+    err, result = capsys.readouterr().err, json.loads((out / "test.json").read_text())
+    assert "2 of 8 test images have a copy" in err and "too few to choose a model" in err
+    assert result["leaks"] == [str(test / "a/one.bmp"), str(test / "a/two.jpg")]
+    clean = evaluate(capsys, out, test, "--exclude", "*.bmp", "*.jpg")
+    assert result["without_leaks"] == {"count": 6, "top1": pytest.approx(clean["top1"])}
+    monkeypatch.setattr(splits_module, "MOST_CHECKED", 5)
+    page = (train(data, tmp_path / "large", f"{TINY} --test-path {test}") / "report.html").read_text()
+    assert "Only identical files were looked for" in page and "two.jpg" not in page
+
+
+def test_a_test_image_leaks_through_a_held_out_copy_too(tmp_path):
+    data, test = blotchy_set(tmp_path / "data", 6), tmp_path / "test"
+    for path in data.glob("*/*"):
+        (test / path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(test / path.parent.name / f"{path.stem}.bmp")
+    splits = open_splits(options(f"--test-path {test}", data))
+    assert len(splits.val) == 2 and splits.test_leaks == list(range(12))
+
+
+def test_folds_cover_each_image_once_and_keep_groups(tmp_path, monkeypatch):
+    draw_set(tmp_path / "data", 3), draw_set(tmp_path / "data", 3, seed=1)
+    monkeypatch.chdir(tmp_path)
+    folds = []
+    for fold in (1, 2, 3):
+        cfg = options(f"{TINY} --epochs 1 --folds 3 --fold {fold} --group-pattern '_(\\d)'", "data")
+        out = train(
+            "data", tmp_path / cfg.output_dir, f"{TINY} --epochs 1 --folds 3 --fold {fold} --group-pattern '_(\\d)'"
+        )
+        folds.append((out / "val_split.csv").read_text().splitlines()[1:])
+    assert len({row for fold in folds for row in fold}) == 18 and out.name == "data_fold3"
+    assert [len({row.split(".png")[0][-1] for row in fold}) for fold in folds] == [1, 1, 1]
+
+
+def test_class_folders_alone_get_a_recorded_stratified_split(tmp_path, capsys):
+    data = draw_set(tmp_path / "data", 10)
+    draw_set(data, 1, colours={"single": (0, 0, 0)})
+    (data / "empty").mkdir()
+    for i in range(4):
+        shutil.copy(data / "red/red0_0.png", data / f"red/copy{i}.png")
+    splits = splits_of(data)
+    assert splits.train.classes == ["blue", "green", "red", "single"] and splits.val.counts().tolist() == [2, 2, 3, 0]
+    assert not {*splits.val.names} & {*splits.train.names} and not any("copy" in name for name in splits.val.names)
+    assert labelled(splits.val) == labelled(splits_of(data).val) != labelled(splits_of(data, "--seed 1").val)
+    out = train(data, tmp_path / "out", f"{TINY} --batch-size 64")
+    assert evaluate(capsys, out / "checkpoint.pth", out / "val_split.csv")["loss"] == history(out)[-1]["test_loss"]
+    evaluate_script.main(evaluate_script.parse_args([str(out), str(data)]))
+    assert "was trained on these images" in capsys.readouterr().err
+
+
+def test_duplicates_and_bad_files_are_reported(data, tmp_path, capsys):
+    copy = shutil.copytree(data, tmp_path / "data")
+    shutil.copy(copy / "train/red/red0_0.png", copy / "val/red/leak.png")
+    shutil.copy(copy / "train/red/red0_1.png", copy / "train/blue/twice.png")
+    (copy / "train/red/empty.jpg").touch()
+    (copy / "val/red/cut.png").write_bytes((copy / "val/red/red1_0.png").read_bytes()[:200])
+    out = train(copy, tmp_path / "out", f"{TINY} --batch-size 23")  # 47 files: a last batch of one
+    for text in (capsys.readouterr().err, (out / "report.html").read_text()):
+        assert all(name in text for name in ("leak.png", "twice.png", "empty.jpg", "cut.png"))
+    assert history(out)[0]["train_images"] == 46
+    assert_same_run(out, train(copy, tmp_path / "uncached", f"{TINY} --batch-size 23 --cache false"))
+
+
+def test_a_link_to_the_training_folder_is_no_validation_set(tmp_path):
+    (tmp_path / "val").symlink_to(draw_set(tmp_path / "train", 2))
+    with pytest.raises(UserError, match="must be separate"):
+        splits_of(tmp_path)
