@@ -1,4 +1,4 @@
-"""plainfit as a library: `plainfit.load(MODEL).predict(image)`. The scripts do not use this file."""
+"""plainfit as a library: `plainfit.train(DATA)` and `plainfit.load(MODEL)`. The scripts do not use this file."""
 
 import builtins
 import importlib
@@ -21,6 +21,18 @@ def load(weights: str | os.PathLike, device: Any = "auto", **options: Any) -> An
     return importlib.import_module(f"{__name__}.classifiers").for_application(weights, device, options)
 
 
+def train(data: str | os.PathLike, **options: Any) -> Any:
+    """Trains or resumes as train.py does, with its options as arguments, and returns what `load` would."""
+    cfg = importlib.import_module(f"{__name__}.extras.from_python").train(data, options)
+    return load(cfg.output_dir, cfg.device)
+
+
+class TrainModule(ModuleType):
+    """Importing `plainfit.train`, the script, puts it in the place of the function above. So it can be called too."""
+
+    __call__ = staticmethod(train)
+
+
 def import_sibling_first(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
     if level == 0 and name.partition(".")[0] in SIBLINGS:
         builtins.__import__(f"{__name__}.{name}", fromlist=fromlist)
@@ -34,6 +46,8 @@ class SiblingLoader(importlib.machinery.SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_sibling_first}
+        if module.__name__ == f"{__name__}.train":
+            module.__class__ = TrainModule
         super().exec_module(module)
 
     @classmethod

@@ -2,7 +2,7 @@
 
 python audit.py photos
 python audit.py photos --output-dir audit    # a page with every finding, and CSV files
-python train.py --data photos --exclude audit/exclude.csv
+python train.py --data photos --amend corrections.csv    # the choices that you saved from that page
 """
 
 import argparse
@@ -15,7 +15,7 @@ from config import Config
 from errors import explained
 
 DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "group_column", "group_pattern", "train_split", "val_split", "test_path"]
-DATA_OPTIONS += ["class_map"]
+DATA_OPTIONS += ["class_map", "amend"]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -49,12 +49,12 @@ import classifiers
 import inference
 import layouts
 import runtime
-from cache import Pixels
 from duplicates import Place, joined_groups
 from errors import UserError
-from extras import audit_features, audit_report, near_copies
+from extras import audit_features, audit_page, audit_report, feature_cache, near_copies
 from extras.audit_report import Findings, Suspect
 from extras.near_copies import Thumbnails
+from files import write_output
 from inference import Classifier
 from sources import Source
 
@@ -105,7 +105,7 @@ def check_pixels(named_parts: dict[str, Source]) -> Findings:
     if not thumbnails.places:
         (part, row), reason = next(iter(thumbnails.skipped.items()))
         raise UserError(f"no image can be read. The first is {parts[part].names[row]}: {reason}")
-    copies = near_copies.find(parts, thumbnails)
+    copies, note = near_copies.trusted(parts, *near_copies.near_and_equal(parts, thumbnails))
     return Findings(
         parts=named_parts,
         readable=thumbnails.places,
@@ -113,25 +113,25 @@ def check_pixels(named_parts: dict[str, Source]) -> Findings:
         skipped=thumbnails.skipped,
         copies=copies,
         conflicts=[group for group in copies if len(np.unique(column(parts, group, "labels"), axis=0)) > 1],
-        straddling=[group for group in rows_by_group(parts, thumbnails.places) if group[0][0] != group[-1][0]],
+        straddling=[group for group in rows_by_group(parts, thumbnails.places) if len({part for part, _ in group}) > 1],
         odd=blanks_and_masks(parts, thumbnails),
+        notes=[note] if note else [],
     )
 
 
 def read_features(
-    parts: list[Source], places: list[Place], backbone: Classifier, device: torch.device
+    parts: list[Source], places: list[Place], backbone: Classifier, device: torch.device, args: Config
 ) -> tuple[list[Place], torch.Tensor]:
     settings, read, vectors = inference.default_settings(backbone, device), [], []
     for number, part in enumerate(parts):
         if len(rows := np.array([row for of_part, row in places if of_part == number])):
-            pixels = Pixels(part.subset(rows), backbone.preprocess.evaluation_view)
-            kept, found = inference.features_of(backbone, pixels, settings)
+            kept, found = feature_cache.features_of(backbone, part.subset(rows), settings, args)
             read += [(number, row) for row in rows[kept].tolist()]
             vectors.append(found)
     return read, torch.cat(vectors)
 
 
-def check_features(findings: Findings, backbone: Classifier | None, device: torch.device) -> None:
+def check_features(findings: Findings, backbone: Classifier | None, device: torch.device, args: Config) -> None:
     """Adds the images that are unlike the rest, the suspect labels and the estimate, or why it cannot."""
     parts = list(findings.parts.values())
     places = [place for place in findings.readable if place not in findings.odd]
@@ -146,7 +146,7 @@ def check_features(findings: Findings, backbone: Classifier | None, device: torc
         return
     findings.features_from = f"{backbone.name} at {'x'.join(map(str, backbone.preprocess.img_size))}"
     runtime.log(f"Reading the features of {len(places):,} images with {findings.features_from}")
-    places, vectors = read_features(parts, places, backbone, device)
+    places, vectors = read_features(parts, places, backbone, device, args)
     labels, classes = kinds_of(parts, places), parts[0].classes
     contents = vectors[:, : getattr(backbone.model, "content_values", None)]
     for row in np.flatnonzero(audit_features.unlike_the_rest(contents, labels)):
@@ -166,10 +166,13 @@ def check_features(findings: Findings, backbone: Classifier | None, device: torc
         return
     scores = audit_features.held_out_scores(vectors, labels, len(classes), groups)
     likeliest, doubt = scores.argmax(1).numpy(), audit_features.doubts(scores, labels)
-    # An image with no other of its class to learn from is always taken for something else.
-    is_learnable = np.bincount(np.unique([labels, groups], axis=1)[0])[labels] > 1
-    suspects = [row for row in np.argsort(-doubt, kind="stable") if likeliest[row] != labels[row] and is_learnable[row]]
+    suspects, is_weak = audit_features.suspect_rows(scores, labels, groups)
     findings.suspects = [Suspect(places[row], classes[likeliest[row]], min(1, float(doubt[row]))) for row in suspects]
+    if is_weak:
+        findings.notes.append(
+            f"the features disagree with {np.mean(likeliest != labels):.0%} of the labels, so they are too weak "
+            "to judge most of them. Only the confident suspects are listed."
+        )
     repeats = {place for group in findings.copies for place in group[1:]}
     counted = np.array([place not in repeats for place in places])
     findings.estimate = audit_features.estimate(labels[counted], likeliest[counted])
@@ -194,13 +197,15 @@ def main(args: Config) -> None:
     if args.output_dir:
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
     findings = check_pixels(parts)
-    check_features(findings, backbone, device)
+    check_features(findings, backbone, device, args)
     print(json.dumps(audit_report.as_json(findings)) if args.json else "\n".join(audit_report.summary(findings)))
     if args.output_dir:
-        audit_report.write(Path(args.output_dir), findings, f"Audit of {args.data}")
-        runtime.log(f"Wrote {Path(args.output_dir, 'audit.html')}. Look it over before you use exclude.csv beside it.")
+        path = Path(args.output_dir, "audit.html")
+        audit_report.write_tables(path.parent, findings)
+        write_output(path, audit_page.page(findings, f"Audit of {args.data}"), audit_page.OWN_PAGE)
+        runtime.log(f"Wrote {path}. Open it to decide on each finding, and save a file for train.py --amend.")
     elif not args.json:
-        runtime.log("Add --output-dir DIR to see each finding, and for a list that train.py --exclude takes.")
+        runtime.log("Add --output-dir DIR to see each finding, and to correct labels for train.py --amend.")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from shards import Shards
 from sources import Source
 
 FREE_DISK_SHARE = 0.25
-ENTRY = re.compile(r"\.?[0-9a-f]{40}\.(pixels|json)(\.part|\.lock)?")
+ENTRY = re.compile(r"\.?[0-9a-f]{40}\.(pixels|json|features)(\.part|\.lock|-journal)?")
 DECODING_FILES = ("images.py", "preprocess.py", "extras/intensities.py", "extras/tiffs.py")
 PROBED_FILES = 200  # when a file has gone, this many others show whether the whole set is going
 

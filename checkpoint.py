@@ -4,6 +4,7 @@ import io
 import pickle
 import re
 import zipfile
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,15 @@ import safetensors.torch
 import timm
 import torch
 
+import config
 import models
 import onnx_model
 from errors import OUT_OF_MEMORY, UserError, some
 from files import write_atomically
-from inference import Classifier
+from inference import Classifier, TrainedOn
 from preprocess import Preprocess
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_1_SPLIT = {"reading_rules": 1}  # it stored none, and splits.py makes the same one again
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 MAKERS = {
@@ -45,7 +47,30 @@ def describe(classifier: Classifier) -> dict[str, Any]:
         "preprocess": asdict(classifier.preprocess),
         "temperature": classifier.temperature,
         "thresholds": classifier.thresholds,
+        "trained_on": {
+            "contents": torch.from_numpy(classifier.trained_on.contents),
+            "is_complete": classifier.trained_on.is_complete,
+        },
     }
+
+
+def trained_on_in(content: dict[str, Any]) -> TrainedOn:
+    """Formats 1 and 2 cannot tell."""
+    stored = content.get("trained_on")
+    return TrainedOn(stored["contents"].numpy(), stored["is_complete"]) if stored else TrainedOn()
+
+
+def fingerprints_of_run(path: str | Path) -> list[str] | None:
+    """Of the training and validation images. A best.pth of format 1 or 2 has none, but the state beside it has."""
+    file = file_of_model(Path(path))
+    content, state = read(file), file.with_name("checkpoint.pth")
+    if "fingerprints" in content:
+        return content["fingerprints"]
+    if "training" not in content and state.exists():
+        with suppress(UserError):
+            beside = read(state)
+            content = beside if config.is_same_run(content.get("config", {}), beside.get("config", {})) else content
+    return content["training"]["progress"]["data"] if "training" in content else None
 
 
 def save(content: dict[str, Any], path: Path, keep_old_as: Path | None = None) -> None:
@@ -143,7 +168,7 @@ def load_weights(classifier: Classifier, weights: dict[str, torch.Tensor], origi
 def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, dict[str, Any]]:
     """Only a model that is registered already, and no argument that would make timm fetch or open a file."""
     name, kwargs = content["model_name"], content["model_kwargs"]
-    if ":" in name or not timm.is_model(name):
+    if ":" in name or not (timm.is_model(name) or models.DINOV2.fullmatch(name)):
         raise UserError(f"{origin} needs the model '{name}', which neither this timm nor models.py has")
     if fetching := FETCHING & kwargs.keys():
         raise UserError(f"{origin} is refused: its model arguments name other files ({some(fetching)})")
@@ -156,6 +181,7 @@ def restore(content: dict[str, Any], origin: str | Path) -> Classifier:
     preprocess = Preprocess(**content["preprocess"])
     classifier = Classifier(model, name, kwargs, content["classes"], preprocess, content["temperature"])
     classifier.thresholds, classifier.familiar = content.get("thresholds"), content.get("familiar")
+    classifier.trained_on = trained_on_in(content)
     classifier.trained_with = content.get("config", {}) | {"split": content.get("split", FORMAT_1_SPLIT)}
     load_weights(classifier, content["model"], origin)
     return classifier

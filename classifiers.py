@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import arguments
 import checkpoint
@@ -20,10 +22,28 @@ import onnx_model
 import runtime
 from config import Config
 from errors import UserError, read_text, suggestion
-from inference import Classifier
+from inference import Classifier, TrainedOn
 from preprocess import Preprocess
 from runtime import log, seed_all
 from sources import read_class_map
+
+
+class OwnGenerator(TorchFunctionMode):
+    """A new model draws its first weights at random. Within this, and in this thread alone, it leaves the global
+    generator as it is. Saving and restoring that would undo the draws of other threads."""
+
+    DRAWING = frozenset(["uniform_", "normal_", "bernoulli_", "rand", "randn", "randint", "randperm", "normal"])
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator()
+
+    def __torch_function__(self, function: Any, _types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        draws = "generator" in kwargs or getattr(function, "__name__", "") in self.DRAWING
+        if draws and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self.generator}
+        return function(*args, **kwargs)
 
 
 def for_application(weights: str | os.PathLike, device: Any, options: dict[str, Any]) -> Classifier:
@@ -32,7 +52,8 @@ def for_application(weights: str | os.PathLike, device: Any, options: dict[str, 
     if unknown := options.keys() - given.keys():
         raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are {', '.join(given)}.")
     given |= {key: config.from_python(key, value) for key, value in options.items()}
-    classifier = for_inference(Config(weights=os.fspath(weights), **given))
+    with OwnGenerator():
+        classifier = for_inference(Config(weights=os.fspath(weights), **given))
     if classifier.is_exported and str(device) not in ("auto", "cpu"):
         raise UserError("an ONNX file runs on the CPU, as it was exported. Drop the device.")
     return classifier if classifier.is_exported else inference.optimized(classifier, runtime.pick_device(str(device)))
@@ -82,8 +103,8 @@ def hub_model(folder: str) -> str:
         about = dict(json.loads(read_text(Path(folder, "config.json"))))
     except (ValueError, TypeError):
         raise UserError(f"{folder}/config.json is not a model's description. Download it again.") from None
-    if about.get("model_type") == "dinov2" and about.get("hidden_size") == 384:
-        return "vit_small_patch14_dinov2"
+    if about.get("model_type") == "dinov2" and about.get("hidden_size") in (384, 768):
+        return f"vit_{'small' if about['hidden_size'] == 384 else 'base'}_patch14_dinov2"
     if "architecture" not in about:
         raise UserError(f"{folder} holds a model of Transformers', and only timm's load here: look for timm's copy.")
     return f"local-dir:{folder}"
@@ -142,6 +163,11 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
     if head is None:
         raise UserError(f"{name} has no classification head. Train one: python train.py --model {name} --data DIR")
     count = len((weights or {}).get(head, model.get_parameter(head)))
+    if count == 1:
+        raise UserError(
+            f"{args.weights} has one output, which may be a yes-or-no logit or an amount, and a classifier needs one "
+            f"for each class. To fit such a head: train.py --model {name} --init-checkpoint {args.weights}"
+        )
     subset = infer_imagenet_subset({"num_classes": count})
     classes, descriptions = [str(number) for number in range(count)], None
     listed = read_class_map(args.class_map) if args.class_map else []
@@ -201,6 +227,12 @@ def starting_point(cfg: Config) -> tuple[str, dict[str, Any], Preprocess]:
     return name, start, models.resolve_preprocess(vars(cfg), models.published_config(name)[1], base)
 
 
+def trained_on_at_start(init_checkpoint: str | None) -> TrainedOn:
+    """Other people's weights are taken not to have seen the user's images."""
+    start = checkpoint.read(init_checkpoint) if init_checkpoint else {}
+    return checkpoint.trained_on_in(start) if checkpoint.is_ours(start) else TrainedOn(is_complete=True)
+
+
 def model_options(cfg: Config) -> dict[str, Any]:
     """The options that follow from the model, where the user gave none."""
     name, _, preprocess = starting_point(cfg)
@@ -221,6 +253,7 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     stored = {key: value for key, value in kwargs.items() if key not in checkpoint.FETCHING}
     classifier = Classifier(model, architecture, stored, classes, preprocess)
     classifier.thresholds = [0.5] * len(classes) if cfg.multi_label else None
+    classifier.trained_on = checkpoint.trained_on_in(start) if is_ours else TrainedOn(is_complete=True)
     new_head = start.get("classes") != classes or bool(start.get("thresholds")) != cfg.multi_label
     if start:
         weights = start["model"] if is_ours else weights_of_others(start, model, cfg.init_checkpoint)
@@ -228,5 +261,10 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
         weights = adapted(weights | head, model, start["preprocess"]["img_size"] if is_ours else None)
         checkpoint.load_weights(classifier, weights | head, cfg.init_checkpoint)
         log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if new_head else ""))
+    if not classifier.trained_on.is_complete:
+        log(
+            f"Warning: {cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from format 1 "
+            f"or 2, or from over {inference.MOST_REMEMBERED:,} images. If any are scored here, the score is too high."
+        )
     models.check_runs(classifier)
     return classifier, new_head and bool(start or cfg.pretrained)

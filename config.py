@@ -39,6 +39,7 @@ SECTIONS = {name: keys for name, keys in yaml.load(DEFAULT_TEXT, ValueLoader).it
 DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
 HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraPath", "ExtraEnv"]}
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+READING_RULES = 3  # the version of the rules that find a set's parts and labels; a run keeps its own
 NULLS = ("", "~", "null", "none")
 
 
@@ -102,6 +103,12 @@ def pattern(raw: Any) -> str:
     raise ValueError(r"a regular expression with a group in brackets, such as '^([a-z]+)_\d+'")
 
 
+def fold_number(raw: Any) -> int | str:
+    with suppress(ValueError):
+        return "all" if str(raw).strip().lower() == "all" else count(raw)
+    raise ValueError("a whole number of at least 1, or all")
+
+
 def several(each: Rule) -> Rule:
     return lambda raw: [each(item) for item in (raw if isinstance(raw, list) else [raw])]
 
@@ -158,7 +165,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["head_fit_images", "patience"], number(int)),
     **dict.fromkeys(["color_jitter", "mixup", "cutmix", "weight_decay", "warmup_epochs", "min_lr"], number(float)),
     "folds": number(int, 0, 100),
-    "fold": count,
+    "fold": fold_number,
     "seed": number(int, 0, 2**32 - 1),
     "amp": choice("auto", True, False, "bf16", "fp16", bfloat16="bf16", float16="fp16"),
     "trace_steps": numbers(count, 2, rising=True),
@@ -172,6 +179,7 @@ RULES: dict[str, Rule] = {
     "crop_mode": crop_mode,
     "pixel_range": numbers(number(float, -math.inf), 2, rising=True),
     "exclude": several(text),
+    "amend": several(path),
     **dict.fromkeys(["label_pattern", "group_pattern"], pattern),
     **dict.fromkeys(["path_column", "label_column", "group_column", "aa"], text),
     "interpolation": choice("nearest", "bilinear", "bicubic"),
@@ -204,7 +212,9 @@ LOCAL_OPTIONS = {
     "validation_batch_size",
 }
 # These may differ on a resume. Those that are not local keep the run's value until the command gives another.
-FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "exclude"}
+FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "exclude", "amend"}
+# For these, null means "choose for me". For the others it is a value like any other, and means "off".
+CHOSEN_IF_NULL = {"lr", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode", "interpolation", "pixel_range"}
 
 
 def rule_like(default: Any) -> Rule:
@@ -348,7 +358,7 @@ def flag_value(key: str, words: list[str]) -> Any:
         return "true"  # a bare --ema
     if not words:
         raise UserError(f"{flag(key)} needs a value")
-    if isinstance(DEFAULTS[key], dict) or key == "exclude":  # there, brackets and commas have a meaning
+    if isinstance(DEFAULTS[key], dict) or key in ("exclude", "amend"):  # there, brackets and commas have a meaning
         return words
     return words[0] if len(words) == 1 else [word.strip("[], ") for word in words]
 
@@ -381,12 +391,13 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
     if cfg.output_dir is None:
         name = Path(os.path.abspath(cfg.data))
         cfg.output_dir = os.path.join("runs", re.sub(r"[^\w.-]+", "_", name.name if name.is_dir() else name.stem))
-        cfg.output_dir += f"_fold{cfg.fold}" if cfg.folds else ""
+        cfg.output_dir += f"_fold{cfg.fold}" if cfg.folds and cfg.fold != "all" else ""
     for key in (key for key, rule in RULES.items() if rule is path and key in changed(cfg)):
         name = getattr(cfg, key)
         inside_data = key.endswith("_split") and os.path.exists(os.path.join(cfg.data, name))
         if key != "output_dir" and not inside_data and os.path.exists(os.path.dirname(name) if "{" in name else name):
             setattr(cfg, key, os.path.abspath(name))  # so that config.yaml works from any folder
+    cfg.amend = [os.path.abspath(entry) for entry in cfg.amend]
     cfg.exclude = [os.path.abspath(entry) if is_list_file(entry) else entry for entry in cfg.exclude]
     return cfg
 
@@ -398,7 +409,8 @@ def is_list_file(name: str) -> bool:
 def chosen_by_user(cfg: Config) -> dict[str, Any]:
     """The options that the user gave a value, even if it is the default's."""
     keys = {*changed(cfg), *getattr(cfg, "typed", ())}
-    return {key: getattr(cfg, key) for key in DEFAULTS if key in keys and getattr(cfg, key) is not None}
+    values = {key: getattr(cfg, key) for key in DEFAULTS if key in keys}
+    return {key: value for key, value in values.items() if value is not None or key not in CHOSEN_IF_NULL}
 
 
 def updated(cfg: Config, **options: Any) -> Config:
@@ -410,8 +422,14 @@ def mixes(cfg: Config) -> bool:
     return bool(cfg.mixup or cfg.cutmix or cfg.cutmix_minmax) and not cfg.no_aug
 
 
+def has_old_rules(cfg: Config) -> bool:
+    """A run of format 2 goes on with the images and labels that it began with, even where those were misread."""
+    return getattr(cfg, "reading_rules", READING_RULES) < 3
+
+
 def check_combinations(cfg: Config) -> None:
     has_weights = cfg.pretrained or cfg.init_checkpoint
+    folds_needed = 2 if cfg.fold == "all" else cfg.fold
     refusals = {
         "no data was given. Pass --data DIR, with one folder of images for each class": not cfg.data,
         "in_chans must be 1 (grey) or 3 (colour)": cfg.in_chans == 2,
@@ -427,7 +445,10 @@ def check_combinations(cfg: Config) -> None:
             (cfg.freeze_backbone or cfg.freeze_bn_stats is True) and not has_weights
         ),
         "layer_decay has no layers to act on with freeze_backbone: drop one": cfg.freeze_backbone and cfg.layer_decay,
-        "folds must be at least 2, and fold one of 1 to folds": cfg.folds == 1 or cfg.fold > max(1, cfg.folds),
+        "folds must be at least 2, and fold one of 1 to folds, or all": cfg.folds == 1
+        or folds_needed > max(1, cfg.folds),
+        "patience needs a validation split, and the last model of fold: all has none": cfg.patience
+        and cfg.fold == "all",
         "folds and val_fraction: 0 exclude each other": cfg.folds and not cfg.val_fraction,
         "patience needs a validation split, and val_fraction is 0": cfg.patience and not cfg.val_fraction,
         "give group_column or group_pattern, not both": cfg.group_column and cfg.group_pattern,
@@ -468,7 +489,7 @@ def idle_options(cfg: Config) -> list[str]:
         "without pretrained or init_checkpoint": (not (cfg.pretrained or cfg.init_checkpoint), ["head_fit_images"]),
         "without a head fit": (not (cfg.head_fit_images and (cfg.pretrained or cfg.init_checkpoint)), ["head_penalty"]),
         "with folds": (cfg.folds, ["val_fraction"]),
-        "without a validation split": (not cfg.val_fraction, ["eval_metric"]),
+        "without a validation split": (not cfg.val_fraction or cfg.fold == "all", ["eval_metric"]),
         "with multi_label, which always uses it": (cfg.multi_label, ["bce_loss"]),
         "without ema": (not cfg.ema, ["ema_decay"]),
         "without bce_loss": (not (cfg.bce_loss or cfg.multi_label), ["bce_target_thresh"]),
@@ -510,7 +531,7 @@ def stands_for(key: str, given: Any, stored: Any) -> bool:
     if key in ("model", "freeze_bn_stats"):
         return given == "auto"
     if key == "init_checkpoint":  # it is not read again, so it may have moved or gone
-        return Path(given).name == Path(stored or "").name
+        return Path(given or "").name == Path(stored or "").name
     if key in ("img_size", "mean", "std"):  # one number stands for all
         return len(given) == 1 and set(stored) == set(given)
     return False

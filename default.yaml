@@ -26,15 +26,16 @@ DatasetConfig:
   val_split: null  # the validation part, inside data or as a path; null finds val/, valid/, validation/ or test/
   val_fraction: 0.2  # share of each class held out when there is no validation part; 0 trains on everything
   folds: 0  # for cross-validation, cut the training images into this many parts; 0 is off
-  fold: 1  # and hold out this one
+  fold: 1  # and hold out this one; all scores each in turn, and then trains on every image
   test_path: null  # a further set, on which the best model is scored once at the end
   class_map: null  # text file with one class a line; fixes their order, or picks a subset
   path_column: null  # CSV column of the images; null finds path, filename, image, id and the like
   label_column: null  # CSV column of the classes; null finds label, class, category and the like
   image_dir: null  # folder of a CSV's images; null looks beside and below the file
-  label_pattern: null  # regular expression; its first group, found in a file's name, is the label
+  label_pattern: null  # regular expression; its first group, found in a file's name (or with a /, its path), is the label
   multi_label: false  # an image has any number of labels: a table with a list in one cell, or a 0/1 column for each
   exclude: []  # files to leave out: patterns such as '*_mask.png', or files that list paths, as audit.py writes
+  amend: []  # tables or class folders laid over data, in order: corrected labels and further images
   group_column: null  # table column of the patient, lesion or the like; a group's images stay on one side
   group_pattern: null  # likewise, by the first group of a regular expression, searched in the path below data
   data_root: data  # where torch/<name> sets are stored

@@ -51,10 +51,10 @@ import report
 import runtime
 from cache import Pixels
 from duplicates import identical_images, report_duplicates
-from errors import UserError
+from errors import UserError, loss_of_images
 from files import write_output
 from inference import Classifier, evaluate
-from label_kinds import AnyScores
+from label_kinds import AnyScores, trained_on_in_words
 from layouts import open_for_evaluation
 from sources import Source, read_class_map, with_classes
 from tables import csv_bytes, safe_path, safe_text
@@ -101,7 +101,10 @@ def as_table(scores: AnyScores) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     lines.append(f"\n{scores.count} images" + (f", and {len(scores.skipped)} skipped" if scores.skipped else ""))
-    return "\n".join(lines + summary(scores))
+    lines += summary(scores)
+    if scores.without_trained_on:
+        lines.append(f"Warning: {trained_on_in_words('images', scores.count, scores.without_trained_on)}")
+    return "\n".join(lines)
 
 
 def summary(scores: AnyScores) -> list[str]:
@@ -149,7 +152,7 @@ def write_outputs(
         for wrong in scores.mistakes
     ]
     page = report.page(title, report.scores_sections(scores, "", heat_maps), scores.skipped, options, (), duplicates)
-    write_output(folder / "metrics.json", json.dumps(scores.as_json()).encode(), rb'\{"count": \d+, "skipped": ')
+    write_output(folder / "metrics.json", json.dumps(scores.as_json()).encode(), report.OWN_SCORES)
     if isinstance(scores, metrics.Scores):
         write_output(folder / "confusion.csv", csv_bytes(confusion_rows(scores)), rb"true( \\ |,)predicted,")
     write_output(folder / "mistakes.csv", csv_bytes(mistakes), rb"path,label,predicted,probability\r")
@@ -190,6 +193,8 @@ def main(args: Config) -> None:
         return
     for name, reason in scores.skipped.items():
         runtime.log(f"Skipped {name}: {reason}")
+    if warning := loss_of_images(scores.skipped, len(source)):
+        runtime.log(warning)
     if isinstance(scores, metrics.Scores) and watched is not None:
         scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1])
     print(json.dumps(scores.as_json()) if args.json else as_table(scores))

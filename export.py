@@ -17,14 +17,14 @@ from errors import UserError, explained, optional_import
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = arguments.model_parser(__doc__)
     parser.add_argument("output", metavar="OUT.onnx")
-    parser.add_argument("--int8", action="store_true", help="static quantisation: smaller, and quicker on a CPU")
+    parser.add_argument("--int8", action="store_true", help="quantise: smaller, and quicker on a CPU")
     calibration = parser.add_mutually_exclusive_group()
     calibration.add_argument("--quantization-path", metavar="DIR", help="images to calibrate on; labels are optional")
     calibration.add_argument(
         "--quantization-split",
         metavar="SHARE",
         type=config.as_argument(config.positive_share),
-        help="or this share of the run's training images (default: 0.1)",
+        help="or this share of the run's training images (default: a tenth, and at least 128)",
     )
     args = arguments.parse(parser, argv)
     if not args.int8 and (args.quantization_path or args.quantization_split):
@@ -54,6 +54,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import checkpoint
 import classifiers
 import folders
 import inference
@@ -68,7 +69,7 @@ from runtime import log
 from sources import Source, composed, from_files, with_classes
 from splits import splits_of_run
 
-MOST_CALIBRATION_IMAGES = 512  # the ranges have settled long before
+FEWEST_CALIBRATION_IMAGES, MOST_CALIBRATION_IMAGES = 128, 512  # between these, the ranges settle
 MOST_PERCENTILE_IMAGES = 32  # that method holds every activation of every image
 MOST_COMPARED_IMAGES = 1000
 MOST_LOST_POINTS = 2
@@ -133,7 +134,8 @@ def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[So
     """Images to calibrate on, images to compare the two files on, and whether those have labels."""
     seed = classifier.trained_with.get("seed", 0)
     try:
-        splits = splits_of_run(classifier.trained_with)
+        fingerprints = checkpoint.fingerprints_of_run(args.weights) if classifier.trained_with else None
+        splits = splits_of_run(classifier.trained_with, fingerprints=fingerprints)
     except UserError as error:
         if not args.quantization_path:
             raise UserError(f"--int8 needs images to calibrate on: give --quantization-path DIR ({error})") from None
@@ -144,8 +146,10 @@ def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[So
         calibration = at_most(images, MOST_CALIBRATION_IMAGES, seed)
     else:
         assert splits is not None
-        share = round(len(splits.train) * (args.quantization_split or 0.1))
-        calibration = at_most(splits.train, min(max(1, share), MOST_CALIBRATION_IMAGES), seed)
+        count = max(FEWEST_CALIBRATION_IMAGES, len(splits.train) // 10)
+        if args.quantization_split:
+            count = max(1, round(len(splits.train) * args.quantization_split))
+        calibration = at_most(splits.train, min(count, MOST_CALIBRATION_IMAGES), seed)
     comparison = at_most((splits.val or splits.train) if splits else images, MOST_COMPARED_IMAGES, seed)
     labelled = len(comparison) > 0 and set(comparison.classes) <= set(classifier.classes)
     labelled &= classifier.multi_label == (comparison.labels.ndim == 2)
@@ -219,6 +223,23 @@ def quantise_gently(
             break
 
 
+def is_transformer(classifier: Classifier) -> bool:
+    """Whether nearly all of its weights are in linear layers."""
+    weights = [layer.weight for layer in classifier.model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    linear = [weight.numel() for weight in weights[:-1] if weight.ndim == 2]  # the last is the head
+    return len(linear) > 2 and sum(linear) > 0.8 * sum(weight.numel() for weight in weights[:-1])
+
+
+def quantise_dynamically(float_path: Path, path: Path) -> None:
+    """A transformer's activations have outliers that no fixed range suits. This finds the ranges for each batch."""
+    onnx = optional_import("onnx", onnx_model.PACKAGES)
+    quantization = optional_import("onnxruntime.quantization", onnx_model.PACKAGES)
+    log("Quantising the matrix products dynamically, which needs no calibration")
+    model = onnx.load(float_path)
+    model.graph.ClearField("value_info")  # the quantiser transposes the head, and would stumble over its noted shape
+    quantization.quantize_dynamic(model, path, ["MatMul"], per_channel=True, reduce_range=True)
+
+
 def measure(path: Path, source: Source) -> tuple[np.ndarray, np.ndarray, float]:
     """(predictions, labels, images a second) of an ONNX file, decoding included."""
     classifier, began = onnx_model.load(str(path)), time.perf_counter()
@@ -263,15 +284,27 @@ def main(args: Config) -> None:
         raise UserError(f"the folder of {args.output} does not exist")
     runtime.start("cpu")
     classifier = classifiers.for_inference(args)
-    images = calibration_and_comparison(args, classifier) if args.int8 else None
+    asks_for_calibration = args.quantization_path or args.quantization_split
+    is_dynamic = is_transformer(classifier) and not asks_for_calibration
+    images = None
+    try:
+        images = calibration_and_comparison(args, classifier) if args.int8 else None
+    except UserError as error:
+        if not is_dynamic:
+            raise
+        log(f"Note: the int8 file is not compared with the float one, for lack of images: {error.__context__ or error}")
     with tempfile.TemporaryDirectory() as scratch:
-        float_path = final_path = Path(scratch, "float32.onnx")
+        float_path = Path(scratch, "float32.onnx")
+        final_path = Path(scratch, "int8.onnx") if args.int8 else float_path
         export_float(classifier, float_path)
         log(f"ONNX Runtime agrees with PyTorch: logits differ by at most {check_agreement(classifier, float_path):.1e}")
+        if args.int8 and is_dynamic:
+            quantise_dynamically(float_path, final_path)
         if images:
-            final_path = Path(scratch, "int8.onnx")
-            quantise_gently(classifier, *images[:2], float_path, final_path)
-            print_comparison(float_path, final_path, *images[1:])
+            calibration, comparison, labelled = images
+            if not is_dynamic:
+                quantise_gently(classifier, calibration, comparison, float_path, final_path)
+            print_comparison(float_path, final_path, comparison, labelled)
         if os.path.exists(args.output) and not is_our_export(args.output):
             keep_as_backup(Path(args.output))
         write_atomically(Path(args.output), final_path.read_bytes())

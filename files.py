@@ -79,13 +79,21 @@ def keep_as_backup(path: Path) -> None:
     log(f"{path} was not written by plainfit, or has been edited. It is kept as {backup}")
 
 
+def is_output(path: Path, own_start: bytes) -> bool:
+    """Whether the file begins like our own output, for which `own_start` is a regular expression."""
+    with path.open("rb") as file:
+        return bool(re.match(own_start, file.read(4096)))
+
+
 def protect(path: Path, own_start: bytes) -> None:
-    """Keep the file at `path`, unless it begins like our own output, for which `own_start` is a regular expression."""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(4096)
-        if start and not re.match(own_start, start):
-            keep_as_backup(path)
+    """Keep the file at `path`, unless it is empty or our own output."""
+    if path.is_file() and path.stat().st_size and not is_output(path, own_start):
+        keep_as_backup(path)
+
+
+def remove_output(path: Path, own_start: bytes) -> None:
+    if path.is_file() and is_output(path, own_start):
+        path.unlink()
 
 
 def write_output(path: Path, content: bytes, own_start: bytes) -> None:

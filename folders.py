@@ -14,6 +14,8 @@ CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "sy
 CLUTTER |= {"lost+found"}
 MASK_WORD = re.compile(r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)
 TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson")
+# The name of an image in a torchvision set (groups: the set, its half) or in a shard (the third group)
+STORED_IMAGE = re.compile(r"(torch/\w+)/(train|test)/\d+$|(.+?\.(?:tar|tar\.gz|tgz))/", re.IGNORECASE)
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -125,10 +127,38 @@ def mask_pattern(mask: str, photo: str) -> str | None:
     return f"*{extension}" if stem == photo_stem and ranks[0] > ranks[1] else None
 
 
-def label_in_name(path: str, pattern: str) -> str:
+def label_match(path: str, pattern: str) -> re.Match | None:
+    """In the file's name. A pattern with a slash may also match its path."""
     found = re.search(pattern, os.path.basename(path))
+    return found or (re.search(pattern, path.replace(os.sep, "/")) if "/" in pattern else None)
+
+
+def label_in_name(path: str, pattern: str) -> str:
+    found = label_match(path, pattern)
     if not found or not found[1]:
         raise UserError(
             f"--label-pattern '{pattern}' finds no label in the name of {path}. Mend it, or --exclude such files."
         )
     return found[1]
+
+
+def nested_folders_warning(root: str, paths: Iterable[str]) -> str | None:
+    """If the class folders hold folders of their own, those may be the classes that were meant."""
+    below = defaultdict(set)
+    for folder in {os.path.dirname(path) for path in paths}:
+        top, *deeper = Path(os.path.relpath(folder, root)).parts
+        below[top].add(folder if deeper else None)
+    deep = sorted(folder for found in below.values() for folder in found if folder)
+    if len(deep) < 1.5 * len(below):
+        return None
+    names = Counter(os.path.basename(folder) for folder in deep)
+    finding = f"their images lie in {len(deep)} folders further down, such as {some(deep, 2)}"
+    one_of_them = ""
+    if len(below) > 1 and set(names.values()) == {len(below)}:
+        finding = f"each holds the same folders ({some(sorted(names), 5)})"
+        one_of_them = f", or take one with --data {os.path.dirname(deep[0])}"
+    return (
+        f"Warning: the {len(below)} top folders of {root} are taken as its classes, but {finding}. If those are the "
+        f"classes, add --label-pattern '([^/]+)/[^/]+$'{one_of_them}. If they are subjects, such as patients, add "
+        "--group-pattern '(.+)/'"
+    )

@@ -18,10 +18,9 @@ L2_PENALTY = 1.0  # on the summed loss, for features scaled to a mean variance o
 
 
 def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:
-    """Up to `most` rows, with the classes in their own proportions and none left out."""
+    """Up to `most` rows, with the classes in their own proportions and none left out. Adding images changes few."""
     strata = label_kinds.strata(source.labels)
-    order = np.random.default_rng([seed, 0, 1]).permutation(len(source))
-    order = order[np.argsort(strata[order], kind="stable")]
+    order = np.lexsort((source.lots(seed), strata))
     counts = np.bincount(strata)
     place_in_class = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
     return np.sort(order[np.argsort(place_in_class / np.repeat(counts, counts), kind="stable")[:most]])
@@ -48,21 +47,6 @@ def logistic_regression(
 
     optimizer.step(loss)
     return weight.detach() / spread, bias.detach() - weight.detach() @ centre / spread
-
-
-def out_of_fold_logits(
-    features: torch.Tensor, labels: torch.Tensor, classes: int, fold_of: np.ndarray, strength: float = 1.0
-) -> torch.Tensor:
-    """For each image, the logits of a head that was fitted without the image's fold."""
-    logits = torch.zeros(len(features), classes)
-    for fold in np.unique(fold_of):
-        held_out = torch.from_numpy(fold_of == fold)
-        if not held_out.all():
-            weight, bias = logistic_regression(
-                features[~held_out], labels[~held_out], torch.ones(classes), strength, 40
-            )
-            logits[held_out] = features[held_out] @ weight.T + bias
-    return logits
 
 
 def fit_head(run: Run, source: Source, known: Pixels | None = None) -> bool:

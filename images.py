@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from errors import UnreadableImage
 
-Encoded = str | os.PathLike | bytes | np.ndarray | Image.Image  # a path, a file's content, or pixels already decoded
+Encoded = str | os.PathLike | bytes | IO[bytes] | np.ndarray | Image.Image  # a file in any form, or decoded pixels
 RangeOf = Callable[[np.ndarray], Sequence[float]]  # gives the black and the white of 16-bit or float values
 
 MAX_PIXELS = 300_000_000
@@ -90,8 +90,10 @@ def decode(
 def decode_with(encoded: Encoded, shortest_side: int | None, range_of: RangeOf) -> Image.Image:
     if isinstance(encoded, np.ndarray):
         return to_rgb(from_array(encoded, range_of))
+    encoded = without_stream(encoded)
     if not isinstance(encoded, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
-        raise UnreadableImage(f"expected a path, bytes, a PIL image or a NumPy array, not {type(encoded).__name__}")
+        kind = type(encoded).__name__
+        raise UnreadableImage(f"expected a path, bytes, a binary file, a PIL image or a NumPy array, not {kind}")
     try:
         file = file_of(encoded)
         if isinstance(file, Image.Image):
@@ -116,10 +118,20 @@ def file_of(encoded: Any) -> str | bytes | Image.Image:
     stream = getattr(encoded, "fp", None)
     if stream is None or getattr(stream, "closed", False):
         raise UnreadableImage("its file was closed before its pixels were read. Pass the path, or keep it open")
-    position = stream.tell()
-    stream.seek(0)
-    content = stream.read()
-    stream.seek(position)
+    return without_stream(stream)
+
+
+def without_stream(encoded: Any) -> Any:
+    """An open binary file becomes all of its bytes, and is left where it stood. Anything else stays what it is."""
+    if not hasattr(encoded, "read") or isinstance(encoded, io.TextIOBase):
+        return encoded
+    try:
+        position = encoded.tell()
+        encoded.seek(0)
+    except (AttributeError, OSError):  # a download or a pipe
+        return encoded.read()
+    content = encoded.read()
+    encoded.seek(position)
     return content
 
 
@@ -262,7 +274,7 @@ def warn_of_mixed_ranges(sample: Iterable[Encoded]) -> str | None:
 
 
 def may_be_deep(encoded: Encoded) -> bool:
-    if isinstance(encoded, np.ndarray | Image.Image):
+    if not isinstance(encoded, str | os.PathLike | bytes):
         return not isinstance(encoded, np.ndarray) or encoded.dtype != np.uint8
     try:
         with open_file(encoded if isinstance(encoded, bytes) else os.fspath(encoded)) as image:

@@ -7,11 +7,12 @@ quicker than sharing each convolution, and makes the numbers independent of the 
 import copy
 import os
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count, islice, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -25,18 +26,41 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 import label_kinds
 import runtime
 from config import Config
-from errors import UserError
-from images import Encoded, UnreadableImage
+from errors import OUT_OF_MEMORY, UserError
+from images import Encoded, UnreadableImage, without_stream
 from label_kinds import AnyScores
 from preprocess import Preprocess, memory_format
 from spans import Spans, announce
 
 if TYPE_CHECKING:  # prediction needs no cache
     from cache import Pixels
+    from sources import Source
 
 
-FOLDABLE: WeakKeyDictionary[nn.Module, list[tuple[str, str]]] = WeakKeyDictionary()  # tracing is slow, so once a model
-ONE_POOL = threading.Lock()  # a pool changes torch's thread count for as long as it runs
+FOLDABLE: WeakKeyDictionary[nn.Module, list[tuple[str, str]]] = WeakKeyDictionary()  # found once for a model
+ONE_POOL = threading.Lock()  # a pool takes every core, so an application's threads take turns
+MOST_REMEMBERED = 50_000  # training images, over a model's whole chain of runs
+
+
+class TrainedOn(NamedTuple):
+    """The images that a model has trained on, in all the runs that led to it."""
+
+    contents: np.ndarray = np.empty(0, np.int64)  # `Source.content_hashes`
+    is_complete: bool = False  # otherwise there may be more
+
+    def rows_in(self, source: "Source") -> np.ndarray:
+        """Call this on every rank."""
+        if not len(self.contents):
+            return np.empty(0, np.int64)
+        return runtime.on_rank_0(lambda: np.flatnonzero(np.isin(source.content_hashes, self.contents)))
+
+    def and_also(self, source: "Source") -> "TrainedOn":
+        """Call this on every rank."""
+        if len(source) <= MOST_REMEMBERED:
+            contents = np.union1d(self.contents, runtime.on_rank_0(lambda: source.content_hashes))
+            if len(contents) <= MOST_REMEMBERED:
+                return TrainedOn(contents[contents != 0], self.is_complete)
+        return TrainedOn(self.contents)
 
 
 @dataclass
@@ -53,6 +77,8 @@ class Classifier:
     trained_with: dict[str, Any] = field(default_factory=dict)  # the options of its run, where known
     thresholds: list[float] | None = None  # one for each class, if an image can have several labels
     familiar: dict[str, Any] | None = None  # what unfamiliar.py stored
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    usual_temperature: float | None = None  # of models trained like this one; a fit on few images stays near it
 
     @property
     def multi_label(self) -> bool:
@@ -74,20 +100,40 @@ class Classifier:
     def calibrated(self, logits: torch.Tensor) -> torch.Tensor:
         return label_kinds.probabilities(logits / self.temperature, self.multi_label)
 
+    @cached_property
+    def in_two_parts(self) -> tuple["Classifier", nn.Module]:
+        """The backbone, which gives features, and the head on the CPU, which makes logits of them."""
+        backbone = backbone_of(self)
+        if backbone is None:
+            raise UserError(NO_FEATURES.format(self.name))
+        return backbone, head_on_cpu(self.model)
+
     def is_unfamiliar(self, features: torch.Tensor) -> list[bool]:
         assert self.familiar is not None
         nearest = cosines(self.familiar["features"], features).amax(1)
         return (nearest < self.familiar["threshold"]).tolist()
 
     def probabilities(self, images: Sequence[Encoded]) -> np.ndarray:
-        """A row for each image, and a column for each of `classes`."""
+        """A row for each image, and a column for each of `classes`. See `predict` for the forms of an image."""
         return self.calibrated(logits_of_images(self, images)).numpy()
 
-    def predict(self, image: Encoded | Sequence[Encoded]) -> Any:
-        """(label, probability) for a path, a file's bytes, a PIL image or an array; for a list, a list of those.
-        If an image can have several labels, it gets (labels, probabilities)."""
+    def predict(self, image: Encoded | Sequence[Encoded], unfamiliar: bool = False) -> Any:
+        """(label, probability) for a path, a file's bytes, a binary file, a PIL image or an array; for a list, a list
+        of those. An array is (height, width, channels) in RGB order: turn OpenCV's BGR with `array[..., ::-1]`.
+        If an image can have several labels, it gets (labels, probabilities).
+        With `unfamiliar`, a third value says whether the image is unlike any training image."""
         images: Any = image if isinstance(image, list | tuple) else [image]
-        answers = label_kinds.answers(torch.from_numpy(self.probabilities(images)), self.label_names, self.thresholds)
+        if unfamiliar and not self.familiar:
+            raise UserError("this model holds no features of its training images. Store them with unfamiliar.py.")
+        answers: list[tuple]
+        if unfamiliar and images:
+            backbone, head = self.in_two_parts
+            features = logits_of_images(backbone, images)
+            answers = label_kinds.answers(self.calibrated(head(features)), self.label_names, self.thresholds)
+            answers = [(*answer, flag) for answer, flag in zip(answers, self.is_unfamiliar(features), strict=True)]
+        else:
+            probabilities = torch.from_numpy(self.probabilities(images))
+            answers = label_kinds.answers(probabilities, self.label_names, self.thresholds)
         return answers if images is image else answers[0]
 
 
@@ -99,6 +145,7 @@ class Settings:
     flip: bool = False  # average with the mirror image
     dtype: torch.dtype | None = None  # of mixed precision
     profile: str | None = None  # the op name under which to write spans
+    most_that_fit: int | None = None  # images at once, known after running out of memory
 
 
 class Result(NamedTuple):
@@ -140,23 +187,45 @@ def prepare(classifier: Classifier, args: Config, script: str) -> tuple[Classifi
     return optimized(classifier, device), settings
 
 
-def conv_bn_pairs(model: nn.Module) -> list[tuple[str, str]]:
-    """The names of each convolution, and of the BatchNorm that alone reads its output."""
+@torch.enable_grad()
+def conv_bn_pairs(model: nn.Module, example: torch.Tensor) -> list[tuple[str, str]]:
+    """The names of each convolution, and of the BatchNorm that alone reads its output. This runs the model, which
+    must be the caller's own, and looks at autograd's graph: torch.fx would patch every module of the process."""
+    calls: dict[nn.Module, list] = defaultdict(list)  # autograd's node for each output of a conv, or input of a norm
+
+    def note(module: nn.Module, inputs: tuple, output: torch.Tensor) -> None:
+        calls[module].append((output if type(module) is nn.Conv2d else inputs[0]).grad_fn)
+
+    names = {module: name for name, module in model.named_modules() if type(module) in (nn.Conv2d, nn.BatchNorm2d)}
+    hooks = [module.register_forward_hook(note) for module in names]
     try:
-        calls = [node for node in torch.fx.Tracer().trace(model).nodes if node.op == "call_module"]
-    except Exception:  # a model that cannot be traced runs as it is
+        readers = readers_of_nodes(model(example.requires_grad_()).grad_fn)
+    except Exception:  # a model that autograd cannot follow runs as it is
         return []
-    uses = Counter(node.target for node in calls)
-    module_of = {node: model.get_submodule(node.target) for node in calls if uses[node.target] == 1}
-    norms = [
-        node for node, module in module_of.items() if type(module) is nn.BatchNorm2d and module.track_running_stats
-    ]
-    return [
-        (conv.target, norm.target)
-        for norm in norms
-        for conv in norm.all_input_nodes
-        if type(module_of.get(conv)) is nn.Conv2d and len(conv.users) == 1
-    ]
+    finally:
+        for hook in hooks:
+            hook.remove()
+    node_of = {module: nodes[0] for module, nodes in calls.items() if len(nodes) == 1 and readers[nodes[0]] == 1}
+    conv_of = {node: module for module, node in node_of.items() if type(module) is nn.Conv2d}
+    norms = [module for module in node_of if type(module) is nn.BatchNorm2d and module.track_running_stats]
+    return [(names[conv_of[node_of[norm]]], names[norm]) for norm in norms if node_of[norm] in conv_of]
+
+
+def readers_of_nodes(last: Any) -> Counter:
+    """For each node of an autograd graph, how many others take its output."""
+    readers: Counter = Counter()
+    unvisited = [last]
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None:
+                readers[node] += 1
+                if readers[node] == 1:
+                    unvisited.append(node)
+    return readers
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
 
 
 def optimized(classifier: Classifier, device: torch.device, share_weights: bool = False) -> Classifier:
@@ -169,7 +238,8 @@ def optimized(classifier: Classifier, device: torch.device, share_weights: bool 
     model: Any = copy.deepcopy(original, shared).eval().requires_grad_(False)
     if original not in FOLDABLE:
         has_norms = any(type(module) is nn.BatchNorm2d for module in model.modules())
-        FOLDABLE[original] = conv_bn_pairs(model) if has_norms else []
+        example = torch.zeros(1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
+        FOLDABLE[original] = conv_bn_pairs(model, example.to(device_of(model))) if has_norms else []
     for conv_name, norm_name in FOLDABLE[original]:
         conv, norm = model.get_submodule(conv_name), model.get_submodule(norm_name)
         statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
@@ -180,12 +250,24 @@ def optimized(classifier: Classifier, device: torch.device, share_weights: bool 
 
 @torch.no_grad()
 def logits_of(classifier: Classifier, pixels: torch.Tensor, settings: Settings) -> torch.Tensor:
-    """On a GPU this only queues the work, so the caller checks the result."""
+    """On a GPU this only queues the work, so the caller checks the result. A batch that does not fit the memory is
+    done in halves, as are all later ones."""
+    while True:
+        at_once = min(len(pixels), settings.most_that_fit or len(pixels))
+        try:
+            logits = torch.cat([mean_of_views(classifier, part, settings) for part in pixels.split(at_once)])
+        except RuntimeError as error:
+            if at_once == 1 or not OUT_OF_MEMORY.search(str(error)):
+                raise
+            settings.most_that_fit = at_once // 2
+        else:
+            return checked(logits) if logits.is_cpu else logits
+
+
+def mean_of_views(classifier: Classifier, pixels: torch.Tensor, settings: Settings) -> torch.Tensor:
     with runtime.autocast(settings.device, settings.dtype):
-        views = [pixels, pixels.flip(2)] if settings.flip else [pixels]
-        logits = sum(classifier.logits(view).float() for view in views) / len(views)
-    assert isinstance(logits, torch.Tensor)
-    return checked(logits) if logits.is_cpu else logits
+        logits = classifier.logits(pixels).float()
+        return (logits + classifier.logits(pixels.flip(2)).float()) / 2 if settings.flip else logits
 
 
 def checked(logits: torch.Tensor) -> torch.Tensor:
@@ -220,6 +302,7 @@ def run(
     local, numbers = threading.local(), count()
 
     def begin_thread() -> None:
+        runtime.compute_on_one_core()
         if device.type == "cuda":
             torch.cuda.set_device(device)
         local.spans = Spans(bool(settings.profile), settings.profile or "", next(numbers), device)
@@ -248,8 +331,7 @@ def run(
                 yield waited_for(pending.popleft())
         yield from map(waited_for, pending)
 
-    threads_before = torch.get_num_threads()
-    torch.set_num_threads(1)
+    threads_before = runtime.compute_on_one_core()
     pool = ThreadPoolExecutor(settings.threads, initializer=begin_thread)
     try:
         if device.type == "cuda":
@@ -260,7 +342,8 @@ def run(
     finally:
         with runtime.waiting_for_input():
             pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads_before)
+        if threads_before > 1:
+            torch.set_num_threads(threads_before)
 
 
 def waited_for(future: Future) -> Any:
@@ -287,8 +370,7 @@ def overlapped(classifier: Classifier, batches: Iterator[Decoded], settings: Set
         result, copied_back, spans = queued.popleft()
         copied_back.synchronize()
         spans.flush(wait=not queued)
-        checked(result.logits)
-        return result
+        return result._replace(logits=checked(result.logits.clone()))  # out of pinned memory, which is scarce
 
     for result, stacked, spans in batches:
         if stacked is not None:
@@ -340,15 +422,24 @@ def evaluate(
     results.close()
     if runtime.on_any_rank(bool(signals))[0]:
         raise InterruptedError
-    return label_kinds.combine(runtime.gather(tally), source, classifier.classes, leaks)
+    scores = label_kinds.combine(runtime.gather(tally), source, classifier.classes, leaks)
+    count_trained_on(scores, classifier.trained_on.rows_in(source), classifier.trained_on.is_complete)
+    return scores
+
+
+def count_trained_on(scores: AnyScores, rows: Any, is_complete: bool) -> None:
+    others = scores.without_trained_on = scores.without(rows)
+    if is_complete:
+        scores.trained_on = scores.count - others["count"] if others else 0
 
 
 def logits_of_images(classifier: Classifier, images: Sequence[Encoded]) -> torch.Tensor:
     """For Python callers, to whom an unreadable image is an exception."""
-    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+    is_one_array = isinstance(images, np.ndarray) and images.ndim in (2, 3) and np.atleast_3d(images).shape[2] <= 4
+    if isinstance(images, str | bytes) or hasattr(images, "read") or is_one_array or not isinstance(images, Iterable):
         raise TypeError(f"expected a list of images, not one {type(images).__name__}")
-    images, view = list(images), classifier.preprocess.evaluation_view
-    settings = default_settings(classifier, next(classifier.model.parameters(), torch.empty(0)).device)
+    images, view = list(map(without_stream, images)), classifier.preprocess.evaluation_view
+    settings = default_settings(classifier, device_of(classifier.model))
     if len(images) == 1:  # quicker with all cores on the one image
         return logits_of(classifier, torch.from_numpy(view(images[0]))[None].to(settings.device), settings).cpu()
     batches, found = batched(range(len(images)), settings.batch_size), []
@@ -381,8 +472,12 @@ class HeadAlone(nn.Module):
         self.head: Any = linear_head(model)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        weight, bias = (values.to(features.device) for values in (self.head.weight, self.head.bias))
-        return functional.linear(features, weight.flatten(1), bias)
+        return functional.linear(features, self.head.weight.flatten(1), self.head.bias)
+
+
+def head_on_cpu(model: nn.Module) -> nn.Module:
+    """A copy, for features that have left the device."""
+    return copy.deepcopy(HeadAlone(model)).cpu().requires_grad_(False)
 
 
 @torch.no_grad()
@@ -435,7 +530,7 @@ def from_stored_features(
     classifier: Classifier, pixels: "Pixels", batches: Iterable[list[int]]
 ) -> Generator[Result, None, None]:
     assert pixels.features is not None
-    head = HeadAlone(classifier.model)
+    head = head_on_cpu(classifier.model)
     for batch in batches:
         rows = [row for row in batch if pixels.feature_rows[row] >= 0]
         errors = {row: pixels.why_unreadable(row) for row in batch if pixels.feature_rows[row] < 0}

@@ -24,6 +24,8 @@ AnyScores: TypeAlias = Union[Scores, "MultiLabelScores"]
 JOINER = "|"  # between the labels of one image, in what is read here and in what the scripts write
 MISSING = re.compile(r"|NA|<NA>|\\N|(?i:n/a|null|nan|#(n/a|nv|null!|value!|ref!|name\?|num!|div/0!))")
 FORMULA = re.compile(r"(?!-?\d+(\.\d+)?$)'*[\s=+\-@]")  # what a spreadsheet would run; a plain number is harmless
+NO_LABEL, LEAVE_OUT = "_none", "_leave_out"
+SET_APART = ("_unfamiliar", "_unsure", NO_LABEL)  # folders that predict.py sorts into, and that are no classes
 LISTING_HEADER = ["path", "label", "escaped"]  # of a table whose labels are exact, as val_split.csv's
 
 
@@ -123,7 +125,9 @@ def new_tally(classifier: Any, temperatures: Sequence[float] | None, watched: in
         from extras import multi_label_metrics
 
         return multi_label_metrics.MultiLabelTally(None if temperatures else classifier.thresholds)
-    return Tally(temperatures or [classifier.temperature], watched=watched)
+    return Tally(
+        temperatures or [classifier.temperature], watched=watched, usual_temperature=classifier.usual_temperature
+    )
 
 
 def combine(tallies: list, source: Any, classes: list[str], leaks: Sequence[int]) -> AnyScores:
@@ -154,3 +158,13 @@ def in_words(headline: dict[str, Any]) -> str:
     if "loss" in headline:
         parts.append(f"loss: {headline['loss']:.4f}")
     return ", ".join(parts)
+
+
+def trained_on_in_words(images: str, count: int, others: dict[str, Any]) -> str:
+    """`others` is the score without the images that the model has trained on."""
+    if not others["count"]:
+        return f"the model has trained on all {count} {images}, so this score says nothing about new ones"
+    seen = count - others["count"]
+    return (
+        f"the model has trained on {seen} of the {count} {images}. On the other {others['count']}: {in_words(others)}"
+    )

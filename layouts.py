@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import folders
-from config import DEFAULTS, Config
+from config import DEFAULTS, READING_RULES, Config
 from errors import UserError, some
 from folders import SPLIT_NAMES, is_table
 from label_kinds import loosely
@@ -38,7 +38,7 @@ Parts = tuple[Source, Source | None, Source | None]
 def has_labels(folder: str, cfg: Config | None = None) -> bool:
     cfg = cfg or Config(**DEFAULTS)
     if cfg.label_pattern:
-        return any(re.search(cfg.label_pattern, os.path.basename(path)) for path in folders.walk(folder, Counter()))
+        return any(folders.label_match(path, cfg.label_pattern) for path in folders.walk(folder, Counter()))
     holds_more = any(folders.is_folder(entry) or entry.name.endswith(".tar") for entry in folders.visible(folder))
     return holds_more or bool(own_table(folder, cfg))
 
@@ -147,6 +147,12 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
             test_at = find_part(cfg.data, TEST_NAMES, val_at, labelled)
         if test_at and "test" not in parts:
             parts["test"] = open_part(test_at, cfg, exclusion, ["test", "val"])
+
+        if cfg.amend:
+            from extras import amend
+
+            below = folders.path_below(cfg.amend)
+            parts = amend.amended(parts, cfg, lambda path: exclusion.leaves_out(path, below(path)))
     if not train_at:
         refuse_splits_as_classes(parts["train"])
     elif os.path.isdir(cfg.data):
@@ -194,12 +200,12 @@ def refuse_splits_as_classes(source: Source) -> None:
         )
 
 
-def open_parts(cfg: Config, format_version: int = 2) -> Parts:
-    """(training, validation, test), all numbered by the training part's classes. `format_version` is that of the
-    run: the first format's runs go on with what its rules gave them."""
-    cfg = Config(**DEFAULTS | vars(cfg))
+def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
+    """(training, validation, test), all numbered by the training part's classes. An older run gives the
+    `reading_rules` that it began with, and goes on with what those gave it."""
+    cfg = Config(**DEFAULTS | vars(cfg) | {"reading_rules": reading_rules})
     alike: Callable[[str], str] = loosely
-    if format_version == 1:
+    if reading_rules == 1:
         from extras import first_format
 
         train_at, val_at = locate(cfg, first_format.VAL_NAMES, first_format.has_labels)

@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain, pairwise
@@ -230,9 +230,16 @@ class TrainLoader:
 class FeatureLoader(TrainLoader):
     """For a frozen backbone without augmentation: features are computed once, and batches hold them for the head."""
 
-    def __init__(self, cfg: Config, source: Source, backbone: Classifier, settings: inference.Settings) -> None:
-        super().__init__(config.updated(cfg, workers=0), source, backbone.preprocess, settings.device)
-        self.pixels = inference.with_features(backbone, self.pixels, settings)
+    def __init__(
+        self,
+        cfg: Config,
+        source: Source,
+        preprocess: Preprocess,
+        device: torch.device,
+        with_features: Callable[[cache.Pixels], cache.Pixels],
+    ) -> None:
+        super().__init__(config.updated(cfg, workers=0), source, preprocess, device)
+        self.pixels = with_features(self.pixels)
         assert self.pixels.features is not None
         self.features = self.pixels.features
         self.streams_shards = False
@@ -255,7 +262,12 @@ class FeatureLoader(TrainLoader):
 
 
 def open_inputs(
-    cfg: Config, train: Source, val: Source, classifier: Classifier, device: torch.device
+    cfg: Config,
+    train: Source,
+    val: Source,
+    classifier: Classifier,
+    device: torch.device,
+    with_features: Callable[..., cache.Pixels] = inference.with_features,
 ) -> tuple[TrainLoader, cache.Pixels]:
     """The training batches, and the validation images."""
     val_pixels = cache.cached(val, classifier.preprocess.evaluation_view, cfg)
@@ -267,10 +279,11 @@ def open_inputs(
     if backbone is None:
         return TrainLoader(cfg, train, classifier.preprocess, device), val_pixels
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-    loader = FeatureLoader(cfg, train, backbone, settings)
+    add_features = partial(with_features, backbone, settings=settings)
+    loader = FeatureLoader(cfg, train, classifier.preprocess, device, add_features)
     if not len(loader.features):
         raise UserError(f"no training image in {train.location} could be read")
-    return loader, inference.with_features(backbone, val_pixels, settings)
+    return loader, add_features(val_pixels)
 
 
 def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,14 @@ import torch
 from errors import UserError, some
 
 TEMPERATURES = [2 ** (step / 16) for step in range(-48, 49)]  # the candidates for a fit: 1/8 to 8, 4% apart
+USUAL_SPREAD = 0.15  # of the best temperature's log, among sets with one recipe
 THUMBNAILS = 24
 CALIBRATION_BINS = 15
 MOST_DENSE_CLASSES = 2000  # with more, the confusions are written as a list of the pairs that occur
 SCRATCH_NUMBERS = 2**18  # scaled logits at a time
+MOST_EXACT_CLASSES = 64  # with more, temperatures are compared on a histogram of each image's logits
+GAP_BINS, BINS_A_ROOT = 768, 48  # that histogram is even in the square root of a logit's gap to the highest
+RECALL_MARGIN = 6e-3  # of a threshold; TF32 moves a probability by up to 5e-3 of its value
 EXACT_LIMIT = 2**22  # images x classes; beyond this, probabilities are counted in bins instead of kept
 MOST_BINS = 4096
 CURVE_POINTS = 200
@@ -30,6 +35,23 @@ class Mistake(NamedTuple):
     pixels: np.ndarray | None  # kept for the most confident few
 
 
+def log_sums(shifted: torch.Tensor, temperatures: tuple[float, ...]) -> torch.Tensor:
+    """The log of the softmax's denominator, for each image and temperature. A row's highest logit is 0."""
+    if shifted.shape[1] <= MOST_EXACT_CLASSES or len(temperatures) == 1:
+        at_once = max(1, SCRATCH_NUMBERS // shifted.numel())
+        chunks = torch.tensor(temperatures).split(at_once)
+        return torch.cat([(shifted[:, None] / chunk[:, None]).logsumexp(2) for chunk in chunks], dim=1)
+    bins = shifted.neg().sqrt_().mul_(BINS_A_ROOT).add_(0.5).clamp_(max=GAP_BINS - 1).long()
+    counts = torch.zeros(len(shifted), GAP_BINS).scatter_add_(1, bins, torch.ones(1).expand_as(bins))
+    return (counts @ weights_of_bins(temperatures)).log()
+
+
+@cache
+def weights_of_bins(temperatures: tuple[float, ...]) -> torch.Tensor:
+    gaps = (torch.arange(GAP_BINS) / BINS_A_ROOT) ** 2
+    return (-gaps[:, None] / torch.tensor(temperatures)).clamp(min=-60).exp()  # smaller numbers are slow
+
+
 @dataclass
 class Tally:
     """What one rank has seen: a few numbers for each image, from which any of `temperatures` can be judged."""
@@ -39,6 +61,7 @@ class Tally:
     skipped: dict[str, str] = field(default_factory=dict)
     worst: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # (confidence, row, pixels)
     watched: int | None = None  # a class whose probability is kept, for choosing its threshold
+    usual_temperature: float | None = None
 
     def __post_init__(self) -> None:
         self.ranking = Ranking(self.temperatures[0] if len(self.temperatures) == 1 else 1.0)
@@ -47,18 +70,13 @@ class Tally:
         truth = torch.from_numpy(labels).to(logits.device)[:, None]
         top, predicted = logits.max(1)
         shifted = logits - top[:, None]  # the predicted class is now at 0
-        temperatures = torch.tensor(self.temperatures, device=logits.device)
-        log_sums = logits.new_empty(len(logits), len(temperatures))
-        at_once = max(1, SCRATCH_NUMBERS // logits.numel())
-        for some_temperatures, sums in zip(temperatures.split(at_once), log_sums.split(at_once, dim=1), strict=True):
-            sums.copy_((shifted[:, None] / some_temperatures[:, None]).logsumexp(2))
         measured = {
             "predicted": predicted,
             "in_top5": (logits.topk(min(5, logits.shape[1])).indices == truth).any(1),
             "true_logit": shifted.gather(1, truth)[:, 0],
             "mean_logit": shifted.mean(1),
             "log_sum": shifted.logsumexp(1),
-            "log_sums": log_sums,
+            "log_sums": log_sums(shifted.cpu(), tuple(self.temperatures)),
         }
         if self.watched is not None:
             measured["watched"] = (logits / self.temperatures[0]).softmax(1)[:, self.watched].clone()
@@ -96,6 +114,19 @@ class Scores:
     without_leaks: dict[str, Any] | None = None  # `count` and `top1` of the images that have no copy in training
     watched: tuple[np.ndarray, ...] | None = None  # by image: label, the class's probability, the best other class
     target_recall: dict[str, Any] | None = None  # what `at_recall` found
+    calibrated_loss: float | None = None  # at `temperature`
+    trained_on: int | None = None  # how many of the images the model has trained on, if it can tell
+    without_trained_on: dict[str, Any] | None = None  # `count` and `top1` of the others
+    is_right: tuple[np.ndarray, np.ndarray] | None = None  # the rows that were scored, and the outcome of each
+
+    def without(self, left_out: Any) -> dict[str, Any] | None:
+        """The score of the other rows; None if that would leave out nothing."""
+        assert self.is_right is not None
+        rows, right = self.is_right
+        rest = right[~np.isin(rows, left_out)]
+        if len(rest) == self.count:
+            return None
+        return {"count": len(rest), "top1": 100 * float(rest.mean()) if len(rest) else None}
 
     def headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("loss", "top1", "top5", "balanced_accuracy", "macro_f1", "ece")}
@@ -110,8 +141,8 @@ class Scores:
         return [[true, predicted, count] for (true, predicted), count in sorted(self.pairs.items())]
 
     def as_json(self) -> dict[str, Any]:
-        keys = ["baseline_top1", "auc", "ece_uncalibrated", "temperature", "per_class", "classes"]
-        keys += [key for key in ("roc", "without_leaks", "target_recall") if getattr(self, key)]
+        keys = ["baseline_top1", "auc", "ece_uncalibrated", "temperature", "per_class", "classes", "trained_on"]
+        keys += [key for key in ("roc", "without_leaks", "without_trained_on", "target_recall") if getattr(self, key)]
         is_dense = len(self.classes) <= MOST_DENSE_CLASSES
         return {
             "count": self.count,
@@ -139,7 +170,7 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
     }
     labels, predicted = all_labels[seen["row"]], seen["predicted"]
     right = predicted == labels
-    best = best_temperature(seen, np.array(tallies[0].temperatures))
+    best = best_temperature(seen, np.array(tallies[0].temperatures), tallies[0].usual_temperature)
     confidence = np.exp(-seen["log_sums"][:, best].astype(np.float64))
 
     temperature, ranking = tallies[0].temperatures[best], Ranking(tallies[0].ranking.binning_temperature)
@@ -148,11 +179,9 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
     per_class = class_table(labels, predicted, ranking.class_aucs(temperature))
     present = [row for row in per_class if row["support"]]
     aucs = [row["auc"] for row in per_class if row["auc"] is not None]
-    clean = right[~np.isin(seen["row"], leaks)]
-    without_leaks = {"count": len(clean), "top1": 100 * float(clean.mean()) if len(clean) else None}
     pictures = {row: pixels for tally in tallies for _, row, pixels in tally.worst}
     wrong = sorted(np.flatnonzero(~right), key=lambda i: -confidence[i])
-    return Scores(
+    scores = Scores(
         classes=classes,
         count=len(labels),
         skipped=skipped,
@@ -174,9 +203,12 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
         baseline_top1=100 * max(row["support"] for row in present) / len(labels),
         auc=float(np.mean(aucs)) if aucs else None,
         roc=roc_curve(ranking.kept(temperature)[0][:, 1], labels == 1) if len(classes) == 2 else None,
-        without_leaks=without_leaks if len(clean) < len(labels) else None,
+        calibrated_loss=float(np.mean(seen["log_sums"][:, best] - seen["true_logit"] / temperature, dtype=np.float64)),
+        is_right=(seen["row"], right),
         watched=(labels, seen["watched"], seen["best_other"]) if "watched" in seen else None,
     )
+    scores.without_leaks = scores.without(leaks)
+    return scores
 
 
 def class_table(labels: np.ndarray, predicted: np.ndarray, aucs: Sequence[float | None]) -> list[dict[str, Any]]:
@@ -208,7 +240,7 @@ def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
     if not len(own):
         raise UserError(f"the set has no image of {scores.classes[label]}, so its recall cannot be measured")
     lowest_needed = float(own[max(1, math.ceil(target / 100 * len(own) - 1e-9)) - 1])
-    threshold = float(f"{lowest_needed * (1 - 2e-5):.6g}")  # a little lower: another batch size rounds differently
+    threshold = float(f"{lowest_needed * (1 - RECALL_MARGIN):.6g}")  # another device rounds differently
     predicted = np.where(probabilities >= threshold, label, best_other)
     row = class_table(labels, predicted, [None] * len(scores.classes))[label]
     costs = {key: row[key] for key in ("recall", "recall_interval", "precision", "specificity")}
@@ -216,12 +248,16 @@ def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
     return {"class": scores.classes[label], "target": target, "threshold": threshold, **costs, "top1": top1}
 
 
-def best_temperature(seen: dict[str, np.ndarray], temperatures: np.ndarray) -> int:
+def best_temperature(seen: dict[str, np.ndarray], temperatures: np.ndarray, usual: float | None = None) -> int:
     """Which temperature has the least cross-entropy. As in Platt scaling, n images can only support a certainty of
-    about (n + 1) / (n + 2); without that, a set with no mistakes would drive the temperature to zero."""
+    about (n + 1) / (n + 2); without that, a set with no mistakes would drive the temperature to zero.
+    A `usual` temperature is a prior, which counts for about a hundred images."""
     doubt = 2 / (len(seen["row"]) + 2)
     target_logit = (1 - doubt) * seen["true_logit"].mean(dtype=np.float64) + doubt * seen["mean_logit"].mean()
-    return int(np.argmin(seen["log_sums"].mean(axis=0, dtype=np.float64) - target_logit / temperatures))
+    losses = seen["log_sums"].mean(axis=0, dtype=np.float64) - target_logit / temperatures
+    if usual:
+        losses += (np.log(temperatures / usual) / USUAL_SPREAD) ** 2 / 2 / len(seen["row"])
+    return int(np.argmin(losses))
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:

@@ -1,11 +1,16 @@
 """Build a timm model by name. To add your own, register it here, as `plainnet` does at the end."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import timm
 import torch
+from huggingface_hub import constants as hub_constants
+from huggingface_hub import get_session
 from timm.data import resolve_data_config
 from timm.models import load_model_config_from_hf, parse_model_name, register_model
 from timm.models._hub import load_model_config_from_path
@@ -15,11 +20,12 @@ from config import Config
 from errors import UserError, suggestion
 from inference import Classifier
 from preprocess import Preprocess
+from runtime import log
 
 SMALL_SET = 5000  # images
-DINOV2 = re.compile(
-    r"vit_small_patch14_dinov2(\.lvd142m)?|(hf-hub:)?facebook/dinov2-small"
-)  # extras/dinov2.py loads it
+HUB_SECONDS = 20
+# extras/dinov2.py loads these
+DINOV2 = re.compile(r"(vit|grid)_(small|base)_patch14_dinov2(\.lvd142m)?|(hf-hub:)?facebook/dinov2-(small|base)")
 
 
 def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -28,11 +34,15 @@ def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
         from extras import dinov2
 
         name = dinov2.timm_name(name)
+        if name.startswith("grid_"):
+            return name, *published_config(name.replace("grid_", "vit_"))[1:]
     hub, identifier = parse_model_name(name)
     try:
         if hub in ("hf-hub", "local-dir"):
             read_config = load_model_config_from_hf if hub == "hf-hub" else load_model_config_from_path
-            published, architecture, kwargs = read_config(identifier)
+            with offline_without_hub(hub == "hf-hub"):
+                published, architecture, kwargs = read_config(identifier)
+            kwargs.pop("num_classes", None)  # `build` decides that
             return architecture, published, kwargs
         if hub is None and timm.is_model(identifier):
             found = timm.models.get_pretrained_cfg(identifier)
@@ -61,6 +71,42 @@ def resolve_preprocess(given: dict[str, Any], published: dict[str, Any], base: P
     return Preprocess(**chosen)
 
 
+def is_on_hub(name: str) -> bool:
+    if DINOV2.fullmatch(name) or parse_model_name(name)[0] == "hf-hub":
+        return True
+    return bool(getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", None)) if timm.is_model(name) else False
+
+
+@cache
+def hub_answers() -> bool:
+    answered = threading.Event()
+
+    def ask() -> None:
+        with suppress(Exception):  # the client raises many kinds
+            get_session().head(hub_constants.ENDPOINT, timeout=HUB_SECONDS)
+            answered.set()
+
+    asking = threading.Thread(target=ask, daemon=True)  # looking up the name has no timeout of its own
+    asking.start()
+    asking.join(HUB_SECONDS)
+    if not answered.is_set():
+        log(f"Note: {hub_constants.ENDPOINT} does not answer, so only weights that were downloaded before are used")
+    return answered.is_set()
+
+
+@contextmanager
+def offline_without_hub(needs_hub: bool) -> Iterator[None]:
+    """Behind a firewall that drops traffic, the hub's client would wait and retry for minutes, for each file."""
+    gives_up = needs_hub and not hub_constants.HF_HUB_OFFLINE and not hub_answers()
+    if gives_up:
+        hub_constants.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        if gives_up:
+            hub_constants.HF_HUB_OFFLINE = False
+
+
 def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bool = False) -> nn.Module:
     """With `classes` None, the model keeps its published head."""
     create_model = timm.create_model
@@ -69,7 +115,8 @@ def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bo
 
         create_model = dinov2.create_model  # type: ignore[assignment]
     try:
-        model = create_model(name, pretrained=pretrained, num_classes=classes, **kwargs)
+        with offline_without_hub(pretrained and is_on_hub(name)):
+            model = create_model(name, pretrained=pretrained, num_classes=classes, **kwargs)
         getattr(model, "pretrained_cfg", {}).pop("state_dict", None)  # or every copy of the model would hold two
     except (TypeError, AssertionError, KeyError) as error:
         raise UserError(f"{name} cannot be built with the arguments {kwargs}: {error}") from None
@@ -126,6 +173,11 @@ def set_training(model: nn.Module, cfg: Config, images: int) -> None:
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.eval()
+
+
+def usual_temperature(name: str, smoothing: float) -> float | None:
+    """Known for model: auto's recipe, whose label smoothing leaves a model too unsure of itself."""
+    return 0.6 if name.startswith("grid_") and smoothing == 0.1 else None
 
 
 def quickest_attention(model: nn.Module, name: str, device: torch.device, dtype: Any) -> AbstractContextManager:

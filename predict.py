@@ -53,7 +53,7 @@ import json
 import os
 import sys
 from collections import Counter, deque
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -93,7 +93,8 @@ def image_paths(paths: Sequence[str], passed_over: Counter[str], args: Config | 
 
     def paths_in(path: str) -> Iterator[str]:
         if os.path.isdir(path):
-            return folders.walk(path, passed_over)
+            outputs = [folder for folder in (args.explain, args.sort_into) if folder] if args else []
+            return outside_of(outputs, path, folders.walk(path, passed_over))
         if args and folders.is_table(path):
             from extras import label_tables
 
@@ -102,10 +103,23 @@ def image_paths(paths: Sequence[str], passed_over: Counter[str], args: Config | 
 
     if missing := [path for path in paths if not os.path.lexists(path)]:
         raise UserError(f"{missing[0]} does not exist")
-    output_folders = [args.explain, args.sort_into] if args else []
-    written = tuple(os.path.join(os.path.abspath(folder), "") for folder in output_folders if folder)
-    found = (path for path, _ in groupby(heapq.merge(*map(paths_in, paths))))
-    return (path for path in found if not os.path.abspath(path).startswith(written)) if written else found
+    return (path for path, _ in groupby(heapq.merge(*map(paths_in, paths))))
+
+
+def outside_of(outputs: list[str], folder: str, paths: Iterator[str]) -> Iterator[str]:
+    """A folder's `paths`, without those in a folder below it that this command writes to."""
+    inside = []
+    for output in outputs:
+        real_output, real_folder = Path(output).resolve(), Path(folder).resolve()
+        if real_output == real_folder:
+            raise UserError(
+                f"{output} cannot both be searched for images and receive the results. Name another folder."
+            )
+        if real_output.is_relative_to(real_folder):
+            inside.append(os.path.join(folder, real_output.relative_to(real_folder), ""))
+            if real_output.exists():
+                runtime.log(f"Note: the images in {output} are not labelled, as this command writes there")
+    return (path for path in paths if not path.startswith(tuple(inside)))
 
 
 def ranked_labels(probabilities: torch.Tensor, topk: int, thresholds: dict[int, float]) -> torch.Tensor:
@@ -148,18 +162,14 @@ def predict(
     """One row for each path, all with the same keys."""
     wanted = wanted or Columns()
     needs_features = wanted.unfamiliar or wanted.features
-    network = inference.backbone_of(classifier) if needs_features else classifier
-    if network is None:
-        raise UserError(inference.NO_FEATURES.format(classifier.name))
-    # A copy, since heat maps put hooks on the model while other threads run it.
-    explained_model = (
-        inference.optimized(classifier, settings.device, share_weights=True) if wanted.heat_map else classifier
-    )
+    network, head = classifier.in_two_parts if needs_features else (classifier, None)
+    if wanted.heat_map:  # a copy, since heat maps put hooks on the model while other threads run it
+        explained_model = inference.optimized(classifier, settings.device, share_weights=True)
     batches = inference.batched(paths, settings.batch_size)
     for result in inference.run(network, batches, classifier.preprocess.evaluation_view, settings):
         vectors = logits = result.logits
-        if needs_features and result.pixels:
-            logits = inference.HeadAlone(classifier.model)(vectors).detach()
+        if head and result.pixels:
+            logits = head(vectors)
         probabilities = classifier.calibrated(logits)
         columns = label_columns(classifier, probabilities, topk, wanted)  # each has a value for every readable image
         if min_probability is not None:
@@ -250,8 +260,10 @@ def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
         protect(Path(args.output), OWN_ROWS)
         if not form:
             runtime.log(f"Writing {args.output} as CSV. --format chooses another form.")
-    file = open(args.output, "w", encoding="utf-8", errors="surrogateescape", newline="") if args.output else None  # noqa: SIM115
-    with file or nullcontext(sys.stdout) as out:
+    with ExitStack() as opened:
+        out = sys.stdout
+        if args.output:
+            out = opened.enter_context(open(args.output, "w", encoding="utf-8", errors="surrogateescape", newline=""))
         return write_rows(rows, out, as_jsonl=form == "jsonl", as_array=form == "json")
 
 

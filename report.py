@@ -1,6 +1,7 @@
 """Scores and history to one self-contained HTML page, with no scripts and no network use."""
 
 import base64
+import hashlib
 import io
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +22,10 @@ from metrics import THUMBNAILS, Mistake, Scores, interval
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 MOST_ROWS = 1000
 OWN_PAGE = rb"(?s).{0,200}default-src 'none'; img-src data:"  # tells our pages from a user's
-SECTION_ORDER = ["headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
+OWN_SCORES = rb'\{"count": \d+, "skipped": '
+SECTION_ORDER = ["test", "headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
+
+Card = tuple[str, str, str]  # a title, a figure and a note
 
 
 def section(title: str, body: str, note: str = "") -> str:
@@ -88,15 +92,45 @@ def chart(title: str, x_name: str, xs: Sequence[float], lines: dict[str, Sequenc
     return f'<figure class="chart"><figcaption><b>{title}</b>{legend}</figcaption>{svg}</figure>'
 
 
-def accuracy_cards(scores: Scores) -> list[tuple[str, str, str]]:
-    def with_interval(name: str, percent: float, count: int) -> tuple[str, str, str]:
-        return name, f"{percent:.1f}%", "95% interval {:.1f} to {:.1f}".format(*interval(percent, count))
+def score_card(name: str, score: dict[str, Any]) -> Card:
+    """`score` has `count`, and `top1` or `map`."""
+    if "map" in score:
+        return name, f"{score['map']:.1f}%", "mean average precision"
+    return (
+        name,
+        f"{score['top1']:.1f}%",
+        "95% interval {:.1f} to {:.1f}".format(*interval(score["top1"], score["count"])),
+    )
 
-    cards = [with_interval("Top-1 accuracy", scores.top1, scores.count)]
-    if (clean := scores.without_leaks) and clean["count"]:
-        cards.append(with_interval("Without the copies", clean["top1"], clean["count"]))
+
+def honest_cards(figures: dict[str, Any]) -> list[Card]:
+    titles = {"without_leaks": "Without the copies", "without_trained_on": "Without those trained on"}
+    return [
+        score_card(title, figures[key]) for key, title in titles.items() if figures.get(key) and figures[key]["count"]
+    ]
+
+
+def caveats(figures: dict[str, Any]) -> str:
+    texts = {"without_leaks": "have a copy in training", "without_trained_on": "were trained on"}
+    counts = {key: figures["count"] - figures[key]["count"] for key in texts if figures.get(key)}
+    return "".join(f" <b>{count:,} of the images {texts[key]}.</b>" for key, count in counts.items())
+
+
+def row_of_cards(about: str, cards: list[Card]) -> str:
+    body = "".join(f"<div>{name}<b>{value}</b><small>{note}</small></div>" for name, value, note in cards)
+    return f'<p>{about}</p><div class="cards">{body}</div>'
+
+
+def test_headline(result: dict[str, Any]) -> str:
+    """From a run's test.json."""
+    about = f"On the test set, which played no part in choosing the model: {result['count']:,} images."
+    return row_of_cards(about + caveats(result), [score_card("Test score", result), *honest_cards(result)])
+
+
+def accuracy_cards(scores: Scores) -> list[Card]:
+    cards = [score_card("Top-1 accuracy", vars(scores)), *honest_cards(vars(scores))]
     if scores.top5 is not None:
-        cards.append(with_interval("Top-5 accuracy", scores.top5, scores.count))
+        cards.append(score_card("Top-5 accuracy", {"top1": scores.top5, "count": scores.count}))
     cards += [
         ("Guessing", f"{scores.baseline_top1:.1f}%", "always the commonest class"),
         ("Balanced accuracy", f"{scores.balanced_accuracy:.1f}%", "mean recall of the classes"),
@@ -105,12 +139,10 @@ def accuracy_cards(scores: Scores) -> list[tuple[str, str, str]]:
     return cards + ([] if scores.auc is None else [("AUC", f"{scores.auc:.1f}%", "each class against the rest")])
 
 
-def multi_label_cards(scores: Any) -> list[tuple[str, str, str]]:
-    cards = [("Mean average precision", f"{scores.map:.1f}%", f"guessing gives {scores.baseline_map:.1f}%")]
-    if (clean := scores.without_leaks) and clean["count"]:
-        cards.append(("Without the copies", f"{clean['map']:.1f}%", "mean average precision"))
+def multi_label_cards(scores: Any) -> list[Card]:
     return [
-        *cards,
+        ("Mean average precision", f"{scores.map:.1f}%", f"guessing gives {scores.baseline_map:.1f}%"),
+        *honest_cards(vars(scores)),
         ("Micro F1", f"{scores.micro_f1:.1f}%", "all labels together"),
         ("Macro F1", f"{scores.macro_f1:.1f}%", "mean F1 of the labels"),
     ]
@@ -119,11 +151,8 @@ def multi_label_cards(scores: Any) -> list[tuple[str, str, str]]:
 def headline(scores: AnyScores, subject: str) -> str:
     cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
     cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
-    body = "".join(f"<div>{name}<b>{value}</b><small>{note}</small></div>" for name, value, note in cards)
     about = f"{escape(subject)} {scores.count:,} images, {len(scores.classes):,} classes."
-    if scores.without_leaks:
-        about += f" <b>{scores.count - scores.without_leaks['count']:,} of the images have a copy in training.</b>"
-    return f'<p>{about}</p><div class="cards">{body}</div>'
+    return row_of_cards(about + caveats(vars(scores)), cards)
 
 
 def picture(pixels: np.ndarray) -> str:
@@ -274,10 +303,14 @@ def page(
     return document(title, "".join(sections.get(name, "") for name in SECTION_ORDER))
 
 
-def document(title: str, body: str, extra_css: str = "") -> bytes:
+def document(title: str, body: str, extra_css: str = "", script: str = "") -> bytes:
+    """The policy lets the browser load nothing, and run nothing but `script`."""
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    if script:
+        policy += f"; script-src 'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
 <title>{escape(title)}</title><style>{Path(__file__).with_name("report.css").read_text()}{extra_css}</style>
-<main><h1>{escape(title)}</h1>{body}</main></html>
+<main><h1>{escape(title)}</h1>{body}</main>{f"<script>{script}</script>" if script else ""}</html>
 """.encode(errors="replace")

@@ -4,8 +4,9 @@ import hashlib
 import json
 import math
 import os
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
@@ -27,8 +28,8 @@ import report
 import runtime
 from cache import Pixels
 from config import FREE_OPTIONS, Config
-from errors import UserError, by_product, some
-from files import Writer, keep_as_backup, write_atomically, write_output
+from errors import UserError, by_product, loss_of_images, some
+from files import Writer, keep_as_backup, remove_output, write_atomically, write_output
 from inference import Classifier
 from label_kinds import AnyScores
 from runtime import log
@@ -37,8 +38,13 @@ from splits import Splits, fingerprint
 from tables import listing_bytes
 
 DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
+AUTO_SAW_FOLDS = " (auto chose the model and its options on images of all folds, so this flatters a little)"
+MISTAKE_LOSS = 3  # about what one wrong answer adds to the summed loss
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
 UNSAVED = ".unsaved"  # lies in the folder from a run's start to its first checkpoint, and holds the data's fingerprints
+# How our own files begin. Other programs name their step logs as we do.
+OWN_TEST_SCORES = rb'\{"epoch": \d+, "data": '
+OWN_STEP_LOG = rb'\{"mode": "train", "epoch": \d+, "iter": \d+, "lr": [^{\n]*"memory": \d+, "images_per_s": '
 
 
 class Share(NamedTuple):
@@ -82,6 +88,7 @@ class Progress:
     step_log: str = field(default_factory=lambda: time.strftime("%Y%m%d_%H%M%S.log.json"))
     step_log_bytes: int = 0
     head_fit: dict[str, Any] | None = None  # its scores
+    by_auto: bool = False  # whether model: auto chose the options
 
     def __post_init__(self) -> None:
         self.window = Window()  # no field, since it is empty at every save
@@ -139,6 +146,7 @@ class Run:
     split: dict = field(default_factory=dict)  # `Splits.stored`
     best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
     writer: Writer = field(default_factory=Writer)
+    with_features: Callable[..., Pixels] = inference.with_features  # for a frozen backbone; folds share theirs
 
     @property
     def parameter_count(self) -> int:
@@ -267,7 +275,7 @@ def begin(run: Run, splits: Splits) -> None:
     """Record how the run is set up, and see that its best model is still there."""
 
     def write_setup() -> None:
-        if not run.progress.step:
+        if not run.progress.step and not (run.folder / "checkpoint.pth").exists():
             clear_for_new_run(run)
         elif (run.folder / "best.pth").exists() and best_on_disk(run) is None:
             keep_as_backup(run.folder / "best.pth")
@@ -275,7 +283,7 @@ def begin(run: Run, splits: Splits) -> None:
         if splits.held_out and len(splits.val):
             labels = (label_kinds.as_text(label, splits.val.classes) for label in splits.val.labels)
             path, listing = run.folder / "val_split.csv", listing_bytes(zip(splits.val.names, labels, strict=True))
-            if path.exists() and not run.progress.step and path.read_bytes() != listing:
+            if path.exists() and without_folders(path.read_bytes()) != without_folders(listing):
                 keep_as_backup(path)
             write_atomically(path, listing)
 
@@ -287,13 +295,27 @@ def begin(run: Run, splits: Splits) -> None:
         run.progress.best = None
 
 
+def without_folders(listing: bytes) -> bytes:
+    """The data may have moved, which is no edit."""
+    return re.sub(rb"(?m)^.*[/\\]", b"", listing)
+
+
 def clear_for_new_run(run: Run) -> None:
     """What an earlier start of this very run left is made again. Any other model is kept."""
     best, mark, data = run.folder / "best.pth", run.folder / UNSAVED, " ".join(run.progress.data)
-    if best.exists() and not (mark.exists() and mark.read_text() == data and best_on_disk(run) is not None):
+    is_same_start = mark.exists() and mark.read_text() == data
+    if best.exists() and not (is_same_start and best_on_disk(run) is not None):
         keep_as_backup(best)
-    for leftover in [best, *run.folder.glob("[0-9]" * 8 + "_" + "[0-9]" * 6 + ".log.json")]:
-        leftover.unlink(missing_ok=True)
+    remove_output(run.folder / "test.json", OWN_TEST_SCORES)
+    remove_output(run.folder / "report.html", report.OWN_PAGE)
+    remove_output(run.folder / "folds.json", report.OWN_SCORES)
+    for step_log in run.folder.glob("*_*.log.json"):
+        remove_output(step_log, OWN_STEP_LOG)
+    for listing in filter(Path.exists, [run.folder / "val_split.csv", run.folder / "folds.csv"]):
+        if not is_same_start:  # it may have been edited
+            keep_as_backup(listing)
+            listing.unlink()
+    best.unlink(missing_ok=True)
     mark.write_text(data)
 
 
@@ -317,22 +339,23 @@ def write_config(run: Run) -> None:
 
 
 def best_on_disk(run: Run) -> dict[str, Any] | None:
-    """The scores in best.pth, if it is intact and this run's."""
+    """The epoch and scores of best.pth, if it is intact and this run's."""
     try:
         best = checkpoint.read(run.folder)
     except UserError:
         return None
-    is_ours = best.get("classes") == run.classifier.classes and config.is_same_run(
-        vars(run.cfg), best.get("config", {})
-    )
-    return best.get("scores") if is_ours else None
+    has_our_options = config.is_same_run(vars(run.cfg), best.get("config", {}))
+    if has_our_options and best.get("classes") == run.classifier.classes and "scores" in best:
+        return {"epoch": best["epoch"], **best["scores"]}
+    return None
 
 
 def model_record(run: Run, epoch: int) -> dict[str, Any]:
     """What best.pth and the checkpoints have in common."""
     options = {key: getattr(run.cfg, key) for key in config.DEFAULTS}
     split = {"split": run.split} if run.split else {}
-    return checkpoint.describe(run.classifier) | {"epoch": epoch, "config": options} | split
+    about_run = {"epoch": epoch, "config": options, "fingerprints": run.progress.data}
+    return checkpoint.describe(run.classifier) | about_run | split
 
 
 def save_state(run: Run, numbered: bool = False) -> None:
@@ -384,33 +407,60 @@ def ranking_key(cfg: Config, scores: dict[str, Any]) -> tuple[float, float]:
 def figures_to_choose_by(cfg: Config, scores: AnyScores | None, epoch: int) -> dict[str, Any]:
     """The figures by which a model may be chosen.
 
-    On n images, chance moves a loss by about 3 / sqrt(n) of itself, and the luckiest of many early epochs is seldom
-    the best. So steady_loss adds that much, times the share of the run that is still to come.
+    steady_loss is the loss at the model's own temperature, since label smoothing alone raises the plain one.
+    The luckiest of many early epochs is seldom the best. So it adds what chance can do to a loss on so few images,
+    times the share of the run that is still to come.
     """
     if scores is None:
         return {}
-    headline, doubt = scores.headline(), 3 / math.sqrt(scores.count) * (1 - epoch / cfg.epochs)
-    return headline | ({"steady_loss": headline["loss"] * (1 + doubt)} if cfg.eval_metric == "steady_loss" else {})
+    if cfg.eval_metric != "steady_loss":
+        return scores.headline()
+    loss = getattr(scores, "calibrated_loss", scores.loss)
+    one_mistake = MISTAKE_LOSS / scores.count
+    by_chance = one_mistake * math.sqrt(loss / one_mistake + 1)  # a count of mistakes varies by its root
+    return scores.headline() | {"steady_loss": loss + by_chance * (1 - epoch / cfg.epochs)}
+
+
+def is_clearly_worse(top1: float, other_top1: float, images: int) -> bool:
+    """Whether it makes more mistakes than chance would explain."""
+    mistakes, other_mistakes = ((100 - score) * images / 100 for score in (top1, other_top1))
+    return mistakes - other_mistakes > math.sqrt(mistakes + other_mistakes) + 1e-6
+
+
+def replaces_best(cfg: Config, progress: Progress, candidate: dict[str, Any], images: int) -> bool:
+    """With steady_loss, the best model is also never clearly less accurate than any that the run has had."""
+    assert progress.best is not None
+    if cfg.eval_metric == "steady_loss" and "top1" in candidate:
+        peak = max(candidate["top1"], progress.head_fit_top1 or 0, *(line["test_top1"] for line in progress.history))
+        if is_clearly_worse(candidate["top1"], peak, images):
+            return False
+        if is_clearly_worse(progress.best["top1"], peak, images):
+            return True
+    return ranking_key(cfg, candidate) > ranking_key(cfg, progress.best)
 
 
 def offer_as_best(run: Run, scores: AnyScores | None, epoch: int) -> None:
     """Without scores, the latest model counts as the best."""
     progress, candidate = run.progress, {"epoch": epoch, **figures_to_choose_by(run.cfg, scores, epoch)}
-    if progress.best is None or scores is None or ranking_key(run.cfg, candidate) > ranking_key(run.cfg, progress.best):
+    if progress.best is None or scores is None or replaces_best(run.cfg, progress, candidate, scores.count):
         progress.best, run.best_scores = candidate, scores
         runtime.on_rank_0(lambda: save_best(run, scores))
 
 
 def save_best(run: Run, scores: AnyScores | None) -> None:
     assert run.progress.best is not None
-    headline, step = figures_to_choose_by(run.cfg, scores, run.progress.best["epoch"]), run.progress.step
-    content = model_record(run, run.progress.best["epoch"]) | {"scores": headline}
+    epoch, step = run.progress.best["epoch"], run.progress.step
+    figures = figures_to_choose_by(run.cfg, scores, epoch)
+    content = model_record(run, epoch) | {"scores": figures}
 
     def write() -> None:
         refuse_if_not_finite(content["model"], step)
         on_disk = best_on_disk(run)  # after a kill or a fallback, it can be ahead of the checkpoint that was resumed
-        if not on_disk or ranking_key(run.cfg, headline) >= ranking_key(run.cfg, on_disk):
-            checkpoint.save(content, run.folder / "best.pth")
+        is_ahead = on_disk is not None and on_disk["epoch"] >= epoch
+        if on_disk and is_ahead and figures and ranking_key(run.cfg, on_disk) > ranking_key(run.cfg, figures):
+            return
+        remove_output(run.folder / "test.json", OWN_TEST_SCORES)  # those are another model's
+        checkpoint.save(content, run.folder / "best.pth")
 
     run.writer.submit(write)
 
@@ -418,24 +468,33 @@ def save_best(run: Run, scores: AnyScores | None) -> None:
 def describe_best(run: Run) -> str:
     best, metric, path = run.progress.best, run.cfg.eval_metric, run.folder / "best.pth"
     assert best is not None
+    if run.cfg.fold == "all":
+        return f"The model that trained on all images is in {path}, calibrated on the folds"
     if metric not in best:
-        return f"The last epoch's model is in {path}. It is neither scored nor calibrated, as val_fraction is 0"
-    score = f"{best[metric]:.2f}%"
-    if metric.endswith("loss"):
-        main_metric = label_kinds.main_metric(best)
-        score = f"{best[metric]:.4f} ({label_kinds.in_words({main_metric: best[main_metric]})})"
+        lacks = "not scored" if run.classifier.usual_temperature else "neither scored nor calibrated"
+        return f"The last epoch's model is in {path}. It is {lacks}, as val_fraction is 0"
+    main_metric = label_kinds.main_metric(best)
+    accuracy = label_kinds.in_words({main_metric: best[main_metric]})
+    if metric == "steady_loss":
+        return f"The model from {origin(best['epoch'])} ({accuracy}), chosen by steady_loss, is in {path}"
+    score = f"{best[metric]:.4f} ({accuracy})" if metric == "loss" else f"{best[metric]:.2f}%"
     return f"Best {metric} {score}, from {origin(best['epoch'])}, is in {path}"
 
 
-def log_outcome(run: Run) -> None:
+def log_outcome(run: Run, splits: Splits) -> None:
     cfg, progress = run.cfg, run.progress
     if len(progress.history) < cfg.epochs:
         log(f"Stopped early: no better model in {cfg.patience} epochs")
     if progress.best and progress.best["epoch"] == 0:
-        next_try = "more images, a larger --img-size, or audit.py to find wrong labels"
-        if "dinov2" not in cfg.model:
-            next_try = "--model auto, with another --output-dir"
-        log(f"No epoch beat the head fit, so fine-tuning added nothing. Next, try {next_try}.")
+        next_try = "--model auto, with another --output-dir"
+        if progress.by_auto or "dinov2" in cfg.model:
+            next_try = "more images, a larger --img-size, or audit.py to find wrong labels"
+        how = "loss, at an accuracy as good" if cfg.eval_metric == "steady_loss" else cfg.eval_metric
+        log(f"No epoch beat the head fit in {how}, so that is kept. Next, try {next_try}.")
+    if scores := run.best_scores:
+        log_honest_scores("validation", scores.count, scores.without_leaks, scores.without_trained_on)
+    if warning := loss_of_images(progress.skipped, len(splits.train) + len(splits.val)):
+        log(warning)
 
 
 def origin(epoch: int) -> str:
@@ -488,20 +547,28 @@ def write_epoch_log(folder: Path, progress: Progress) -> None:
             write_output(path, lines, own_start=rb'\{"epoch": ')
 
 
-def write_report(run: Run, splits: Splits) -> None:
-    """report.html, from a snapshot. Training works without it."""
+def write_report(run: Run, splits: Splits, is_final: bool = False) -> None:
+    """report.html, from a snapshot. Training works without it. Call this on every rank.
+    The final one has heat maps and the test score, and is written unless it is there already."""
+    path, mark = run.folder / "report.html", b""
+    test = runtime.on_rank_0(lambda: earlier_result(run.folder / "test.json")) if is_final else {}
+    if is_final:
+        mark = b"<!-- final: %s -->" % hashlib.sha1(repr((run.progress.history, test)).encode()).hexdigest().encode()
+        if runtime.on_rank_0(lambda: path.is_file() and mark in path.read_bytes()):
+            return
+    recall_best_scores(run, splits)
     if runtime.RANK != 0:
         return
     progress, scores = deepcopy(run.progress), run.best_scores
 
     def sections() -> dict[str, str]:
-        if not len(splits.val):
-            return {"headline": "<p>Trained on every image, so the model is neither scored nor calibrated.</p>"}
         if scores is None or progress.best is None:
-            return {}
-        heat_maps = []
-        if is_finished(run.cfg, progress):  # each costs about as much as training on its image, so only once
-            heat_maps = report.heat_maps_of_mistakes(checkpoint.load(run.folder), scores)
+            return {} if len(splits.val) else {"headline": "<p>Trained on every image, so none validates.</p>"}
+        if run.cfg.fold == "all":
+            subject = f"Each image as scored by the one of {run.cfg.folds} models that did not train on it"
+            return report.scores_sections(scores, f"{subject}{AUTO_SAW_FOLDS if progress.by_auto else ''}:")
+        # Each heat map costs about as much as training on its image, so they are drawn only once.
+        heat_maps = report.heat_maps_of_mistakes(checkpoint.load(run.folder), scores) if is_final else []
         subject = f"The best model, from {origin(progress.best['epoch'])}, on the validation split:"
         return report.scores_sections(scores, subject, heat_maps)
 
@@ -509,14 +576,14 @@ def write_report(run: Run, splits: Splits) -> None:
         with by_product("the report"):
             page = report.page(
                 f"{run.classifier.name} on {os.path.basename(run.cfg.data)}",
-                sections(),
+                sections() | {"test": report.test_headline(test) if "count" in test else ""},
                 history=history_from_head_fit(progress),
                 skipped=progress.skipped,
                 duplicates=splits.duplicates,
                 options=config.changed(run.cfg),
                 checked=splits.checked,
             )
-            write_output(run.folder / "report.html", page, report.OWN_PAGE)
+            write_output(path, page + mark, report.OWN_PAGE)
 
     run.writer.submit(write)
 
@@ -552,15 +619,16 @@ def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> None:
     path, about = Path(cfg.output_dir, "test.json"), {"epoch": best["epoch"], "data": fingerprint(splits.test)}
     result = runtime.on_rank_0(lambda: earlier_result(path))
     if not about.items() <= result.items():
-        result = about | score_saved(best, cfg, splits.test, splits.test_leaks, device).as_json()
+        scores = score_saved(best, cfg, splits.test, splits.test_leaks, device)
+        if warning := loss_of_images(scores.skipped, len(splits.test)):
+            log(warning)
+        result = about | scores.as_json()
         result["leaks"] = [splits.test.names[row] for row in splits.test_leaks]
-        runtime.on_rank_0(
-            lambda: write_output(path, json.dumps(result).encode(), own_start=rb'\{"epoch": \d+, "data": ')
-        )
+        runtime.on_rank_0(lambda: write_output(path, json.dumps(result).encode(), OWN_TEST_SCORES))
     metric = label_kinds.main_metric(result)
     score = label_kinds.in_words({metric: result[metric]})
     log(f"Test set  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
-    log_without_leaks("test", result.get("without_leaks"))
+    log_honest_scores("test", result["count"], result.get("without_leaks"), result.get("without_trained_on"))
 
 
 def earlier_result(path: Path) -> dict:
@@ -570,11 +638,14 @@ def earlier_result(path: Path) -> dict:
         return {}
 
 
-def log_without_leaks(split: str, clean: dict | None) -> None:
-    if clean and clean["count"]:
-        log(f"On the {clean['count']} {split} images that have no copy in training: {label_kinds.in_words(clean)}")
-    elif clean:
+def log_honest_scores(split: str, count: int, without_leaks: dict | None, without_trained_on: dict | None) -> None:
+    if without_leaks and without_leaks["count"]:
+        score = label_kinds.in_words(without_leaks)
+        log(f"On the {without_leaks['count']} {split} images that have no copy in training: {score}")
+    elif without_leaks:
         log(f"Warning: every {split} image has a copy in training, so this score says nothing about new images")
+    if without_trained_on:
+        log(f"Warning: {label_kinds.trained_on_in_words(f'{split} images', count, without_trained_on)}")
 
 
 # For programs written against release 0.1. The scripts do not use these.
@@ -589,4 +660,4 @@ def check_resumable(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
 
 def close_epoch(run: Run, splits: Splits, scores: AnyScores, skipped_here: dict[str, str]) -> None:
     record_epoch(run, splits, scores, skipped_here)
-    runtime.on_rank_0(lambda: write_report(run, splits))
+    write_report(run, splits)

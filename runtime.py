@@ -8,14 +8,17 @@ import os
 import platform
 import random
 import re
+import shutil
 import signal
 import sys
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import cache
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +57,12 @@ VISIBLE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity")
 MACHINE_CORES = math.ceil(min(VISIBLE_CORES, cpu_quota()))
 CORES = max(1, MACHINE_CORES // LOCAL_WORLD_SIZE)  # this process's share
 PEER_TIMEOUT = timedelta(hours=1)  # another machine may be building its cache
+LINE_SECONDS = 20  # between the lines that stand in for a progress bar
+FITTING_TORCH = (
+    "Install a torch that fits the driver and the GPU, such as: pip install --force-reinstall torch torchvision "
+    "--index-url https://download.pytorch.org/whl/cu126"
+)
+THREAD_COUNT = threading.Lock()
 
 
 def log(message: str, every_rank: bool = False) -> None:
@@ -64,19 +73,52 @@ def log(message: str, every_rank: bool = False) -> None:
             sys.stderr.write(line)  # one write, so that lines of several processes never interleave
 
 
+class BarAsLines:
+    """Where a bar cannot be redrawn, as in a file or a notebook, each drawing becomes a line of the log."""
+
+    def write(self, drawing: str) -> None:
+        if drawing.strip():
+            log(drawing.strip())
+
+
 def progress_bar(description: str, total: int | None, items: Iterable | None = None, **options: Any) -> tqdm:
-    shown = RANK == 0 and sys.stderr.isatty()
-    return tqdm(items, description, total, leave=False, dynamic_ncols=True, disable=not shown, **options)
+    if sys.stderr.isatty():
+        options |= {"dynamic_ncols": True}
+    else:
+        options |= {"file": BarAsLines(), "position": 0, "miniters": 1, "delay": 5, "mininterval": LINE_SECONDS}
+    return tqdm(items, description, total, leave=False, disable=RANK != 0, **options)
+
+
+@cache
+def cuda_problem() -> str | None:
+    """Why this torch cannot use the machine's NVIDIA GPU, if it has one."""
+    with warnings.catch_warnings(record=True) as complaints:  # torch only warns, and once, of an old driver
+        warnings.simplefilter("always")
+        is_available = torch.cuda.is_available()
+    about = f"torch {torch.__version__}"
+    if not is_available:
+        if complaints:
+            return f"{about} needs a driver for CUDA {torch.version.cuda}: {str(complaints[0].message).split('. ')[0]}"
+        return f"{about} was built without CUDA" if not torch.version.cuda and shutil.which("nvidia-smi") else None
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    major, minor = torch.cuda.get_device_capability(min(LOCAL_RANK, torch.cuda.device_count() - 1))
+    if 10 * major + minor < min(built_for, default=0):
+        return f"{about} needs a GPU of sm_{min(built_for)} or later, and this one is sm_{major}{minor}"
+    return None
 
 
 def pick_device(name: str) -> torch.device:
     name = name.lower()
+    problem = cuda_problem() if name == "auto" or name.startswith("cuda") else None
+    if problem and name != "auto":
+        raise UserError(f"{problem}. {FITTING_TORCH}")
+    if problem:
+        log(f"Warning: the GPU is not used. {problem}. {FITTING_TORCH}")
     if name == "auto":
-        use_mps = torch.backends.mps.is_available() and WORLD_SIZE == 1
         name = "cpu"
-        if torch.cuda.is_available():
+        if torch.cuda.is_available() and not problem:
             name = "cuda"
-        elif use_mps:
+        elif torch.backends.mps.is_available() and WORLD_SIZE == 1:
             name = "mps"
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not '{name}'")
@@ -85,11 +127,12 @@ def pick_device(name: str) -> torch.device:
     if name.startswith("cuda:") and LOCAL_WORLD_SIZE > 1:
         raise UserError("each process needs its own GPU: use --device cuda, and choose with CUDA_VISIBLE_DEVICES")
     device = torch.device("cuda", LOCAL_RANK) if name == "cuda" else torch.device(name)
-    if device.type == "cuda" and device.index >= torch.cuda.device_count():
-        raise UserError(
-            f"{device} is not there: torch sees {torch.cuda.device_count()} GPUs. "
-            "Use --device cpu, another GPU or fewer processes."
-        )
+    if device.type == "cuda":
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if device.index >= gpus:
+            raise UserError(
+                f"{device} is not there: torch sees {gpus} GPUs. Use --device cpu, another GPU or fewer processes."
+            )
     return device
 
 
@@ -148,6 +191,19 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def compute_on_one_core() -> int:
+    """For the calling thread alone. Returns the number that it had. torch also makes a new number that of every
+    later thread, which may be an application's, so another thread sets that back."""
+    with THREAD_COUNT:
+        before = torch.get_num_threads()
+        if before > 1:
+            torch.set_num_threads(1)
+            setting_back = threading.Thread(target=torch.set_num_threads, args=(before,))
+            setting_back.start()
+            setting_back.join()
+    return before
 
 
 def has_fast_bf16(device: torch.device) -> bool:

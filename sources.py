@@ -10,9 +10,10 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 
 import numpy as np
@@ -22,11 +23,11 @@ from torchvision import datasets
 import files
 import folders
 import shards
-from config import DEFAULTS, Config
+from config import DEFAULTS, Config, has_old_rules
 from errors import UserError, has_extra, read_text, some, suggestion
-from folders import is_table, label_in_name
+from folders import STORED_IMAGE, is_table, label_in_name
 from images import Encoded, is_image
-from label_kinds import JOINER, loosely
+from label_kinds import JOINER, SET_APART, loosely
 from runtime import log
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
@@ -38,6 +39,7 @@ TORCHVISION_SETS = {
     "torch/kmnist": datasets.KMNIST,
     "torch/mnist": datasets.MNIST,
 }
+UNLABELLED = re.compile(r"no[ _-]?(label|class)|un(labell?ed|sorted|classified|annotated)", re.IGNORECASE)
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
 
@@ -109,6 +111,23 @@ class Source:
                 return shards.content_stamp(file.read(most_bytes))[1]
         except OSError:
             return None  # it is named when it is decoded
+
+    @cached_property
+    def content_hashes(self) -> np.ndarray:
+        """Of every image's bytes; 0 for a file that cannot be read."""
+        with ThreadPoolExecutor(8) as pool:  # a cold or remote disk answers several requests as quickly as one
+            return np.array([found or 0 for found in pool.map(self.content_hash, range(len(self)))], np.int64)
+
+    def lots(self, seed: int) -> np.ndarray:
+        """A random number for each image, which stays the same when it is moved, or other images come and go."""
+        if self.store is not None:  # there, a name may be only a position
+            return drawn_lots(self.stamps[:, 1].tolist(), seed)
+        names = (composed(os.path.basename(name)) for name in self.names)
+        return drawn_lots(zip(names, self.stamps[:, 0].tolist(), strict=True), seed)
+
+
+def drawn_lots(keys: Iterable[object], seed: int) -> np.ndarray:
+    return np.array([shards.content_stamp(ascii((seed, key)).encode())[1] for key in keys], np.int64)
 
 
 class Exclusion:
@@ -205,7 +224,7 @@ def open_with_splits(
         if table != location:
             note_unlisted(source, table, excluded)
     elif os.path.isdir(location):
-        source = from_folder(location, cfg, excluded)
+        source = from_folder(location, cfg, excluded, training)
     else:
         problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
         raise UserError(f"{location} {problem}. {LAYOUT}")
@@ -216,14 +235,22 @@ def open_with_splits(
         matrix = label_matrix(len(source), len(source.classes))
         matrix[np.arange(len(source)), source.labels] = True
         source.labels = matrix
-    if cfg.group_pattern:
-        groups = [group_in_path(below(name), cfg.group_pattern) for name in source.names]
+    try:
+        if cfg.group_pattern:
+            groups = [group_in_path(below(name), cfg.group_pattern) for name in source.names]
+        if cfg.group_column and not groups:
+            raise UserError(f"--group-column needs a table, and {location} is none. Use --group-pattern for paths.")
+    except UserError:
+        if training:  # in the other parts, groups serve only a warning
+            raise
     if groups:
-        number = {name: shards.content_stamp(os.fsencode(composed(loosely(name))))[1] for name in set(groups)}
+        number = {name: group_number(name) for name in set(groups)}
         source.groups = np.array([number[name] for name in groups], np.int64)
-    elif cfg.group_column:
-        raise UserError(f"--group-column needs a table, and {location} is none. Use --group-pattern for paths.")
     return source, splits
+
+
+def group_number(name: str) -> int:
+    return shards.content_stamp(os.fsencode(composed(loosely(name))))[1]
 
 
 def group_in_path(path: str, pattern: str) -> str:
@@ -266,9 +293,12 @@ def note_unlisted(source: Source, table: str, excluded: Callable[[str], bool] | 
         log(f"{source.location}: left out {len(unlisted)} images that {table} does not list: {some(unlisted, 3)}")
 
 
-def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None) -> Source:
+def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool) -> Source:
     passed_over: Counter[str] = Counter()
-    found = ((path, "") for path in folders.walk(root, passed_over)) if cfg.label_pattern else class_folder_images(root)
+    if cfg.label_pattern:
+        found: Iterator[tuple[str, str]] = ((path, "") for path in folders.walk(root, passed_over))
+    else:
+        found = class_folder_images(root, () if has_old_rules(cfg) else SET_APART)
     kept = ((path, label) for path, label in found if not (excluded and excluded(path)))
     source = from_files(root, ((path, label or label_in_name(path, cfg.label_pattern)) for path, label in kept))
     if passed_over:
@@ -279,6 +309,13 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None) 
             f"Warning: {root}: files such as {mask} look like masks or copies of others ({os.path.basename(photo)}), "
             f"and are taken as images of their class. To leave them out, add --exclude '{pattern}'"
         )
+    for name in filter(UNLABELLED.fullmatch, source.classes):
+        log(
+            f"Warning: {root}: '{name}' is taken as a class. If its images are not labelled yet, add --exclude '{name}'"
+        )
+    may_be_nested = training and not (cfg.label_pattern or cfg.group_pattern)
+    if may_be_nested and (warning := folders.nested_folders_warning(root, source.names)):
+        log(warning)
     return source
 
 
@@ -291,17 +328,40 @@ def from_table(
     listing = label_tables.read_listing(file, cfg, excluded, training)
     labels, classes = numbered_lists(listing.labels) if cfg.multi_label else numbered(listing.labels)
     source = Source(file, Names(listing.paths), labels, classes, np.array(listing.stamps, np.int64).reshape(-1, 2))
+    if listing.paths and not listing.stamps:
+        source = with_store(source, cfg)
     return source, listing.splits, listing.groups
 
 
-def class_folder_images(root: str) -> Iterator[tuple[str, str]]:
+def with_store(listed: Source, cfg: Config) -> Source:
+    """For a run's val_split.csv that names the samples of shards, or of a torchvision set."""
+    places = [found for name in listed.names if (found := STORED_IMAGE.match(name))]
+    if places[0][1]:
+        whole = from_torchvision(places[0][1], cfg, training=places[0][2] == "train")
+    else:
+        urls = list(dict.fromkeys(found[3] for found in places))
+        if absent := [url for url in urls if not os.path.isfile(url)]:  # a table may not name a URL or a command
+            raise UserError(f"{listed.location} lists samples of {absent[0]}, which is not a file on this machine")
+        whole = indexed_shards(listed.location, urls, cfg)
+    row_of = {name: row for row, name in enumerate(whole.names)}
+    if unknown := [name for name in listed.names if name not in row_of]:
+        raise UserError(f"{listed.location} lists samples that are not there: {some(unknown, 3)}")
+    rows = np.array([row_of[name] for name in listed.names])
+    order = np.argsort(rows)  # shards are read in order
+    return replace(whole.subset(rows[order]), labels=listed.labels[order], classes=listed.classes)
+
+
+def class_folder_images(root: str, set_apart: Collection[str] = ()) -> Iterator[tuple[str, str]]:
     passed_over: Counter[str] = Counter()
     empty, loose = [], []
     for entry in folders.visible(root):
-        if folders.is_folder(entry):
+        if entry.name in set_apart:
+            log(f"{root}: left out {entry.name}/, which predict.py fills with images that it could not label")
+        elif folders.is_folder(entry):
             paths = list(folders.walk(entry.path, passed_over))
             yield from ((path, entry.name) for path in paths)
-            empty += [] if paths else [entry.name]
+            if not paths:
+                empty.append(entry.name)
         elif os.path.isfile(entry) and folders.is_image(entry.path):
             loose.append(entry.name)
         else:
@@ -369,7 +429,10 @@ def from_files(location: str, labelled_paths: Iterable[tuple[str, str]]) -> Sour
 
 
 def from_shards(location: str, cfg: Config, reader: shards.Reader | None = None) -> Source:
-    urls = shards.expand(location)
+    return indexed_shards(location, shards.expand(location), cfg, reader)
+
+
+def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.Reader | None = None) -> Source:
     on_disk = [
         (os.path.abspath(url), os.path.getsize(url), os.path.getmtime(url)) for url in urls if os.path.exists(url)
     ]

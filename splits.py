@@ -2,25 +2,31 @@
 
 import hashlib
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import files
 import label_kinds
 import runtime
-from config import DEFAULTS, Config
+from config import DEFAULTS, READING_RULES, Config
 from duplicates import Place, identical_images, joined_groups, report_duplicates
 from errors import UserError, has_extra, some
+from inference import TrainedOn
 from layouts import TRAIN_NAMES, VAL_NAMES, find_part, named_part, open_for_evaluation, open_parts  # noqa: F401 (released here)
 from runtime import log
-from sources import LAYOUT, Source, composed
+from sources import LAYOUT, Source, composed, drawn_lots
 
-READING_RULES = 2  # the version of the rules that find a set's parts and labels; a run keeps its own
 MOST_CHECKED, MOST_CHECKED_FROM_SCRATCH = 20_000, 5000  # images; a larger set's near copies are left to audit.py
 FEW_TO_VALIDATE = 40  # images; on fewer, the 95% interval of a 90% score is over 20 points wide
+MOST_JOINED = 2  # groups; a picture that more of them share is a blank or a placeholder, and joins none
+ROBOFLOW_PATTERN = r"([^/]+)\.rf\."  # Roboflow names the augmented versions of a photo NAME.rf.HASH.jpg
 
 
 @dataclass
@@ -30,28 +36,25 @@ class Splits:
     test: Source | None
     held_out: bool  # val was cut from the training images
     duplicates: list[list[str]]  # copies in two splits, or under two labels
-    stored: dict = field(default_factory=dict)  # for checkpoints: `reading_rules`, and `held_out` as hexadecimal bits
+    stored: dict = field(
+        default_factory=dict
+    )  # for checkpoints: `reading_rules`, and `held_out` or `fold_of` in hexadecimal
     val_leaks: list[int] = field(default_factory=list)  # rows that have a copy in training
     test_leaks: list[int] = field(default_factory=list)
     checked: str = ""  # which kinds of copy were looked for
+    copies: list[list[int]] = field(default_factory=list)  # rows of `train`, if nothing was held out of it
 
     @cached_property
     def fingerprints(self) -> list[str]:
         return [fingerprint(self.train), fingerprint(self.val)]
 
 
-def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True) -> Splits:
-    """Given what a run has `stored` of its split, this gives that split again, even without the slow `checks`."""
+def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, seen: TrainedOn | None = None) -> Splits:
+    """Given what a run has `stored` of its split, this gives that split again, even without the slow `checks`.
+    `seen` is what the model has trained on before this run."""
     stored = stored or {"reading_rules": READING_RULES}
-    rules = stored["reading_rules"]
-    train, val, test = open_parts(cfg, rules)
-    if val is not None and (cfg.folds or not cfg.val_fraction):
-        log(
-            f"Note: with {'folds' if cfg.folds else 'val_fraction 0'}, {val.location} is unused. --test-path scores it."
-        )
-        val = None
-    elif val is not None and cfg.val_fraction != DEFAULTS["val_fraction"]:
-        log("Note: val_fraction has no effect when there is a validation part")
+    train, val, test = open_parts(cfg, stored["reading_rules"])
+    val = validation_part(val, cfg)
     parts = [part for part in (train, val, test) if part is not None]
     if runtime.WORLD_SIZE > 1 and len(set(runtime.gather(tuple(map(fingerprint, parts))))) > 1:
         raise UserError(f"the machines of this job see different images in {cfg.data}. Give each the same copy.")
@@ -59,49 +62,97 @@ def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True) ->
     duplicates = report_duplicates(parts, copies)
     warn_of_shared_groups(parts)
 
-    is_held_out, origin = np.zeros(len(train), bool), val.location if val is not None else describe_cut(cfg)
-    if val is None and "held_out" in stored:
-        is_held_out = np.unpackbits(np.frombuffer(bytes.fromhex(stored["held_out"]), np.uint8), count=len(train)) > 0
-    elif val is None:
-        within_train = [[row for part, row in group if part == 0] for group in (identical if rules == 1 else copies)]
-        is_held_out = hold_out(train, cfg, within_train) if rules == 1 else choose_held_out(train, cfg, within_train)
-    leaks = leaked_rows(copies, is_held_out, len(parts))
-    splits = Splits(train, val or train, test, val is None, duplicates, stored, checked=checked)
+    is_held_out = np.zeros(len(train), bool)
     if val is None:
-        splits.train, splits.val = (train.subset(np.flatnonzero(mask)) for mask in (~is_held_out, is_held_out))
-        splits.stored = stored | {"held_out": np.packbits(is_held_out).tobytes().hex()}
-    splits.val_leaks = leaks[1] if val is not None else np.searchsorted(np.flatnonzero(is_held_out), leaks[0]).tolist()
-    splits.test_leaks = leaks[-1] if test is not None else []
-    describe(splits, origin)
+        if "held_out" not in stored:
+            seen_rows = (seen or TrainedOn()).rows_in(train)
+            stored = stored | new_split(train, cfg, stored["reading_rules"], identical, copies, seen_rows)
+        bits = np.frombuffer(bytes.fromhex(stored["held_out"]), np.uint8)
+        is_held_out = np.unpackbits(bits, count=len(train)) > 0
+    leaks = leaked_rows(copies, is_held_out, len(parts))
+
+    if val is None:
+        splits = Splits(*parted(train, is_held_out), test, True, duplicates, stored, checked=checked)
+        splits.val_leaks = np.searchsorted(np.flatnonzero(is_held_out), leaks[0]).tolist()
+    else:
+        splits = Splits(train, val, test, False, duplicates, stored, val_leaks=leaks[1], checked=checked)
+    if test is not None:
+        splits.test_leaks = leaks[-1]
+    if not is_held_out.any():
+        splits.copies = rows_in_training(copies)
+    describe(splits, describe_cut(cfg) if val is None else f"from {val.location}")
     return splits
 
 
-def splits_of_run(trained_with: dict, data: str | None = None) -> Splits:
-    """From the options in a checkpoint. It may come from anyone, so a URL or `pipe:` in it is never opened."""
-    safe = {"data_download": False, "cache": False, "test_path": None}
+def validation_part(val: Source | None, cfg: Config) -> Source | None:
+    """The one that comes with the set, unless the options set it aside."""
+    if val is not None and (cfg.folds or not cfg.val_fraction):
+        option = "folds" if cfg.folds else "val_fraction 0"
+        log(f"Note: with {option}, {val.location} is unused. --test-path scores it.")
+        return None
+    if val is not None and cfg.val_fraction != DEFAULTS["val_fraction"]:
+        log("Note: val_fraction has no effect when there is a validation part")
+    return val
+
+
+def parted(source: Source, is_held_out: np.ndarray) -> tuple[Source, Source]:
+    return source.subset(np.flatnonzero(~is_held_out)), source.subset(np.flatnonzero(is_held_out))
+
+
+def rows_in_training(copies: list[list[Place]]) -> list[list[int]]:
+    groups = ([row for part, row in group if part == 0] for group in copies)
+    return [rows for rows in groups if len(rows) > 1]
+
+
+def test_part_within(data: str | None, trained_with: dict) -> str | None:
+    """A run's test part matters only if it lies in the data, where it would otherwise be taken to validate."""
+    test_path, old_data = trained_with.get("test_path"), trained_with.get("data")
+    if not (data and test_path and old_data and Path(test_path).is_relative_to(old_data)):
+        return None
+    place = Path(data, Path(test_path).relative_to(old_data))
+    return str(place) if place.exists() or test_path == old_data else None
+
+
+def splits_of_run(
+    trained_with: dict, data: str | None = None, fingerprints: list[str] | None = None, checks: bool = False
+) -> Splits:
+    """From the options in a checkpoint. It may come from anyone, so a URL or `pipe:` in it is never opened.
+    A stored split goes by position, so it is refused unless the images still have the run's `fingerprints`."""
+    safe = {"data_download": False, "cache": False}
     cfg = Config(**DEFAULTS | trained_with | safe | ({"data": data} if data else {}))
+    cfg.test_path = test_part_within(cfg.data, trained_with)
     parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)
     if not cfg.data or any(":" in os.path.splitdrive(part or "")[1] for part in parts):
         raise UserError("the model names no training images on this machine")
-    return open_splits(cfg, trained_with.get("split"), checks="split" not in trained_with)
+    stored = trained_with.get("split")
+    splits = open_splits(cfg, stored, checks=checks or not stored)
+    if fingerprints is None:
+        log(f"Warning: this checkpoint cannot tell whether the images in {cfg.data} are still those of its run")
+    elif splits.fingerprints != fingerprints:
+        raise UserError(f"the images or labels in {cfg.data} have changed since the run, so its split no longer fits")
+    return splits
 
 
 def describe_cut(cfg: Config) -> str:
+    if cfg.fold == "all":
+        return f"each of {cfg.folds} folds in turn, and none for the last model"
+    if not cfg.val_fraction:
+        return "none, as val_fraction is 0"
     whole = " in whole groups" if cfg.group_column or cfg.group_pattern else ""
     share = f"fold {cfg.fold} of {cfg.folds}" if cfg.folds else f"{cfg.val_fraction:.0%} of each class"
-    return f"{share}, held out{whole} with seed {cfg.seed}"
+    return f"from {share}, held out{whole} with seed {cfg.seed}"
 
 
 def describe(splits: Splits, origin: str) -> None:
     train, val = splits.train, splits.val
     log(f"Training: {len(train)} images from {train.location}")
-    log(f"Validation: {len(val)} images from {origin}" if len(val) else "Validation: none, as val_fraction is 0")
+    log(f"Validation: {len(val)} images {origin}" if len(val) else f"Validation: {origin}")
     counts = zip(train.classes, train.counts(), val.counts(), strict=True)
     log(f"{len(train.classes)} classes (training + validation): {some(f'{name} {a} + {b}' for name, a, b in counts)}")
     if 0 < len(val) < FEW_TO_VALIDATE:
         log(
             f"Warning: {len(val)} validation images are too few to choose a model or a temperature: one image is "
-            f"{100 / len(val):.0f} points. Add images, or average the scores of --folds 5 --fold 1 to 5."
+            f"{100 / len(val):.0f} points. Add images, or score them all with --folds 5 --fold all."
         )
     for name, part, leaks in (("validation", val, splits.val_leaks), ("test", splits.test, splits.test_leaks)):
         if leaks and part is not None:
@@ -117,13 +168,16 @@ def find_copies(parts: list[Source], cfg: Config, on_pixels: bool) -> tuple[list
     versions = [part.version() for part in parts]
 
     def search() -> tuple[list, list]:
-        identical = files.remembered(cfg, ("copies", versions), lambda: identical_images(parts))
+        identical = as_places(files.remembered(cfg, ("copies", versions), lambda: identical_images(parts)))
         if not (is_small and on_pixels and has_extra("near_copies")):
             return identical, identical
         from extras import near_copies
 
-        near = files.remembered(cfg, ("near copies", versions), lambda: near_copies.find(parts))
-        return identical, joined_groups([list(map(tuple, group)) for group in identical + near])  # JSON has no tuples
+        found = files.remembered(cfg, ("near and equal", versions), lambda: near_copies.near_and_equal(parts))
+        near, warning = near_copies.trusted(parts, *map(as_places, found))
+        if warning:
+            log(f"Warning: {warning}")
+        return identical, joined_groups(identical + near)
 
     checked = "Checked on pixels for copies, also re-saved, resized, cropped, mirrored or brightened ones."
     if not is_small:
@@ -134,6 +188,11 @@ def find_copies(parts: list[Source], cfg: Config, on_pixels: bool) -> tuple[list
         checked = "Only identical files were looked for, as extras/near_copies.py is not there."
         log(f"Note: {checked}")
     return *runtime.on_rank_0(search), checked
+
+
+def as_places(groups: list) -> list[list[Place]]:
+    """JSON has no tuples."""
+    return [[(part, row) for part, row in group] for group in groups]
 
 
 def leaked_rows(copies: list[list[Place]], is_held_out: np.ndarray, parts: int) -> list[list[int]]:
@@ -168,33 +227,151 @@ def fingerprint(source: Source) -> str:
 
 
 # Cutting a validation split or folds from a set: stratified, with groups and copies kept on one side.
+# Images are taken in the order of their lots, so a change to k of them moves about k others.
 
 
-def choose_held_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray:
+class Unit(NamedTuple):
+    """Images that stay on one side."""
+
+    rows: list[int]
+    counts: Counter[int]  # by stratum
+
+
+def new_split(
+    train: Source, cfg: Config, rules: int, identical: list[list[Place]], copies: list[list[Place]], seen: np.ndarray
+) -> dict[str, str]:
+    """What a run stores of it."""
+    if rules == 1:
+        return {"held_out": np.packbits(hold_out(train, cfg, rows_in_training(identical))).tobytes().hex()}
+
+    def cut(copy_rows: list[list[int]]) -> dict[str, str]:
+        if cfg.fold != "all":
+            return {"held_out": np.packbits(choose_held_out(train, cfg, copy_rows, seen)).tobytes().hex()}
+        fold_of = choose_folds(train, cfg, copy_rows, seen)
+        for fold in range(1, cfg.folds + 1):
+            refuse_empty_side(train, fold_of == fold)
+        return {"held_out": "00", "fold_of": fold_of.tobytes().hex()}
+
+    warn_of_versions(train)
+    if copies != identical:
+        with suppress(UserError):
+            return cut(rows_in_training(copies))
+        log("Warning: too many images look like copies to split around them, so only identical files stay together")
+    return cut(rows_in_training(identical))
+
+
+def warn_of_versions(train: Source) -> None:
+    photos = [found[1] for name in train.names if ".rf." in name and (found := re.search(ROBOFLOW_PATTERN, name))]
+    if train.groups is None and len(set(photos)) < len(photos):
+        log(
+            f"Warning: by their names, {len(photos)} images are versions of {len(set(photos))} photos, and a photo's "
+            f"versions may be on both sides of the split. Keep them together with --group-pattern '{ROBOFLOW_PATTERN}'"
+        )
+
+
+def choose_held_out(source: Source, cfg: Config, copies: list[list[int]], seen: Any = ()) -> np.ndarray:
     """A mask of validation rows. No group, and no image and its copy, is on both sides."""
+    held_out = np.zeros(len(source), bool)
     if not cfg.val_fraction:
-        return np.zeros(len(source), bool)
-    copied = [row for group in copies if len(group) > 1 for row in group]
-    if source.groups is None and source.labels.ndim == 1 and not cfg.folds:
-        singles = np.bincount(np.delete(source.labels, copied), minlength=len(source.classes))
-        if (singles >= source.counts() * max(cfg.val_fraction, 0.5)).all():
-            return hold_out(source, cfg, copies)
-    groups = groups_with_copies(source.groups, len(source), copies)
+        return held_out
+    totals = np.bincount(label_kinds.strata(source.labels))
     if cfg.folds:
-        held_out = assign_folds(source.labels, groups, cfg.folds, cfg.seed) == cfg.fold - 1
+        held_out, asked = choose_folds(source, cfg, copies, seen) == cfg.fold, len(source) / cfg.folds
     else:
-        held_out = share_out(source.labels, groups, [1 - cfg.val_fraction, cfg.val_fraction], cfg.seed) == 1
+        dues = np.minimum(np.maximum(1, np.round(totals * cfg.val_fraction)), totals - 1).clip(min=0)
+        units, asked = units_of(source, copies, cfg.seed), dues.sum()
+        for unit in take(unseen(units, seen, needed=asked / 2), dues.tolist(), totals.tolist()):
+            held_out[unit.rows] = True
     check_held_out(source, held_out)
+    if abs(held_out.sum() - asked) > max(2, asked / 3):
+        largest = max(len(unit.rows) for unit in units_of(source, copies, cfg.seed))
+        cause = f"Groups and copies stay whole, and the largest such group has {largest} images"
+        if len(seen):
+            cause = f"The model has trained on {len(seen)} of the images before"
+        log(f"Warning: {held_out.sum()} images are held out, and not about {asked:.0f}. {cause}.")
     return held_out
+
+
+def choose_folds(source: Source, cfg: Config, copies: list[list[int]], seen: Any = ()) -> np.ndarray:
+    """Each row's fold, from 1. It is 0 for a row that always trains."""
+    strata, fold_of = label_kinds.strata(source.labels), np.zeros(len(source), np.uint8)
+    left = unseen(units_of(source, copies, cfg.seed), seen, needed=max(cfg.folds, len(source) / 2))
+    totals = np.bincount(strata[[row for unit in left for row in unit.rows]], minlength=strata.max() + 1)
+    # Each class rounds at a point of its own, or the odd images of all classes would meet in one fold.
+    rounding = np.arange(len(totals)) * 0.618 % 1
+    for fold in range(1, cfg.folds + 1):
+        placed = np.bincount(strata[fold_of > 0], minlength=len(totals))
+        dues = np.floor(totals * fold / cfg.folds + rounding) - placed
+        taken = left if fold == cfg.folds else take(left, dues.tolist(), spare=cfg.folds - fold)
+        for unit in taken:
+            fold_of[unit.rows] = fold
+        left = [unit for unit in left if not fold_of[unit.rows[0]]]
+    return fold_of
+
+
+def units_of(source: Source, copies: list[list[int]], seed: int) -> list[Unit]:
+    """In the order of their lots. Sets of copies come last, so that they stay in training where they can."""
+    groups = groups_with_copies(source.groups, len(source), copies)
+    lots = source.lots(seed) if source.groups is None else drawn_lots(source.groups.tolist(), seed)
+    members = defaultdict(list)
+    for row in np.argsort(lots, kind="stable").tolist():
+        members[groups[row]].append(row)
+    strata = label_kinds.strata(source.labels).tolist()
+    units = [Unit(rows, Counter(strata[row] for row in rows)) for rows in members.values()]
+    return sorted(units, key=lambda unit: len(unit.rows) > 1) if source.groups is None else units
 
 
 def groups_with_copies(groups: np.ndarray | None, count: int, copies: list[list[int]]) -> np.ndarray:
     """A group number for each row, with the groups that share a copy made one."""
     numbers = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
+    links = [sorted(set(numbers[rows].tolist())) for rows in copies if rows]
     renumbered = np.arange(count)
-    for linked in joined_groups([numbers[rows].tolist() for rows in copies if rows]):
+    for linked in joined_groups([link for link in links if groups is None or len(link) <= MOST_JOINED]):
         renumbered[linked] = linked[0]
     return renumbered[numbers]
+
+
+def unseen(units: list[Unit], seen: Any, needed: float) -> list[Unit]:
+    """Those that the model has not trained on; or all, if those hold fewer images than are `needed`."""
+    seen_rows = set(seen)
+    fresh = [unit for unit in units if seen_rows.isdisjoint(unit.rows)]
+    images = sum(len(unit.rows) for unit in fresh)
+    if seen_rows and images < needed:
+        log(f"Warning: the model has trained on all but {images} images, too few to hold out. Its score will flatter.")
+        return units
+    return fresh
+
+
+def take(units: list[Unit], dues: list[float], totals: list[int] | None = None, spare: int = 0) -> list[Unit]:
+    """In their order, the units that bring the strata nearer to their `dues`. `spare` units are left over.
+    Given the strata's `totals`, every stratum that can be is on both sides."""
+    counts: Counter[int] = Counter()
+    taken, passed = [], []
+
+    def gain(unit: Unit) -> float:
+        gaps = ((dues[stratum] - counts[stratum], count, dues[stratum]) for stratum, count in unit.counts.items())
+        return sum((abs(gap) - abs(gap - count)) / max(due, 1) for gap, count, due in gaps)
+
+    def leaves_some(unit: Unit) -> bool:
+        return totals is None or all(
+            counts[stratum] + count < totals[stratum] for stratum, count in unit.counts.items()
+        )
+
+    def add(unit: Unit) -> None:
+        taken.append(unit)
+        counts.update(unit.counts)
+
+    for unit in units:
+        if gain(unit) > 0 and leaves_some(unit) and len(taken) + spare < len(units):
+            add(unit)
+        else:
+            passed.append(unit)
+    passed.sort(key=lambda unit: len(unit.rows))
+    for unit in passed if totals else []:
+        if leaves_some(unit) and not all(counts[stratum] for stratum in unit.counts):
+            add(unit)
+    has_groups = any(len(unit.rows) > 1 for unit in passed)
+    return taken or (passed[:1] if has_groups or spare else [])
 
 
 def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray:
@@ -212,56 +389,15 @@ def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray
     return held_out
 
 
-def check_held_out(source: Source, held_out: np.ndarray) -> None:
+def refuse_empty_side(source: Source, held_out: np.ndarray) -> None:
     if held_out.all() or not held_out.any():
         what = "different images" if source.groups is None else "groups"
         raise UserError(f"{source.location} has too few {what} to hold any out for validation. {LAYOUT}")
+
+
+def check_held_out(source: Source, held_out: np.ndarray) -> None:
+    refuse_empty_side(source, held_out)
     for side, purpose in ((held_out, "validate"), (~held_out, "train on")):
         present = set(label_kinds.memberships(source.labels[side])[1].tolist())
         if absent := [name for label, name in enumerate(source.classes) if label not in present]:
             log(f"Too few different images to {purpose}: {some(absent)}")
-
-
-def assign_folds(labels: np.ndarray, groups: np.ndarray | None, folds: int, seed: int) -> np.ndarray:
-    """A fold for each row, from 0. Groups stay whole, and the classes are spread as evenly as that allows."""
-    if labels.ndim == 2 or (groups is not None and len(np.unique(groups)) < len(groups)):
-        return share_out(labels, np.arange(len(labels)) if groups is None else groups, [1 / folds] * folds, seed)
-    order = np.random.default_rng([seed, 0]).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    fold_of = np.empty(len(labels), np.int64)
-    fold_of[order] = np.arange(len(labels)) % folds
-    return fold_of
-
-
-def share_out(labels: np.ndarray, groups: np.ndarray, shares: list[float], seed: int) -> np.ndarray:
-    """A side for each row. Each group in turn goes to the side that has the least of its due of the group's classes.
-    The groups that hold most of a class go first, while there is room to make up for them."""
-    groups = np.unique(groups, return_inverse=True)[1]
-    rows, classes = label_kinds.memberships(labels)
-    unlabelled = np.setdiff1d(np.arange(len(labels)), rows)  # spread like one more class
-    rows = np.append(rows, unlabelled)
-    classes = np.append(classes, np.full(len(unlabelled), classes.max(initial=0) + 1))
-    contents: list[Counter[int]] = [Counter() for _ in range(groups.max() + 1)]
-    for group, label in zip(groups[rows].tolist(), classes.tolist(), strict=True):
-        contents[group][label] += 1
-    totals = np.bincount(classes).tolist()
-    left, placed = totals.copy(), [[0] * len(totals) for _ in shares]
-
-    def crowding(side: int, content: Counter[int]) -> tuple[float, float]:
-        fullness = 0.0
-        for label, count in content.items():
-            is_last_chance = left[label] == count < totals[label] and not placed[side][label]
-            fill = (placed[side][label] + count / 2) / totals[label] / shares[side]
-            fullness += (-1 if is_last_chance else fill) * count / totals[label]
-        return fullness, sizes[side] / shares[side]
-
-    order = np.random.default_rng([seed, 0]).permutation(len(contents)).tolist()
-    order.sort(key=lambda group: -max(count / totals[label] for label, count in contents[group].items()))
-    side_of, sizes = np.zeros(len(contents), np.int64), [0] * len(shares)
-    for group in order:
-        side_of[group] = side = min(range(len(shares)), key=lambda side: crowding(side, contents[group]))
-        sizes[side] += contents[group].total()
-        for label, count in contents[group].items():
-            placed[side][label] += count
-            left[label] -= count
-    return side_of[groups]

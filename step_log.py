@@ -86,7 +86,9 @@ class StepLog:
         if scores is None:
             return
         line, headline = self.progress.history[-1], scores.headline()
-        best = "  (best so far)" if line["best_epoch"] == line["epoch"] else ""
+        best = ""
+        if line["best_epoch"] == line["epoch"]:  # steady_loss may take a later epoch that is level within chance
+            best = "  (saved as best.pth)" if self.cfg.eval_metric == "steady_loss" else "  (best so far)"
         average = " (EMA)" if self.cfg.ema else ""
         runtime.log(f"Epoch [{line['epoch']}] validation{average}  {label_kinds.in_words(headline)}{best}")
         self.to_board("validation", headline)

@@ -54,7 +54,7 @@ from label_kinds import AnyScores
 from loaders import FeatureLoader, TrainLoader, epoch_length, open_inputs
 from metrics import TEMPERATURES
 from preprocess import memory_format
-from preview import save_preview, warn_of_lost_content
+from preview import save_preview, warn_if_nothing_was_learnt, warn_of_lost_content
 from run_folder import Progress, Run, is_finished, score_test_set, write_report
 from runtime import RANK, WORLD_SIZE, log, on_rank_0
 from spans import Spans, trace_window
@@ -69,7 +69,7 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
         splits = open_splits(cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT))
         run_folder.refuse_changes(cfg, saved, splits)
         return cfg, splits
-    splits = open_splits(typed)
+    splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))
     cfg = typed
     if typed.model == "auto":
         from extras import auto
@@ -274,7 +274,7 @@ def validate(run: Run, pixels: Pixels, signals: list[int], leaks: list[int] | No
 def fit(run: Run, splits: Splits, new_head: bool) -> None:
     """Train and validate until the run is finished, or a signal stops it."""
     cfg, progress, length = run.cfg, run.progress, epoch_length(run.cfg, splits.train)
-    loader, val_pixels = open_inputs(cfg, splits.train, splits.val, run.classifier, run.device)
+    loader, val_pixels = open_inputs(cfg, splits.train, splits.val, run.classifier, run.device, run.with_features)
     progress.shard_lanes = loader.shard_lanes(progress.shard_lanes, resuming=progress.step > 0)
     steps, spans = StepLog(cfg, progress, run.device, length), Spans(cfg.profile, "train", device=run.device)
     if cfg.profile:
@@ -320,7 +320,6 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
                     numbered = bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0
                     on_rank_0(partial(run_folder.save_state, run, numbered))
                 steps.end_epoch(scores)
-                run_folder.recall_best_scores(run, splits)
                 write_report(run, splits)
         except InterruptedError:
             save_now()
@@ -329,6 +328,22 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
             runtime.finish()
             sys.exit(128 + signal)
         on_rank_0(run.writer.wait)
+
+
+def open_run(cfg: Config, splits: Splits, saved: dict | None, device: torch.device) -> tuple[Run, bool]:
+    """The run as it stands, and whether its head is still to be fitted."""
+    if saved and saved["training"]["progress"]["step"]:
+        classifier, new_head = checkpoint.restore(saved, cfg.output_dir), False
+    else:
+        classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
+    classifier.usual_temperature = models.usual_temperature(classifier.name, cfg.smoothing)
+    classifier.temperature = classifier.usual_temperature or classifier.temperature  # until a validation fits one
+    classifier.trained_on = classifier.trained_on.and_also(splits.train)
+    run = build_run(cfg, classifier, Progress(splits.fingerprints), device)
+    run.split = splits.stored
+    if saved:
+        run_folder.restore(run, saved)
+    return run, new_head
 
 
 def main(cfg: Config) -> None:
@@ -342,32 +357,37 @@ def main(cfg: Config) -> None:
 
     with run_folder.lock(folder):
         saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))
+        by_auto = cfg.model == "auto"
         cfg, splits = resolve(cfg, saved, device)
-        if saved:
-            classifier, new_head = checkpoint.restore(saved, folder), False
-        else:
-            classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
-            warn_of_lost_content(splits.train, classifier.preprocess)
-        run = build_run(cfg, classifier, Progress(splits.fingerprints), device)
-        run.split = splits.stored
-        if saved:
-            run_folder.restore(run, saved)
+        run, new_head = open_run(cfg, splits, saved, device)
+        if not saved:
+            run.progress.by_auto = by_auto
+            warn_of_lost_content(splits.train, run.classifier.preprocess)
         del saved  # a second copy of all the weights
 
-        if is_finished(cfg, run.progress):
+        was_finished = is_finished(cfg, run.progress)
+        if was_finished:
             log(f"{folder} is finished. Raise --epochs (or --patience, if it stopped early) to extend it.")
         else:
             precision = str(run.dtype or torch.float32).removeprefix("torch.")
-            log(f"Model: {classifier.name}, {run.parameter_count:,} parameters, input {cfg.img_size}")
+            log(f"Model: {run.classifier.name}, {run.parameter_count:,} parameters, input {cfg.img_size}")
             log(f"Device: {device.type}, {precision}, {WORLD_SIZE} process{'es' * (WORLD_SIZE > 1)}")
             run_folder.begin(run, splits)
+        if cfg.fold == "all":
+            from extras import folds
+
+            folds.cross_validate(run, splits, open_run, fit)
+        if not was_finished:
             fit(run, splits, new_head)
-            run_folder.log_outcome(run)
-            run_folder.log_without_leaks("validation", run.best_scores.without_leaks if run.best_scores else None)
+
         on_rank_0(lambda: run_folder.write_epoch_log(folder, run.progress))
         unfamiliar.add_to_best(run, splits)
         if splits.test is not None:
             score_test_set(cfg, splits, device)
+        write_report(run, splits, is_final=True)
+        if not was_finished:
+            run_folder.log_outcome(run, splits)
+            warn_if_nothing_was_learnt(cfg, splits.train, run.best_scores)
         log(f"{run_folder.describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - began))}.")
     runtime.finish()
 

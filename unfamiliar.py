@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -24,7 +25,7 @@ from head_fit import sample_rows
 from inference import Classifier
 from run_folder import Run
 from sources import Source
-from splits import Splits, splits_of_run
+from splits import Splits, groups_with_copies, splits_of_run
 
 FLAGGED_SHARE = 0.05
 MOST_IMAGES, FEWEST_IMAGES = 2500, 100  # training and validation images together
@@ -32,20 +33,29 @@ TRAINING_SHARE = 0.03  # of the run's arithmetic; more of its time, since this i
 
 
 def measure(classifier: Classifier, splits: Splits, images: int, device: torch.device) -> dict[str, Any] | None:
+    """No image is measured against its own copy, or the threshold would ask every image to be one."""
     backbone = inference.backbone_of(classifier)
     if backbone is None:
         return None
     settings = inference.default_settings(classifier, device, classifier.trained_with.get("validation_batch_size"))
-    view = classifier.preprocess.evaluation_view
-    val_images = min(len(splits.val), max(images // 5, images - len(splits.train)))
+    val = splits.val.subset(np.setdiff1d(np.arange(len(splits.val)), splits.val_leaks))
+    val_images = min(len(val), max(images // 5, images - len(splits.train)))
 
-    def sampled_features(part: Source, count: int) -> torch.Tensor:
-        return inference.features_of(backbone, Pixels(part.subset(sample_rows(part, count, seed=0)), view), settings)[1]
+    def sample_of(part: Source, count: int) -> tuple[np.ndarray, torch.Tensor]:
+        rows = sample_rows(part, count, seed=0)
+        pixels = Pixels(part.subset(rows), classifier.preprocess.evaluation_view)
+        readable, features = inference.features_of(backbone, pixels, settings)
+        return rows[readable], features
 
-    train, val = sampled_features(splits.train, images - val_images), sampled_features(splits.val, val_images)
-    reference = functional.normalize(train).half()
-    # Without validation images, each training image is measured against the others.
-    cosines = inference.cosines(reference, val) if len(val) else inference.cosines(reference, train).fill_diagonal_(-1)
+    rows, train_features = sample_of(splits.train, images - val_images)
+    val_features = sample_of(val, val_images)[1]
+    reference = functional.normalize(train_features).half()
+    if len(val_features):
+        cosines = inference.cosines(reference, val_features)
+    else:  # each training image is measured against the others
+        groups = groups_with_copies(splits.train.groups, len(splits.train), splits.copies)[rows]
+        cosines = inference.cosines(reference, train_features)
+        cosines[torch.from_numpy(groups[:, None] == groups)] = -1
     return {"features": reference, "threshold": float(cosines.amax(1).quantile(FLAGGED_SHARE, interpolation="lower"))}
 
 
@@ -70,7 +80,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = runtime.start(args.device)
     classifier, content = checkpoint.load(args.weights), checkpoint.read(args.weights)
     try:
-        splits = splits_of_run(classifier.trained_with, args.data)
+        splits = splits_of_run(
+            classifier.trained_with, args.data, checkpoint.fingerprints_of_run(args.weights), checks=True
+        )
     except UserError as error:
         raise UserError(f"this needs the model's training images: give --data ({error})") from None
     content["familiar"] = measure(classifier, splits, MOST_IMAGES, device)

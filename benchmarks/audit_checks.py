@@ -119,8 +119,7 @@ def look_alikes(*sets: Path) -> None:
 
 def our_ranking(vectors: torch.Tensor, labels: np.ndarray) -> np.ndarray:
     scores = audit_features.held_out_scores(vectors, labels, labels.max() + 1, np.arange(len(labels)))
-    ranked = np.argsort(-audit_features.doubts(scores, labels))
-    return ranked[(scores.argmax(1).numpy() != labels)[ranked]]  # audit.py lists no others
+    return audit_features.suspect_rows(scores, labels, np.arange(len(labels)))[0]
 
 
 def cleanlab_ranking(vectors: torch.Tensor, labels: np.ndarray) -> np.ndarray:
@@ -143,7 +142,9 @@ def flips(*sets: Path) -> None:
         if find_spec("cleanlab"):
             finders["cleanlab on ResNet-18"] = audit.given_backbone("resnet18.a1_in1k"), cleanlab_ranking
         for finder, (backbone, ranking) in finders.items():
-            places, vectors = audit.read_features(parts, thumbnails.places, backbone, device)
+            places, vectors = audit.read_features(
+                parts, thumbnails.places, backbone, device, audit.parse_args([str(data)])
+            )
             true, classes, shares = audit.column(parts, places, "labels"), len(parts[0].classes), []
             for seed in range(TRIALS):
                 rng, labels = np.random.default_rng([seed, 1]), true.copy()

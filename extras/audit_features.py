@@ -5,38 +5,25 @@ from typing import Any
 import numpy as np
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 import models
 from extras import dinov2
 from inference import Classifier
 from preprocess import Preprocess
-from splits import assign_folds
 
 PATCHES = {1500: 16, 8000: 9, 25_000: 6}  # up to this many images, this many patches along a side
 FEWEST_PATCHES = 4
 ENLARGED_PATCHES = 9  # smaller images are enlarged to this, and no further
-LAYOUT_BLOCK = 8  # the last blocks know what is in an image, but forget where
-LAYOUT_WEIGHT = 1.5  # the grid varies less from image to image than the class token does
+MODEL = "grid_small_patch14_dinov2"
 FOLDS = 50
 PENALTY = 1.0  # on the squared weights, for features of unit length
+MOST_EMPHASIS = 5  # on an image of a rare class; its weight is the square
+MOST_SUSPECT_SHARE = 0.2  # if the head disagrees with more labels, it is the head that is weak
+CONFIDENT_DOUBT = 0.85
 NEIGHBOURS, MOST_REFERENCES = 10, 8192
 ODD_LIKENESS = 0.4  # the likeness of an odd image to its neighbours, as a share of the usual one in its class
-
-
-class Describer(nn.Module):
-    """DINOv2's class token, and a coarse grid of its patches, which tells one pose or position from another."""
-
-    def __init__(self, model: nn.Module, grid: int) -> None:
-        super().__init__()
-        self.model, self.grid = model, grid
-        self.content_values = model.num_features  # the first so many values say what is shown, the others where
-
-    def forward(self, x: Tensor) -> Tensor:
-        last, (patches,) = self.model.forward_intermediates(x, [LAYOUT_BLOCK], norm=True)  # type: ignore[operator]
-        layout = functional.adaptive_avg_pool2d(patches, self.grid).flatten(1)
-        return torch.cat([functional.normalize(last[:, 0]), LAYOUT_WEIGHT * functional.normalize(layout)], 1)
 
 
 def default_backbone(images: int, usual_side: int) -> Classifier:
@@ -44,25 +31,32 @@ def default_backbone(images: int, usual_side: int) -> Classifier:
     patches = next((patches for most, patches in PATCHES.items() if images <= most), FEWEST_PATCHES)
     patches = min(patches, max(ENLARGED_PATCHES, usual_side // dinov2.PATCH))
     size = [patches * dinov2.PATCH] * 2
-    model = Describer(models.build(dinov2.ARCHITECTURE, {"img_size": size}, 0, pretrained=True), min(3, patches // 3))
+    model = models.build(MODEL, {"img_size": size, "grid": min(3, patches // 3)}, 0, pretrained=True)
     preprocess = Preprocess(size, list(IMAGENET_DEFAULT_MEAN), list(IMAGENET_DEFAULT_STD), 1.0, "squash", "bicubic")
-    return Classifier(model, dinov2.ARCHITECTURE, {}, [], preprocess)
+    return Classifier(model, MODEL, {}, [], preprocess)
 
 
 def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: np.ndarray) -> Tensor:
     """Near 1 for the class of an image and near 0 for the others, from a head that never saw the image's group.
-    Least squares, unlike a logistic head, is little bent by wrong labels, and one fit serves any number of folds."""
+    Least squares, unlike a logistic head, is little bent by wrong labels, and one fit serves any number of folds.
+    Images of a rare class weigh more, or the head would seldom answer it, and all of them would be suspect."""
+    counts = np.bincount(labels)
+    emphasis = torch.from_numpy(np.sqrt(np.median(counts[labels]) / counts[labels]).clip(1, MOST_EMPHASIS)).float()[
+        :, None
+    ]
     inputs = functional.pad(features, (0, 1))  # the only copy: these are the audit's largest tensors
     inputs -= inputs.mean(0)
     inputs /= inputs.norm().clamp(min=1e-12) / len(inputs) ** 0.5
     inputs[:, -1] = 1  # for the bias
+    inputs *= emphasis
     identity = torch.eye(inputs.shape[1])
     factor = torch.linalg.cholesky((inputs.T @ inputs + PENALTY * identity).double()).float()
     whitened = inputs
     for few in whitened.split(4096):
         few.copy_(torch.linalg.solve_triangular(factor.T, few, upper=True, left=False))
-    scores = torch.zeros(len(labels), classes).scatter_(1, torch.from_numpy(labels)[:, None], 1)
-    weights, fold_of = whitened.T @ scores, assign_folds(labels, groups, FOLDS, seed=0)
+    scores = torch.zeros(len(labels), classes).scatter_(1, torch.from_numpy(labels)[:, None], 1) * emphasis
+    weights = whitened.T @ scores
+    fold_of = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % FOLDS
     for fold in np.unique(fold_of):
         rows = torch.from_numpy(np.flatnonzero(fold_of == fold))
         held_out = whitened[rows]
@@ -74,7 +68,20 @@ def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: 
             scores[rows] -= errors + held_out @ torch.linalg.solve(
                 identity - held_out.T @ held_out, held_out.T @ errors
             )
-    return scores
+    return scores / emphasis
+
+
+def suspect_rows(scores: Tensor, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, bool]:
+    """(the rows whose label the head doubts, the most suspect first; whether only the confident ones are listed)"""
+    # An image with no other of its class to learn from is always taken for something else.
+    groups_of_class = np.bincount(np.unique([labels, groups], axis=1)[0])
+    is_suspect = (scores.argmax(1).numpy() != labels) & (groups_of_class[labels] > 1)
+    is_weak = bool(is_suspect.mean() > MOST_SUSPECT_SHARE)
+    doubt = doubts(scores, labels)
+    if is_weak:
+        is_suspect &= doubt >= CONFIDENT_DOUBT
+    ranked = np.argsort(-doubt, kind="stable")
+    return ranked[is_suspect[ranked]], is_weak
 
 
 def doubts(scores: Tensor, labels: np.ndarray) -> np.ndarray:

@@ -1,21 +1,17 @@
-"""The findings of audit.py: in words, as JSON, as CSV files and as one page of thumbnails."""
+"""The findings of audit.py: in words, as JSON and as CSV files."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from html import escape
-from itertools import chain, zip_longest
-from operator import itemgetter
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-import images
 import label_kinds
-import report
 from duplicates import Place
 from errors import some
 from files import keep_as_backup, write_atomically, write_output
@@ -24,21 +20,17 @@ from sources import Source
 from tables import csv_bytes, safe_path, safe_text
 
 SPLITS = {"train": "training", "val": "validation", "test": "test"}
-MOST_SHOWN, MOST_OF_GROUP = 120, 5  # findings of one kind on the page, and images of one finding
-PICTURE_SIDE = 128
-CSS = """
-.summary li { margin: 3px 0; overflow-wrap: anywhere; }
-.findings { display: flex; flex-wrap: wrap; gap: 10px; }
-.findings .gallery { display: flex; flex-wrap: wrap; gap: 6px; padding: 6px; border: 1px solid var(--rule);
-  border-radius: 8px; }
-.findings figure { width: 128px; }
-"""
 
 
 class Suspect(NamedTuple):
     place: Place
     suggested: str
     score: float
+
+
+def is_training(place: Place) -> bool:
+    part, _ = place
+    return part == 0
 
 
 @dataclass
@@ -57,14 +49,15 @@ class Findings:
     estimate: dict[str, Any] | None = None
     features_from: str | None = None
     not_checked: str | None = None
+    notes: list[str] = field(default_factory=list)  # on how far the findings can be trusted
 
     @property
     def leaking(self) -> list[list[Place]]:
-        return [group for group in self.copies if group[0][0] == 0 and group[-1][0] > 0]
+        return [group for group in self.copies if is_training(group[0]) and not is_training(group[-1])]
 
     @property
     def leaks(self) -> list[Place]:
-        return sorted(place for group in self.leaking for place in group if place[0] > 0)
+        return sorted(place for group in self.leaking for place in group if not is_training(place))
 
     def split(self, place: Place) -> str:
         return list(self.parts)[place[0]]
@@ -75,13 +68,17 @@ class Findings:
     def path(self, place: Place) -> str:
         return self.source(place).names[place[1]]
 
+    def whole_path(self, place: Place) -> str:
+        """For lists that work from any folder."""
+        return os.path.abspath(self.path(place)) if self.source(place).store is None else self.path(place)
+
     def label(self, place: Place) -> str:
         return label_kinds.as_text(self.source(place).labels[place[1]], self.source(place).classes)
 
 
 def to_leave_out(found: Findings) -> dict[Place, str]:
     """Of a leak the training side goes, so that scores stay comparable. A suspect label may well be right."""
-    reasons = {place: "has a copy outside training" for group in found.leaking for place in group if place[0] == 0}
+    reasons = {place: "has a copy outside training" for group in found.leaking for place in group if is_training(place)}
     reasons |= dict.fromkeys(chain(*found.conflicts), "has a copy under another label")
     reasons |= found.odd | {place: f"unreadable: {reason}" for place, reason in found.skipped.items()}
     return dict(sorted(reasons.items()))
@@ -109,6 +106,7 @@ def as_json(found: Findings) -> dict[str, Any]:
         "estimate": found.estimate,
         "features": found.features_from,
         "not_checked": found.not_checked,
+        "notes": found.notes,
     }
 
 
@@ -176,96 +174,13 @@ def summary(found: Findings) -> list[str]:
         if len(by_split := estimate["top1_by_split"]) > 1:
             shares = ", ".join(f"{SPLITS[name]} {top1:.1f}%" for name, top1 in by_split.items())
             lines.append(f"By split, without leaks: {shares}. A wide gap means that the splits differ in kind.")
+    lines += [f"Note: {note}" for note in found.notes]
     return lines + ([f"Not checked: {found.not_checked}"] if found.not_checked else [])
 
 
-def page(found: Findings, title: str) -> bytes:
-    def one_of_each_first(group: list[Place]) -> list[Place]:
-        """So that the few that are shown make the point: every split and label, in turn."""
-        kinds: dict[tuple, list[Place]] = {}
-        for place in group:
-            kinds.setdefault((place[0], found.label(place)), []).append(place)
-        return [place for turn in zip_longest(*kinds.values()) for place in turn if place]
-
-    leaking = {group[0] for group in found.leaking}
-    told = leaking | {group[0] for group in found.conflicts}
-    by_reason = [[[place] for place in found.odd if found.odd[place] == why] for why in sorted(set(found.odd.values()))]
-    odd = [single for turn in zip_longest(*by_reason) for single in turn if single]
-    suggestions = {place: f"looks like {suggested}, {score:.2f}" for place, suggested, score in found.suspects}
-    galleries: list[tuple[str, str, list[list[Place]], dict[Place, str]]] = [
-        ("Leaks", "Copies in training and in another split.", found.leaking, {}),
-        ("Conflicts", "Copies under different labels.", found.conflicts, {}),
-        ("Groups in two splits", "By --group-column or --group-pattern.", found.straddling, {}),
-        ("Suspect labels", "The most suspect first.", [[suspect.place] for suspect in found.suspects], suggestions),
-        ("Odd ones", "Blanks, masks and images of something else.", odd, found.odd),
-        (
-            "Other copies",
-            "Under one label, and no leak.",
-            [group for group in found.copies if group[0] not in told],
-            {},
-        ),
-    ]
-    shown = {
-        name: [(one_of_each_first(group)[:MOST_OF_GROUP], len(group)) for group in groups[:MOST_SHOWN]]
-        for name, _, groups, _ in galleries
-    }
-    wanted = sorted(
-        {place for groups in shown.values() for group, _ in groups for place in group}
-    )  # as shards are read
-    pictures = {place: picture(found.source(place).read(place[1])) for place in wanted}
-
-    def figure(place: Place, remark: str) -> str:
-        split = f"{SPLITS[found.split(place)]}: " if len(found.parts) > 1 else ""
-        return (
-            f'<figure title="{escape(found.path(place))}">{pictures[place]}<figcaption>'
-            f'<span>{split}<b>{escape(found.label(place))}</b></span><span class="wrong">{escape(remark)}</span>'
-            f"<small>{escape(os.path.basename(found.path(place)))}</small></figcaption></figure>"
-        )
-
-    lines = "".join(f"<li>{escape(line)}</li>" for line in summary(found))
-    sections = [report.section("Summary", f'<ul class="summary">{lines}</ul>')]
-    for name, note, groups, remarks in galleries:
-        boxes = []
-        for group, size in shown[name]:
-            more = f"<small>and {size - len(group):,} more</small>" if size > len(group) else ""
-            figures = "".join(figure(place, remarks.get(place, "")) for place in group)
-            boxes.append(f'<div class="gallery">{figures}{more}</div>')
-        note += (
-            f" The first {MOST_SHOWN} of {len(groups):,}; the CSV files have all." if len(groups) > MOST_SHOWN else ""
-        )
-        sections += [report.section(name, f'<div class="findings">{"".join(boxes)}</div>', note)] if boxes else []
-    if unreadable := [(found.path(place), reason) for place, reason in found.skipped.items()]:
-        sections.append(report.section("Unreadable files", report.table(["File", "Problem"], unreadable, "text")))
-    return report.document(title, "".join(sections) + balance_and_sizes(found), CSS)
-
-
-def picture(encoded: images.Encoded) -> str:
-    try:
-        image = images.decode(encoded, PICTURE_SIDE)
-    except images.UnreadableImage:  # it has gone since it was checked
-        return ""
-    image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-    return report.picture(np.asarray(image))
-
-
-def balance_and_sizes(found: Findings) -> str:
-    counts = np.array([part.counts() for part in found.parts.values()]).T
-    total = sum(map(len, found.parts.values()))
-    rows = zip(found.parts["train"].classes, counts.tolist(), strict=True)
-    classes = sorted(((name, *row, 100 * sum(row) / total) for name, row in rows), key=itemgetter(-1), reverse=True)
-    header = ["Class", *(SPLITS[name].capitalize() if len(found.parts) > 1 else "Images" for name in found.parts), "%"]
-    commonest = Counter(map(tuple, found.sizes.tolist())).most_common(10)
-    sizes = [(f"{width} x {height}", count, 100 * count / len(found.sizes)) for (width, height), count in commonest]
-    balance = report.section("Classes", report.table(header, classes))
-    shapes = report.section("Commonest sizes", report.table(["Width x height", "Images", "%"], sizes))
-    return f'<div class="columns">{balance}{shapes}</div>'
-
-
-def write(folder: Path, found: Findings, title: str) -> None:
+def write_tables(folder: Path, found: Findings) -> None:
     def cells(place: Place) -> list[str]:
-        path = found.path(place)  # whole, so that the lists work from any folder
-        path = os.path.abspath(path) if found.source(place).store is None else path
-        return [safe_path(path), found.split(place), safe_text(found.label(place))]
+        return [safe_path(found.whole_path(place)), found.split(place), safe_text(found.label(place))]
 
     leaks, conflicts = set(found.leaks), set(chain(*found.conflicts))
     tables: dict[str, list[list]] = {
@@ -289,4 +204,3 @@ def write(folder: Path, found: Findings, title: str) -> None:
             write_atomically(path, content)
         else:
             write_output(path, content, own_start=re.escape(csv_bytes(rows[:1])))
-    write_output(folder / "audit.html", page(found, title), rb"(?s)<!doctype html>.*<title>Audit of ")

@@ -1,4 +1,4 @@
-"""DINOv2-small from its makers (Apache-2.0), under the names that timm's model gives its weights."""
+"""DINOv2 from its makers (Apache-2.0), as timm's model, and with a head that also sees where things are."""
 
 import re
 from collections.abc import Iterator
@@ -9,11 +9,15 @@ import safetensors.torch
 import timm
 import torch
 from huggingface_hub import hf_hub_download
+from timm.models import register_model
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
+from torch.nn import functional
 
-ARCHITECTURE = "vit_small_patch14_dinov2"
-REPOSITORY = "facebook/dinov2-small"
 PATCH = 14  # pixels
 MOST_PLAIN_PATCHES = 256  # plain attention's memory grows with their square
+LAYOUT_BLOCK = 8  # counted from 0. The last blocks know what is in an image, but forget where.
+LAYOUT_WEIGHT = 1.5  # the grid varies less from image to image than the class token does
 RENAMED = {
     "embeddings.cls_token": "cls_token",
     "embeddings.position_embeddings": "pos_embed",
@@ -40,21 +44,67 @@ def in_timm_names(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return converted
 
 
-def published_weights(depth: int | None = None) -> dict[str, torch.Tensor]:
+def size_of(name: str) -> str:
+    return "base" if "base" in name else "small"
+
+
+def timm_name(name: str) -> str:
+    return f"vit_{size_of(name)}_patch14_dinov2" if "facebook/" in name else name
+
+
+def published_weights(size: str, depth: int | None = None) -> dict[str, torch.Tensor]:
     """With `depth`, only that many blocks."""
-    weights = in_timm_names(safetensors.torch.load_file(hf_hub_download(REPOSITORY, "model.safetensors")))
+    file = hf_hub_download(f"facebook/dinov2-{size}", "model.safetensors")
+    weights = in_timm_names(safetensors.torch.load_file(file))
     dropped = tuple(f"blocks.{block}." for block in range(depth or 12, 12))
     return {name: tensor for name, tensor in weights.items() if not name.startswith(dropped)}
 
 
-def timm_name(name: str) -> str:
-    return name if name.startswith(ARCHITECTURE) else ARCHITECTURE
-
-
-def create_model(name: str, pretrained: bool, **kwargs: Any) -> torch.nn.Module:
+def create_model(name: str, pretrained: bool, **kwargs: Any) -> nn.Module:
     """As timm's, with the makers' weights."""
-    overlay = {"state_dict": published_weights(kwargs.get("depth"))} if pretrained else {}
-    return timm.create_model(timm_name(name), pretrained, **{"pretrained_cfg_overlay": overlay} | kwargs)
+    overlay = {"state_dict": published_weights(size_of(name), kwargs.get("depth"))} if pretrained else {}
+    kwargs.setdefault("pretrained_cfg_overlay", overlay)
+    return timm.create_model(timm_name(name), pretrained, **kwargs)
+
+
+class WithGrid(VisionTransformer):
+    """The head sees the class token and a coarse grid of patches, which tells one pose or position from another."""
+
+    def add_grid(self, side: int, classes: int) -> None:
+        rows, columns = self.patch_embed.grid_size
+        one_patch_each = torch.eye(rows * columns).view(-1, rows, columns)
+        cells = functional.adaptive_avg_pool2d(one_patch_each, side).flatten(1).T
+        self.content_values = self.embed_dim  # so many of the features say what is shown, and the others where
+        self.cells = nn.Buffer(cells.contiguous(), persistent=False)  # a matrix, since ONNX has no such pooling
+        self.head = nn.Linear((1 + side**2) * self.embed_dim, classes) if classes else nn.Identity()  # type: ignore
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        tokens = self.norm_pre(self._pos_embed(self.patch_embed(x)))
+        for number, block in enumerate(self.blocks):
+            tokens = block(tokens)
+            if number <= LAYOUT_BLOCK:
+                layout = tokens
+        grid = self.cells @ self.norm(layout)[:, self.num_prefix_tokens :]
+        token = self.norm(tokens)[:, 0]
+        features = torch.cat([functional.normalize(token), LAYOUT_WEIGHT * functional.normalize(grid.flatten(1))], 1)
+        return self.head(self.head_drop(features * self.embed_dim**0.5))  # so that the token's values are about 1
+
+
+def with_grid(size: str, pretrained: bool, num_classes: int = 0, grid: int = 3, **kwargs: Any) -> WithGrid:
+    model: Any = timm.create_model(f"vit_{size}_patch14_dinov2", pretrained, num_classes=0, **kwargs)
+    model.__class__ = WithGrid  # timm builds it and loads its weights; only the head differs
+    model.add_grid(grid, num_classes)
+    return model
+
+
+@register_model
+def grid_small_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGrid:
+    return with_grid("small", pretrained, **kwargs)
+
+
+@register_model
+def grid_base_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGrid:
+    return with_grid("base", pretrained, **kwargs)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 import sys
+import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ from runtime import log
 
 Weights = dict[str, torch.Tensor]
 
+ONE_READER = threading.Lock()  # torch has one list of allowed types for the process
 AVERAGE = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
 USUAL_PLACE = re.compile(r"((state_dict|model_state_dict|model|module)\.)*")
 # Training scripts pickle scores and settings beside the weights. These are read as empty stand-ins, and never imported.
@@ -53,7 +55,7 @@ def unpickled_with_stand_ins(file: io.BytesIO) -> Any:
         file.seek(0)
         allowed: list = [(kind, name if "." in name else f"builtins.{name}") for name, kind in stand_ins.items()]
         try:
-            with torch.serialization.safe_globals([argparse.Namespace, *allowed]):  # timm stores its flags in one
+            with ONE_READER, torch.serialization.safe_globals([argparse.Namespace, *allowed]):  # timm stores one
                 return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             named = re.search(r"GLOBAL (\S+)", str(error))

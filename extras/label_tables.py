@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import compress
 from urllib.parse import unquote
 
-from config import DEFAULTS, Config
+from config import DEFAULTS, Config, has_old_rules
 from errors import UserError, some
 from extras import table_labels
-from extras.table_cells import LABEL_COLUMNS, PATH_COLUMNS, Table, column_named, read_table
+from extras.table_cells import LABEL_COLUMNS, PATH_COLUMNS, Table, column_chosen, column_named, read_table
 from extras.table_paths import find_images
-from folders import label_in_name
+from folders import STORED_IMAGE, label_in_name
 from label_kinds import FORMULA, JOINER, LISTING_HEADER, MISSING
 from runtime import log
 
@@ -57,7 +57,11 @@ def unescaped(table: Table, cells: list[str], tidy: Callable[[str], str] = str) 
 def image_cells(table: Table) -> list[str]:
     cells = table.column(table.image_at)
     if "" in cells:
-        raise incomplete_row(table, cells.index(""))
+        lines = [line for line, cell in zip(table.lines, cells, strict=True) if not cell]
+        raise UserError(
+            f"{table.file}: {table.title(table.image_at)} is empty in line{'s' * (len(lines) > 1)} {some(lines)}. Each "
+            "row needs one image: name it, delete the row, or choose another column with --path-column."
+        )
     return unescaped(table, cells, lambda cell: cell.replace("\\", "/"))
 
 
@@ -92,7 +96,7 @@ def choose_columns(table: Table, cfg: Config) -> Columns:
     if cfg.label_pattern:
         return Columns([], split, splits, group)
     taken = [at for at in (table.image_at, split, group) if at is not None]
-    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken)
+    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, not has_old_rules(cfg))
     if not labels:
         raise UserError(
             f"{table.file}: no image column ({some(PATH_COLUMNS, 5)}) with a label column ({some(LABEL_COLUMNS, 3)}). "
@@ -154,6 +158,8 @@ def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
                 )
         return [labels[0] for labels in lists]
     cells, exact = label_cells(table, columns[0]), is_own_listing(table)
+    if not (exact or has_old_rules(cfg)):
+        cells = [table_labels.without_choices(cell) if cell[:1] == "{" else cell for cell in cells]
     missing = {cell for cell in set(cells) if MISSING.fullmatch(cell) or "\n" in cell}
     if exact or cfg.class_map:  # which says what is a class
         missing &= {""}
@@ -169,7 +175,11 @@ def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
         return cells
     if exact:
         return [tuple(filter(None, cell.split(JOINER))) for cell in cells]
+    # Beside Label Studio's lists, a bare cell is one choice, whatever spaces it holds.
+    has_choices = cells != label_cells(table, columns[0])
     by_cell = table_labels.label_lists(cells)
+    if has_choices:
+        by_cell |= {cell: (cell,) for cell in set(cells) if cell[:1] not in ("[", "")}
     return [by_cell[cell] for cell in cells]
 
 
@@ -200,18 +210,21 @@ def read_listing(
     """A file that is not there keeps its place, and is later named as unreadable."""
     cfg = Config(**DEFAULTS | vars(cfg))
     table = open_table(file, cfg)
+    if not training and cfg.group_column and column_chosen(table.header, cfg.group_column) is None:
+        cfg.group_column = None  # outside training, groups serve only a warning
     columns = choose_columns(table, cfg)
 
     def leave_out(unwanted: list[bool], *others: list | None) -> None:
-        kept = [not out for out in unwanted] if any(unwanted) else []
-        by_row: list = [table.rows, table.lines, columns.splits, *others]
-        for values in by_row:
-            if kept and values:
-                values[:] = compress(values, kept)
+        """From the table, and from other lists that have an item for each row."""
+        if any(unwanted):
+            by_row: list = [table.rows, table.lines, columns.splits, *others]
+            for values in filter(None, by_row):
+                values[:] = (value for value, is_out in zip(values, unwanted, strict=True) if not is_out)
 
     leave_out(unlabelled_test_rows(table, columns))
-    paths, stamps, folder = find_images(file, image_cells(table), cfg.image_dir, excluded)
-    leave_out([excluded(path) for path in paths] if excluded else [], paths, stamps)
+    paths, stamps, folder = images_of(table, cfg, excluded)
+    if excluded:
+        leave_out([excluded(path) for path in paths], paths, stamps)
     if columns.labels:
         labels = labels_of(table, columns.labels, cfg)
     else:
@@ -220,23 +233,47 @@ def read_listing(
     log(description(table, columns, folder))
     if not is_own_listing(table):
         labels = respelled(table, labels, cfg)
+
+    groups = None if columns.group is None else groups_of(table, columns.group, paths, training)
     if training and not (cfg.group_column or cfg.group_pattern or cfg.val_split or columns.splits):
         classes = 1 if cfg.multi_label else len(set(labels))
         table_labels.suggest_groups(table, [table.image_at, *columns.labels], classes)
-    groups = None if columns.group is None else table.column(columns.group)
-    if groups and (missing := {group for group in set(groups) if MISSING.fullmatch(group)}):
+    if training and columns.splits and not cfg.train_split:
+        refuse_unknown_splits(table, columns.splits)
+    has_rows_to_join = cfg.multi_label and len(set(paths)) < len(set(zip(paths, map(frozenset, labels), strict=True)))
+    if has_rows_to_join:
+        leave_out(merge_rows(paths, labels), paths, labels, groups, stamps)
+        log(f"{file}: the rows of one image are joined, which leaves {len(paths)} images")
+    return Listing(paths, labels, columns.splits, groups, stamps)
+
+
+def images_of(
+    table: Table, cfg: Config, excluded: Callable[[str], bool] | None
+) -> tuple[list[str], list[tuple[int, int]], str]:
+    """As `find_images`. Samples of shards or of a torchvision set are no files, and get no stamps here."""
+    cells = image_cells(table)
+    is_stored = table.header[:2] == LISTING_HEADER[:2] and all(map(STORED_IMAGE.match, cells))
+    if cells and is_stored and not os.path.exists(os.path.join(os.path.dirname(table.file), cells[0])):
+        return cells, [], os.path.dirname(cells[0])
+    return find_images(table.file, cells, cfg.image_dir, excluded, not has_old_rules(cfg))
+
+
+def groups_of(table: Table, at: int, paths: list[str], training: bool) -> list[str] | None:
+    groups = table.column(at)
+    missing = set(filter(MISSING.fullmatch, set(groups)))
+    if missing and training:
         row = next(row for row, group in enumerate(groups) if group in missing)
-        raise UserError(f"{table.where(row)}: {paths[row]} has no group in '{cfg.group_column}'. Give every row one.")
-    for row, split in enumerate(columns.splits or [] if training and not cfg.train_split else []):
+        raise UserError(f"{table.where(row)}: {paths[row]} has no group in '{table.header[at]}'. Give every row one.")
+    return None if missing else groups
+
+
+def refuse_unknown_splits(table: Table, splits: list[str]) -> None:
+    for row, split in enumerate(splits):
         if split not in ("train", "val", "test"):
             raise UserError(
                 f"{table.where(row)}: the split '{split}' is not train, val or test. Mend it, or say "
                 "which values you mean with --train-split and --val-split."
             )
-    if cfg.multi_label and len(set(paths)) < len(set(zip(paths, map(frozenset, labels), strict=True))):
-        leave_out(merge_rows(paths, labels), paths, labels, groups, stamps)
-        log(f"{file}: the rows of one image are joined, which leaves {len(paths)} images")
-    return Listing(paths, labels, columns.splits, groups, stamps)
 
 
 def merge_rows(paths: list[str], labels: list) -> list[bool]:

@@ -43,15 +43,29 @@ class MultiLabelScores:
     per_class: dict[str, dict[str, Any]]
     thresholds: list[float]
     mistakes: list[Mistake]  # most confident first; the labels of each are joined by |
+    answers: tuple[list[int], np.ndarray, np.ndarray]  # the rows that were scored, their logits and their labels
     without_leaks: dict[str, Any] | None = None
+    trained_on: int | None = None  # how many of the images the model has trained on, if it can tell
+    without_trained_on: dict[str, Any] | None = None
+
+    def without(self, left_out: Any) -> dict[str, Any] | None:
+        """The score of the other rows; None if that would leave out nothing."""
+        rows, logits, truth = self.answers
+        kept = ~np.isin(rows, left_out)
+        if kept.all():
+            return None
+        return {
+            "count": int(kept.sum()),
+            "map": mean_average_precision(logits[kept], truth[kept]) if kept.any() else None,
+        }
 
     def headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("loss", "map", "micro_f1", "macro_f1")}
 
     def as_json(self) -> dict[str, Any]:
-        rest = {key: getattr(self, key) for key in ("baseline_map", "per_class", "classes")}
-        leaks = {"without_leaks": self.without_leaks} if self.without_leaks else {}
-        return {"count": self.count, "skipped": list(self.skipped), **self.headline(), **rest, **leaks}
+        rest = {key: getattr(self, key) for key in ("baseline_map", "per_class", "classes", "trained_on")}
+        rest |= {key: getattr(self, key) for key in ("without_leaks", "without_trained_on") if getattr(self, key)}
+        return {"count": self.count, "skipped": list(self.skipped), **self.headline(), **rest}
 
 
 def surprise(logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -122,11 +136,7 @@ def combine(
     for i in wrong:
         labels, answer = joined(truth[i], classes), joined(said[i], classes)
         mistakes.append(Mistake(names[rows[i]], labels, answer, confidence[i], pictures.get(rows[i])))
-    is_clean, without_leaks = ~np.isin(rows, leaks), None
-    if not is_clean.all():
-        clean_map = mean_average_precision(logits[is_clean], truth[is_clean]) if is_clean.any() else None
-        without_leaks = {"count": int(is_clean.sum()), "map": clean_map}
-    return MultiLabelScores(
+    scores = MultiLabelScores(
         classes=classes,
         count=len(rows),
         skipped=skipped,
@@ -138,8 +148,10 @@ def combine(
         per_class={name: {key: column[i] for key, column in columns.items()} for i, name in enumerate(classes)},
         thresholds=thresholds,
         mistakes=mistakes,
-        without_leaks=without_leaks,
+        answers=(rows, logits, truth),
     )
+    scores.without_leaks = scores.without(leaks)
+    return scores
 
 
 def joined(has_label: np.ndarray, classes: list[str]) -> str:

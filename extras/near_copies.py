@@ -7,7 +7,7 @@ is full of look-alikes, as from one machine, the tones of the one must also foll
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -42,6 +42,10 @@ MOST_TONE_ERROR_IN_CROWD = 0.1  # relative to the strength of the detail
 HOPELESS_AGREEMENT = 0.3  # at a coarse size, this ends the comparison
 PLAIN_SHARE = 0.8  # where two tones cover this much, there is too little detail to tell a crop from a look-alike
 BATCH = 128  # small enough for the processor's cache
+MOST_VERSIONS, LARGE_GROUP_SHARE = 8, 0.05  # a group over both is too large to be the copies of one picture
+MOST_DOUBTFUL_SHARE = 0.1
+
+Groups = list[list[Place]]
 
 
 @dataclass
@@ -59,20 +63,46 @@ class Thumbnails:
 
 def find(parts: list[Source], thumbnails: Thumbnails | None = None) -> list[list[Place]]:
     """Groups of copies, in rising order. Pass `thumbnails` if these parts have been read already."""
+    return near_and_equal(parts, thumbnails)[0]
+
+
+def near_and_equal(parts: list[Source], thumbnails: Thumbnails | None = None) -> tuple[Groups, Groups]:
+    """(groups of all kinds of copy, groups of equal pictures)"""
     thumbnails = thumbnails or read_thumbnails(parts)
     if not thumbnails.places:
-        return []
+        return [], []
     equal = defaultdict(list)
     for row, digest in enumerate(thumbnails.digests):
         equal[digest].append(row)
     distinct = torch.tensor([rows[0] for rows in equal.values()], dtype=torch.int64)
     pairs, crowded = candidates(thumbnails.grey, distinct)
     groups = around_originals(distinct.tolist(), pairs, partial(copies_among, thumbnails, crowded))
-    found = (
-        sorted(thumbnails.places[row] for first in group for row in equal[thumbnails.digests[first]])
-        for group in groups
+    near = [[row for first in group for row in equal[thumbnails.digests[first]]] for group in groups]
+
+    def as_places(row_groups: Iterable[list[int]]) -> Groups:
+        return sorted(sorted(thumbnails.places[row] for row in rows) for rows in row_groups if len(rows) > 1)
+
+    return as_places(near), as_places(equal.values())
+
+
+def trusted(parts: list[Source], near: Groups, equal: Groups) -> tuple[Groups, str | None]:
+    """The groups to act on, and a warning if those are only the `equal` ones. Many look-alikes in large groups, or
+    under different labels, come from a fixed camera or a template, where a small difference is the whole point."""
+    repeats = {place for group in equal for place in group[1:]}
+    pictures = sum(map(len, parts)) - len(repeats)
+    doubtful = 0
+    for group in near:
+        distinct = [place for place in group if place not in repeats]
+        labels = {parts[part].labels[row].tobytes() for part, row in distinct}
+        if len(labels) > 1 or len(distinct) > max(MOST_VERSIONS, LARGE_GROUP_SHARE * pictures):
+            doubtful += len(distinct)
+    if doubtful <= max(MOST_VERSIONS, MOST_DOUBTFUL_SHARE * pictures):
+        return near, None
+    return equal, (
+        f"{doubtful} of {pictures} images look alike, in large groups or under different labels. They may only share a "
+        "fixed view or a template, so only exact copies count as copies. If several show one subject, name such "
+        "groups with --group-column or --group-pattern."
     )
-    return sorted(group for group in found if len(group) > 1)
 
 
 def read_thumbnails(parts: list[Source]) -> Thumbnails:
@@ -178,37 +208,59 @@ def candidates(grey: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Pairs of `rows` where some view of the one has much the summary of the whole other, and a mask of the images
     in a crowd. Each view searches only one cell of an index, so that not every image meets every other."""
     wholes = torch.cat([summaries(grey[chunk], spans=1)[:, 0] for chunk in rows.split(BATCH)])
-    centres = wholes[:: CELL_IMAGES // CELLS_OF_IMAGE] if len(rows) > 4 * CELL_IMAGES else wholes[:1]
-    for _ in range(3):  # k-means
-        nearest = torch.cat([(chunk @ centres.T).argmax(1) for chunk in wholes.split(1024)])
-        centres = functional.normalize(torch.zeros_like(centres).index_add_(0, nearest, wholes))
-    each = min(CELLS_OF_IMAGE, len(centres))
-    homes = torch.cat([(chunk @ centres.T).topk(each).indices for chunk in wholes.split(1024)]).flatten()
-    cells = [members // each for members in by_value(homes, len(centres))]
+    centres, cells = index_of(wholes)
     crowded = torch.zeros(len(grey), dtype=torch.bool)
-    sample = wholes[:: len(wholes) // CROWD_SAMPLE + 1]  # in a large set, some images are alike by chance
-    look_alikes = torch.cat([(chunk @ sample.T >= CROWD_LIKENESS).sum(1) for chunk in wholes.split(BATCH)])
-    crowded[rows] = look_alikes > min(CROWD, len(rows) // 10)
-    found = []
+    crowded[rows] = in_a_crowd(wholes)
+    pairs = []
     for chunk in torch.arange(len(rows)).split(2048):
         views = torch.cat([summaries(grey[rows[few]]) for few in chunk.split(BATCH)])
-        owners, views = chunk.repeat_interleave(views.shape[1]), views.flatten(0, 1)
-        searched = torch.cat([(few @ centres.T).argmax(1) for few in views.split(1024)])
-        likeness, match = torch.zeros(len(views), 2), torch.zeros(len(views), 2, dtype=torch.int64)
-        for members, askers in zip(cells, by_value(searched, len(centres)), strict=True):
-            for few in askers.split(1024) if len(members) else ():
-                cosines = (views[few] @ wholes[members].T).masked_fill_(owners[few, None] == members, -1).numpy()
-                for rank in range(2):  # quicker than topk
-                    best = np.arange(len(few)), cosines.argmax(1)
-                    likeness[few, rank], match[few, rank] = torch.from_numpy(cosines[best]), members[best[1]]
-                    cosines[best] = -1
-        likeness, match = likeness.view(len(chunk), -1), match.view(len(chunk), -1)
+        likeness, matches = two_nearest(views, chunk, wholes, centres, cells)
         for _ in range(CANDIDATES):
             highest, column = likeness.max(1, keepdim=True)
-            other = match.gather(1, column)
-            found.append(torch.cat([chunk[:, None], other], 1)[highest[:, 0] >= LEAST_LIKENESS])
-            likeness[match == other] = 0
-    return rows[torch.from_numpy(np.unique(torch.cat(found).sort(1).values.numpy(), axis=0))], crowded
+            other = matches.gather(1, column)
+            is_alike = highest[:, 0] >= LEAST_LIKENESS
+            pairs.append(torch.cat([chunk[:, None], other], 1)[is_alike])
+            likeness[matches == other] = 0
+    each_once = np.unique(torch.cat(pairs).sort(1).values.numpy(), axis=0)
+    return rows[torch.from_numpy(each_once)], crowded
+
+
+def index_of(wholes: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The centres of cells, by k-means, and the images of each. An image is in the few cells that are nearest."""
+    centres = wholes[:: CELL_IMAGES // CELLS_OF_IMAGE] if len(wholes) > 4 * CELL_IMAGES else wholes[:1]
+    for _ in range(3):
+        nearest = torch.cat([(chunk @ centres.T).argmax(1) for chunk in wholes.split(1024)])
+        centres = functional.normalize(torch.zeros_like(centres).index_add_(0, nearest, wholes))
+    cells_of_image = min(CELLS_OF_IMAGE, len(centres))
+    homes = torch.cat([(chunk @ centres.T).topk(cells_of_image).indices for chunk in wholes.split(1024)])
+    return centres, [members // cells_of_image for members in by_value(homes.flatten(), len(centres))]
+
+
+def in_a_crowd(wholes: Tensor) -> Tensor:
+    sample = wholes[:: len(wholes) // CROWD_SAMPLE + 1]  # in a large set, some images are alike by chance
+    look_alikes = torch.cat([(chunk @ sample.T >= CROWD_LIKENESS).sum(1) for chunk in wholes.split(BATCH)])
+    return look_alikes > min(CROWD, len(wholes) // 10)
+
+
+def two_nearest(
+    views: Tensor, owners: Tensor, wholes: Tensor, centres: Tensor, cells: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """For each image of `owners`, the two other images that are most like each of its views: (cosines, images)."""
+    owner_of, views = owners.repeat_interleave(views.shape[1]), views.flatten(0, 1)
+    cell_of = torch.cat([(few @ centres.T).argmax(1) for few in views.split(1024)])
+    likeness, matches = torch.zeros(len(views), 2), torch.zeros(len(views), 2, dtype=torch.int64)
+    for members, askers in zip(cells, by_value(cell_of, len(centres)), strict=True):
+        if not len(members):
+            continue
+        for few in askers.split(1024):
+            is_itself = owner_of[few, None] == members
+            cosines = (views[few] @ wholes[members].T).masked_fill_(is_itself, -1).numpy()
+            for rank in range(2):  # quicker than topk
+                askers_at, best = np.arange(len(few)), cosines.argmax(1)
+                likeness[few, rank] = torch.from_numpy(cosines[askers_at, best])
+                matches[few, rank] = members[best]
+                cosines[askers_at, best] = -1
+    return likeness.view(len(owners), -1), matches.view(len(owners), -1)
 
 
 def by_value(values: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -322,13 +374,13 @@ def around_originals(rows: list[int], pairs: Tensor, verified: Callable[[Tensor]
     for original in sorted(rows, key=lambda row: -len(links[row])):
         if original in taken:
             continue
-        group, tried = [original], {original}
+        group, compared = [original], {original}
         newest = sorted(links[original] - taken)
         while newest:
             group += newest
-            tried.update(newest)
-            further = sorted({row for member in newest for row in links[member]} - taken - tried)
-            tried.update(further)
+            compared.update(newest)
+            further = sorted({row for member in newest for row in links[member]} - taken - compared)
+            compared.update(further)
             newest = [row for _, row in verified(torch.tensor([(original, row) for row in further]))]
         taken.update(group)
         groups.append(group)

@@ -18,12 +18,12 @@ from PIL import Image
 
 from errors import UserError
 from files import protect, save_picture, written_aside
+from label_kinds import NO_LABEL
 from runtime import log
 
 Row = dict[str, Any]
 
 APART = {"unfamiliar": "_unfamiliar", "unsure": "_unsure"}  # a column, and the folder of the rows where it is true
-NO_LABEL = "_none"
 
 
 def saving(

@@ -18,6 +18,7 @@ JSON_LINES = (".jsonl", ".ndjson")
 SEPARATORS = ",;\t|"
 SPACES = " "
 HEADER_LINES = 100
+FENCE = re.compile(r"^ *(```+|~~~+)\w* *$", re.MULTILINE)  # around a table that was copied from Markdown
 IMAGE_ENDING = re.compile(rf"\.(?:{'|'.join(sorted(ending[1:] for ending in EXTENSIONS))})(?=\s|$)", re.IGNORECASE)
 
 
@@ -76,7 +77,9 @@ def split_line(line: str, separator: str) -> list[str]:
 
 
 def read_table(file: str, path_column: str | None = None, label_column: str | None = None) -> Table:
-    lines = read_text(file).split("\n")
+    text = read_text(file)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # an unused column may hold a mask or a whole image
+    lines = FENCE.sub("", text).split("\n")
     if file.lower().endswith(JSON_LINES):
         return from_json_lines(file, lines, path_column)
     head = lines[:HEADER_LINES]

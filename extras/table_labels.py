@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import compress
 
@@ -16,6 +16,7 @@ from label_kinds import JOINER, loosely, without_zero_fraction
 from runtime import log
 
 FLAGS = dict.fromkeys(["1", "true", "yes", "x"], True) | dict.fromkeys(["0", "false", "no", ""], False)
+UNCERTAIN = {"-1", "?", "uncertain", "unknown", "unsure"}  # among flags, as in chest X-ray sets; taken for absent
 FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 SPLIT_COLUMNS = ["split", "set", "subset", "dataset", "partition", "phase", "usage", "isvalid", "istrain", "istest"]
 FLAG_SPLITS = {"isvalid": ("train", "val"), "istrain": ("test", "train"), "istest": ("train", "test")}  # if 0, if 1
@@ -36,7 +37,9 @@ def split_column(table: Table, taken: list[int]) -> tuple[int | None, list[str] 
     return None, None
 
 
-def label_columns(table: Table, chosen: str | None, multi_label: bool, taken: list[int]) -> list[int]:
+def label_columns(
+    table: Table, chosen: str | None, multi_label: bool, taken: list[int], knows_uncertain: bool = True
+) -> list[int]:
     """One column of labels, or several: one of 0 and 1 for each class. Empty if the table has only images."""
     if chosen:
         is_list = "," in chosen and column_chosen(table.header, chosen) is None
@@ -46,8 +49,10 @@ def label_columns(table: Table, chosen: str | None, multi_label: bool, taken: li
         return [named]
     others = [at for at, name in enumerate(table.header) if at not in taken and any(table.column(at))]
     others = [at for at in others if simple(table.header[at]) not in ("", "unnamed0", "index", *PATH_COLUMNS)]
-    flags = [at for at in others if holds_flags(table.column(at))]
+    flags = [at for at in others if holds_flags(table.column(at), UNCERTAIN if knows_uncertain else ())]
     if len(flags) > 1 and (table.has_header or (flags == others and all(table.column(flags[-1])))):
+        if unused := [table.header[at] for at in others if at not in flags]:
+            log(f"Note: {table.file}: not taken for labels, as they hold more than 0 and 1: {some(unused)}")
         return flags
     if len(others) < 2:
         return others
@@ -72,10 +77,12 @@ def label_columns(table: Table, chosen: str | None, multi_label: bool, taken: li
     return after[:1]
 
 
-def holds_flags(cells: list[str]) -> bool:
+def holds_flags(cells: list[str], uncertain: Collection[str]) -> bool:
     """A few other cells do not hide such a column: they are refused by line."""
-    counts = Counter(filter(None, cells))
-    return sum(count for cell, count in counts.items() if loosely(cell) in FLAGS) > 0.8 * counts.total()
+    counts = Counter(loosely(cell) for cell in cells if cell)
+    flags = sum(count for cell, count in counts.items() if cell in FLAGS)
+    unsure = sum(count for cell, count in counts.items() if cell in uncertain)
+    return flags > 0 and flags + unsure > 0.8 * counts.total()
 
 
 def flagged_labels(table: Table, columns: list[int]) -> list[tuple[str, ...]]:
@@ -83,6 +90,10 @@ def flagged_labels(table: Table, columns: list[int]) -> list[tuple[str, ...]]:
     for at in columns:
         cells = table.column(at)
         meanings = {cell: FLAGS.get(loosely(cell)) for cell in set(cells)}
+        if unsure := sorted(cell for cell in meanings if loosely(cell) in UNCERTAIN):
+            meanings |= dict.fromkeys(unsure, False)
+            count = sum(cell in unsure for cell in cells)
+            log(f"Note: {table.file}: {some(unsure)} in {table.title(at)} is taken for absent, in {count} rows")
         if None in meanings.values():
             row = next(row for row, cell in enumerate(cells) if meanings[cell] is None)
             raise UserError(
@@ -92,6 +103,12 @@ def flagged_labels(table: Table, columns: list[int]) -> list[tuple[str, ...]]:
         for row in compress(range(len(cells)), map(meanings.get, cells)):
             labels[row] += (table.header[at],)
     return labels
+
+
+def without_choices(cell: str) -> str:
+    """Label Studio writes one choice bare, and several as {"choices": [...]}."""
+    found = re.fullmatch(r'\{\s*"choices"\s*:\s*(\[.*\])\s*\}', cell)
+    return found[1] if found else cell
 
 
 def written_list(cell: str) -> list[str] | None:

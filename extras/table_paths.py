@@ -6,6 +6,7 @@ import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
+from urllib.parse import unquote
 
 from errors import UserError, some
 from folders import walk
@@ -24,20 +25,29 @@ def file_stamp(path: str) -> tuple[int, int]:
 
 
 def find_images(
-    table: str, cells: list[str], image_dir: str | None, excluded: Callable[[str], bool] | None = None
+    table: str,
+    cells: list[str],
+    image_dir: str | None,
+    excluded: Callable[[str], bool] | None = None,
+    tries_loosely: bool = True,
 ) -> tuple[list[str], list[tuple[int, int]], str]:
     """(each row's path, its size and time, the folder that holds them all)."""
     folder = os.path.normpath(image_dir or os.path.dirname(table))
     prefix = os.path.join(folder, "")
     paths = [os.path.normpath(cell if os.path.isabs(cell) else prefix + cell) for cell in cells]
     stamps = [file_stamp(path) for path in paths]
-    lost = [row for row, stamp in enumerate(stamps) if stamp is NO_FILE]
-    # A table that gives whole paths means them: another file of the same name is no stand-in for a missing one.
-    if lost and len(lost) >= len(paths) / 2 and os.path.isdir(folder):
-        endings = [os.path.normpath(cells[row]) for row in lost]
+
+    def lost_rows() -> list[int]:
+        return [row for row, stamp in enumerate(stamps) if stamp is NO_FILE]
+
+    def look_up(rows: list[int], spelling: Callable[[str], str], taken: set[str]) -> None:
+        endings = [os.path.normpath(cells[row]) for row in rows]
         if all(re.fullmatch(r"\d+\.0", ending) for ending in endings):  # ids that pandas took for floats
             endings = [ending.removesuffix(".0") for ending in endings]
-        for row, ending, matches in zip(lost, endings, files_ending_in(endings, folder, table), strict=True):
+        for row, ending, matches in zip(rows, endings, files_ending_in(endings, folder, table, spelling), strict=True):
+            if stamps[row] is not NO_FILE:
+                continue
+            matches = [path for path in matches if os.path.normpath(path) not in taken] if taken else matches
             if len(matches) > 1:
                 matches = narrowed(matches, ending, excluded)
             if len(matches) > 1:
@@ -47,11 +57,20 @@ def find_images(
                 )
             if matches:
                 paths[row], stamps[row] = os.path.normpath(matches[0]), file_stamp(matches[0])
-    missing = [paths[row] for row in lost if stamps[row] is NO_FILE]
+
+    # A table that gives whole paths means them: another file of the same name is no stand-in for a missing one.
+    lost = lost_rows()
+    if lost and len(lost) >= len(paths) / 2 and os.path.isdir(folder):
+        look_up(lost, folded, taken=set())
+        if tries_loosely and lost_rows():
+            look_up(lost, without_additions, taken=set(paths))
+    missing = [paths[row] for row in lost_rows()]
     if len(missing) > len(paths) / 2:
+        example = next(walk(folder, Counter()), None) if os.path.isdir(folder) else None
         raise UserError(
             f"{table}: {len(missing)} of {len(paths)} images are not there ({some(missing, 2)}). "
-            "Name their folder with --image-dir, or their column with --path-column."
+            + (f"The files are named like {example}. " if example else "")
+            + "Name their folder with --image-dir, or their column with --path-column."
         )
     found = [path for path, stamp in zip(paths, stamps, strict=True) if stamp is not NO_FILE]
     common = os.path.commonprefix(found)  # noqa: RUF071 (commonpath is ten times as slow)
@@ -63,9 +82,20 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def files_ending_in(endings: list[str], folder: str, table: str) -> Iterator[list[str]]:
+def without_additions(path: str) -> str:
+    """Without the zeros in front of an id, which a spreadsheet drops, and what Label Studio puts before a name."""
+    path = folded(path).replace(os.sep, "/")
+    if served := re.search(r"/data/(upload/\d+/|local-files/\?d=)(.+)", path):
+        path = unquote(served[2])
+    folder, slash, name = path.rpartition("/")
+    return (folder + slash + re.sub(r"^([0-9a-f]{8}-)?(0+(?=\d))?", "", name)).replace("/", os.sep)
+
+
+def files_ending_in(
+    endings: list[str], folder: str, table: str, spelling: Callable[[str], str] = folded
+) -> Iterator[list[str]]:
     """Kaggle's tables give a bare name or id, and keep the images in some folder beside the table."""
-    keys = [folded(ending) for ending in endings]
+    keys = [spelling(ending) for ending in endings]
     depths = {key.count(os.sep) + 1 for key in keys}
     matches: dict[str, list[str]] = {key: [] for key in keys}
     start = len(os.path.join(folder, ""))
@@ -75,7 +105,7 @@ def files_ending_in(endings: list[str], folder: str, table: str) -> Iterator[lis
 
     top_folders = set()
     for path in walk(folder, Counter()):
-        parts = folded(path).split(os.sep)
+        parts = spelling(path).split(os.sep)
         for depth in depths:
             name = os.sep.join(parts[-depth:])
             for key in (name, name.rpartition(".")[0]) if "." in parts[-1] else (name,):

@@ -15,6 +15,7 @@ from errors import UnreadableImage
 BITS, COMPRESSION, PHOTOMETRIC, DESCRIPTION, ORIENTATION, SAMPLES, PLANAR = 258, 259, 262, 270, 274, 277, 284
 WHITE_IS_ZERO = 0
 CHANNELS_AS_PAGES = re.compile(r'channels=|SizeC="(?!1")|"axes": "\w*C')  # ImageJ, OME and tifffile
+TRUNCATED_STACK = re.compile(r'images=(?!1\b)|"truncated": true')  # only its first page has a header
 WARNED: set[str] = set()
 ToImage = Callable[[np.ndarray], Image.Image]  # makes 8 bits of any values
 
@@ -41,8 +42,9 @@ def pillow_misreads(image: Any) -> bool:
     is_deep = max(np.atleast_1d(tags.get(BITS, 1))) > 8
     in_planes = tags.get(PLANAR) == 2 and tags.get(SAMPLES, 1) > 1
     swaps_twice = tags.prefix == b"MM" and tags.get(COMPRESSION, 1) != 1 and image.mode in ("I", "F")
-    has_channel_pages = image.is_animated and len(image.getbands()) == 1
-    has_channel_pages = has_channel_pages and CHANNELS_AS_PAGES.search(str(tags.get(DESCRIPTION, "")))
+    description = str(tags.get(DESCRIPTION, ""))
+    is_stack = image.is_animated or TRUNCATED_STACK.search(description)
+    has_channel_pages = is_stack and len(image.getbands()) == 1 and CHANNELS_AS_PAGES.search(description)
     return bool((is_deep and in_planes) or swaps_twice or has_channel_pages)
 
 
@@ -64,7 +66,7 @@ def read_samples(file: str | bytes, most_pixels: int) -> tuple[np.ndarray, bool,
         channels = shape[axes.index("C")] if "C" in axes and page.samplesperpixel == 1 else 1
         stride = math.prod(shape[axes.index("C") + 1 :]) if channels > 1 else 1
         try:
-            planes = [series.pages[channel * stride].asarray() for channel in range(min(channels, 3))]
+            planes = [plane_of(tiff, series, channel * stride) for channel in range(min(channels, 3))]
         except (ValueError, ImportError) as error:
             if "imagecodecs" not in str(error):
                 raise
@@ -81,6 +83,14 @@ def read_samples(file: str | bytes, most_pixels: int) -> tuple[np.ndarray, bool,
         warn_of_bands(file, bands, 3)
         values = np.dstack([values, np.zeros_like(values[..., 0])]) if bands == 2 else values[..., :3]
     return values, page.photometric == WHITE_IS_ZERO, orientation
+
+
+def plane_of(tiff: Any, series: Any, number: int) -> np.ndarray:
+    if not series.is_truncated:
+        return series.pages[number].asarray()
+    page = series.keyframe  # the others follow it, uncompressed
+    tiff.filehandle.seek(series.dataoffset + number * page.nbytes)
+    return tiff.filehandle.read_array(tiff.byteorder + page.dtype.char, page.size).reshape(page.shape)
 
 
 def read_with_tifffile(file: str | bytes, to_image: ToImage, most_pixels: int) -> Image.Image:

@@ -30,7 +30,7 @@ def table(header, row, name="x.csv"):
     return write(name, *([header] if header else []), *(row(i, label) for i, label in ROWS))
 
 
-def parts(data, flags="", version=2):
+def parts(data, flags="", version=3):
     return layouts.open_parts(options(flags, data), version)
 
 

@@ -1,0 +1,78 @@
+"""Frozen features, kept by each image's content, so that the audit and --model auto compute only what is new."""
+
+import hashlib
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import files
+import inference
+import runtime
+from cache import Pixels, decoding_code
+from config import Config
+from inference import Classifier, Settings
+from sources import Source
+
+Change = Callable[[np.ndarray], np.ndarray]  # of an image's pixels, such as a flip
+
+
+def unchanged(pixels: np.ndarray) -> np.ndarray:
+    return pixels
+
+
+def features_of(
+    backbone: Classifier, source: Source, settings: Settings, cfg: Config, change: Change = unchanged
+) -> tuple[np.ndarray, torch.Tensor]:
+    """The readable rows and their features. Call this on every rank. `cfg` says where the cache is, if anywhere."""
+    key = (weights_digest(backbone), backbone.preprocess, settings.dtype, change.__name__, decoding_code())
+    contents = runtime.on_rank_0(lambda: source.content_hashes).tolist()
+    file = None
+    with suppress(OSError):  # without a usable cache, everything is computed
+        file = files.entry_path(cfg, key, ".features") if cfg.cache else None
+    known = runtime.on_rank_0(lambda: stored(file, contents))
+
+    missing = np.flatnonzero([content not in known for content in contents])
+    pixels = Pixels(source.subset(missing), lambda encoded: change(backbone.preprocess.evaluation_view(encoded)))
+    readable, vectors = inference.features_of(backbone, pixels, settings)
+    # Rounded at once, so that a first and a second run see the same numbers.
+    new = {contents[row]: vector for row, vector in zip(missing[readable], vectors.half().numpy(), strict=True)}
+    runtime.on_rank_0(lambda: store(file, new))
+
+    known |= new
+    rows = np.flatnonzero([content in known for content in contents])
+    return rows, torch.from_numpy(np.array([known[contents[row]] for row in rows], np.float32))
+
+
+def weights_digest(backbone: Classifier) -> str:
+    """Of the model's layers, and a few values of each."""
+    digest = hashlib.sha1(repr(backbone.model).encode())
+    for tensor in [*backbone.model.parameters(), *backbone.model.buffers()]:
+        digest.update(repr((tensor.shape, tensor.flatten()[:64].tolist())).encode())
+    return digest.hexdigest()
+
+
+def connect(file: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(file)
+    database.execute("CREATE TABLE IF NOT EXISTS features (content INTEGER PRIMARY KEY, vector BLOB)")
+    return database
+
+
+def stored(file: Path | None, contents: list[int]) -> dict[int, np.ndarray]:
+    found = {}
+    if file:
+        with suppress(sqlite3.Error), closing(connect(file)) as database:
+            for content in contents:
+                for (vector,) in database.execute("SELECT vector FROM features WHERE content = ?", [content]):
+                    found[content] = np.frombuffer(vector, np.float16)
+    return found
+
+
+def store(file: Path | None, vectors: dict[int, np.ndarray]) -> None:
+    if file:
+        with suppress(sqlite3.Error), closing(connect(file)) as database, database:
+            rows = ((content, vector.tobytes()) for content, vector in vectors.items())
+            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)

@@ -1,0 +1,156 @@
+"""--folds K --fold all: score every image with a model that did not train on it, and pool those scores.
+
+Each fold is an ordinary run, in folds/<number> of the run folder. Its last epoch is what counts: choosing an epoch
+by the fold's own images would flatter the score, and the last model, which has no validation, cannot do so either.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import config
+import inference
+import label_kinds
+import report
+import run_folder
+import runtime
+from cache import Pixels
+from files import write_output
+from inference import Classifier, Settings
+from label_kinds import AnyScores
+from loaders import open_inputs
+from metrics import TEMPERATURES, interval
+from run_folder import Run
+from runtime import log
+from sources import Source
+from splits import Splits, parted
+from tables import csv_bytes, safe_path, safe_text
+
+OpenRun = Callable[..., tuple[Run, bool]]  # train.py's open_run
+Fit = Callable[[Run, Splits, bool], None]  # and its fit
+HEADER = ["path", "label", "predicted", "probability", "fold"]
+
+
+class Answers(NamedTuple):
+    """Of one fold's model, for the images that it held out. Rows are those of the whole set."""
+
+    rows: np.ndarray  # the readable ones
+    logits: torch.Tensor
+    trained_on: np.ndarray  # in an earlier run
+    can_tell: bool
+
+
+class SharedFeatures:
+    """Stands in for `inference.with_features`. A frozen backbone is the same in every fold, and reads the set once."""
+
+    def __init__(self, whole: Source) -> None:
+        self.whole = whole
+        self.known: Pixels | None = None
+
+    def __call__(self, backbone: Classifier, pixels: Pixels, settings: Settings) -> Pixels:
+        if self.known is None:
+            self.known = inference.with_features(backbone, Pixels(self.whole, pixels.view), settings)
+        row_of = dict(zip(self.whole.names, self.known.feature_rows, strict=True))
+        feature_rows = np.array([row_of[name] for name in pixels.source.names], np.int64)
+        return replace(pixels, features=self.known.features, feature_rows=feature_rows)
+
+
+def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> None:
+    """Runs or resumes every fold, and gives `run` the pooled scores and their calibration. Call this on every rank."""
+    cfg, whole = run.cfg, splits.train
+    if run_folder.is_finished(cfg, run.progress) and not runtime.on_rank_0((run.folder / "folds").exists):
+        return  # the user has cleared the folds away, and their scores stand
+    if not run.progress.step:  # this pins the options and the folds, so that a resume does not choose again
+        runtime.on_rank_0(lambda: run_folder.save_state(run))
+    run.with_features = SharedFeatures(whole)
+    fold_of = np.frombuffer(bytes.fromhex(splits.stored["fold_of"]), np.uint8)
+    folds = [run_fold(run, splits, fold, fold_of == fold, open_run, fit) for fold in range(1, cfg.folds + 1)]
+
+    scores = runtime.on_rank_0(lambda: pooled_scores(run.classifier, whole, folds, fold_of))
+    label_kinds.calibrate(run.classifier, scores)
+    run.best_scores = scores
+    runtime.on_rank_0(lambda: write_results(run, whole, folds, scores))
+    pooled = label_kinds.in_words(scores.headline())
+    if not whole.multi_label:
+        pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval(scores.headline()["top1"], scores.count))
+    caveat = run_folder.AUTO_SAW_FOLDS if run.progress.by_auto else ""
+    log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")
+
+
+def run_fold(outer: Run, whole: Splits, fold: int, is_held_out: np.ndarray, open_run: OpenRun, fit: Fit) -> Answers:
+    folder = outer.folder / "folds" / str(fold)
+    cfg = config.updated(outer.cfg, fold=fold, output_dir=str(folder), test_path=None)
+    stored = {"reading_rules": whole.stored["reading_rules"], "held_out": np.packbits(is_held_out).tobytes().hex()}
+    splits = Splits(*parted(whole.train, is_held_out), None, True, whole.duplicates, stored, checked=whole.checked)
+    log(f"Fold {fold} of {cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
+    with run_folder.lock(folder):
+        saved = runtime.on_rank_0(lambda: run_folder.latest_checkpoint(folder))
+        if saved:
+            run_folder.refuse_changes(cfg, saved, splits)
+        run, new_head = open_run(cfg, splits, saved, outer.device)
+        del saved
+        run.with_features = outer.with_features
+        if not run_folder.is_finished(cfg, run.progress):
+            run_folder.begin(run, splits)
+            fit(run, splits, new_head)
+        runtime.on_rank_0(lambda: (folder / "checkpoint.prev.pth").unlink(missing_ok=True))  # folds fill a disk
+
+    classifier, held_out = run.classifier, np.flatnonzero(is_held_out)
+    runtime.share_from_rank_0(classifier.model.buffers())
+    pixels = open_inputs(cfg, splits.train, splits.val, classifier, run.device, run.with_features)[1]
+    settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
+    readable, logits = inference.features_of(classifier, pixels, settings, "Scoring the fold")
+    trained_on = held_out[classifier.trained_on.rows_in(splits.val)]
+    return Answers(held_out[readable], logits, trained_on, classifier.trained_on.is_complete)
+
+
+def pooled_scores(classifier: Classifier, whole: Source, folds: list[Answers], fold_of: np.ndarray) -> AnyScores:
+    tally, pixels = (
+        label_kinds.new_tally(classifier, TEMPERATURES, None),
+        Pixels(whole, classifier.preprocess.evaluation_view),
+    )
+    for fold in folds:
+        for batch in inference.batched(range(len(fold.rows)), 64):
+            rows = fold.rows[batch].tolist()
+            tally.add(rows, whole.labels[rows], fold.logits[batch], [pixels[row] for row in rows])
+    unreadable = np.setdiff1d(np.flatnonzero(fold_of), np.concatenate([fold.rows for fold in folds]))
+    tally.skipped |= {whole.names[row]: pixels.why_unreadable(row) for row in unreadable.tolist()}
+    scores = label_kinds.combine([tally], whole, classifier.classes, leaks=[])
+    trained_on = np.concatenate([fold.trained_on for fold in folds])
+    inference.count_trained_on(scores, trained_on, all(fold.can_tell for fold in folds))
+    return scores
+
+
+def write_results(run: Run, whole: Source, folds: list[Answers], scores: AnyScores) -> None:
+    classifier, rows = run.classifier, {}
+    by_fold: list[float | None] = []
+    for number, fold in enumerate(folds, 1):
+        if not len(fold.rows):
+            by_fold.append(None)
+            continue
+        by_fold.append(label_kinds.quick_score(fold.logits, torch.from_numpy(whole.labels[fold.rows])))
+        answers = label_kinds.answers(classifier.calibrated(fold.logits), whole.classes, classifier.thresholds)
+        for row, (predicted, probability) in zip(fold.rows.tolist(), answers, strict=True):
+            label = label_kinds.as_text(whole.labels[row], whole.classes)
+            rows[row] = [safe_path(whole.names[row]), safe_text(label), *answer_cells(predicted, probability), number]
+    metric = label_kinds.main_metric(scores.headline())
+    figures = scores.as_json() | {f"{metric}_by_fold": by_fold, "auto_saw_folds": run.progress.by_auto}
+    table = csv_bytes([HEADER, *(rows[row] for row in sorted(rows))])
+    for name, content, own_start in (
+        ("folds.csv", table, ",".join(HEADER).encode()),
+        ("folds.json", json.dumps(figures).encode(), report.OWN_SCORES),
+    ):
+        path = run.folder / name
+        if not path.exists() or (path.read_bytes() != content and not run_folder.is_finished(run.cfg, run.progress)):
+            write_output(path, content, own_start)
+
+
+def answer_cells(predicted: Any, probability: Any) -> list[str]:
+    """With several labels an image, both are lists."""
+    if isinstance(predicted, str):
+        predicted, probability = [predicted], [probability]
+    return [safe_text(label_kinds.JOINER.join(predicted)), label_kinds.JOINER.join(f"{p:.6f}" for p in probability)]
