@@ -50,7 +50,7 @@ import inference
 import layouts
 import runtime
 from duplicates import Place, joined_groups
-from errors import UserError
+from errors import UserError, some
 from extras import audit_features, audit_page, audit_report, feature_cache, near_copies
 from extras.audit_report import Findings, Suspect
 from extras.near_copies import Thumbnails
@@ -166,12 +166,12 @@ def check_features(findings: Findings, backbone: Classifier | None, device: torc
         return
     scores = audit_features.held_out_scores(vectors, labels, len(classes), groups)
     likeliest, doubt = scores.argmax(1).numpy(), audit_features.doubts(scores, labels)
-    suspects, is_weak = audit_features.suspect_rows(scores, labels, groups)
+    suspects, weak_classes = audit_features.suspect_rows(scores, labels, groups)
     findings.suspects = [Suspect(places[row], classes[likeliest[row]], min(1, float(doubt[row]))) for row in suspects]
-    if is_weak:
+    if weak_classes:
+        weak = "this set" if len(weak_classes) >= len(set(labels)) else some(classes[label] for label in weak_classes)
         findings.notes.append(
-            f"the features disagree with {np.mean(likeliest != labels):.0%} of the labels, so they are too weak "
-            "to judge most of them. Only the confident suspects are listed."
+            f"the features are too weak to judge {weak}, so there only confident suspects are listed."
         )
     repeats = {place for group in findings.copies for place in group[1:]}
     counted = np.array([place not in repeats for place in places])

@@ -3,6 +3,7 @@
     make gpu [TIMM=<checkout of timm>] [CIFAR=<folder with train/ and test/, or torchvision's data root>]
 
 Each part has a time limit and may fail without stopping the others. The results file is rewritten after each.
+The limits of the first five fit the total. The others follow while there is time, or run alone with --only.
 """
 
 import argparse
@@ -21,9 +22,9 @@ import timm
 import torch
 from PIL import Image
 
-from timing import Timed, absolute, timed
+from timing import TORCHRUN, Timed, absolute, timed
 
-TOTAL_SECONDS = 450  # with the start-up, under 8 minutes
+TOTAL_SECONDS = 570  # with the start-up, under 10 minutes
 EPOCHS = 3  # the first one compiles, tunes and caches; the last one counts
 FULL = {"device": "cuda", "model": "resnet50", "size": 224, "batch_size": 128, "steps": 60, "photos": 250}
 TOY = {"device": "cpu", "model": "test_resnet", "size": 32, "batch_size": 4, "steps": 5, "photos": 10}
@@ -83,9 +84,8 @@ def shared_flags(args: argparse.Namespace) -> str:
 
 
 def tests(args: argparse.Namespace) -> Figures:
-    run = python(
-        args, f"-m pytest -q -m gpu tests/test_gpu.py --tb short -p no:cacheprovider --basetemp {args.work}/tests"
-    )
+    chosen = "tests/test_gpu.py -m gpu -k 'not compile'"  # compiling is slow, and has a part of its own
+    run = python(args, f"-m pytest -q {chosen} --tb short -p no:cacheprovider --basetemp {args.work}/tests")
     return {"summary": run.lines[-1][1].strip()}
 
 
@@ -97,6 +97,16 @@ def training(args: argparse.Namespace, compiled: bool = False) -> Figures:
     args.rates[compiled] = rate
     limit = python(args, f"{__file__} --synthetic {int(compiled)} {'--toy' * args.toy}").last(r"([\d.]+) img/s")
     return {"images_per_s": rate, "synthetic_images_per_s": limit, "share_of_synthetic": rate / limit}
+
+
+def scaling(args: argparse.Namespace) -> Figures:
+    """From one GPU to all. Each process keeps its batch, and the epoch grows with their number."""
+    processes = 2 if args.toy else torch.cuda.device_count()
+    flags = f"--data {args.work}/data --pretrained false --cache-dir {args.work}/cache --epoch-repeats {processes}"
+    run = python(args, f"{TORCHRUN} {processes} train.py {shared_flags(args)} {flags} --output-dir {args.work}/all")
+    rate = run.last(r"(\d+) img/s")
+    efficiency = rate / processes / args.rates[False] if False in args.rates else None
+    return {"processes": processes, "images_per_s": rate, "share_of_linear_scaling": efficiency}
 
 
 def beside_timm(args: argparse.Namespace, compiled: bool = False) -> Figures:
@@ -136,10 +146,11 @@ def main(args: argparse.Namespace) -> int:
     end = time.monotonic() + TOTAL_SECONDS
     # (work, most seconds, whether it can run), the most telling first
     parts: dict[str, tuple[Callable[[argparse.Namespace], Figures], int, Any]] = {
-        "training": (training, 90, True),
+        "training": (training, 110, True),
+        "timm": (beside_timm, 80, args.timm),
         "tests": (tests, 180, True),
+        "scaling": (scaling, 90, args.toy or torch.cuda.device_count() > 1),
         "prediction": (prediction, 40, True),
-        "timm": (beside_timm, 70, args.timm),
         "cifar": (cifar, 90, args.cifar),
         "training, compiled": (partial(training, compiled=True), 180, not args.toy),
         "timm, compiled": (partial(beside_timm, compiled=True), 150, args.timm and not args.toy),
@@ -153,10 +164,12 @@ def main(args: argparse.Namespace) -> int:
     }
     args.rates = {}
     draw_photos(args)
-    for name, (work, seconds, _) in ((name, part) for name, part in parts.items() if part[2]):
-        args.deadline = end if args.toy else min(end, time.monotonic() + seconds)
+    for name, (work, seconds, can_run) in parts.items():
+        if not can_run or not name.endswith(args.only):
+            continue
+        args.deadline = end if args.toy else time.monotonic() + seconds
         try:
-            results["parts"][name] = work(args)
+            results["parts"][name] = work(args) if args.deadline <= end else {"skipped": "too little time was left"}
         except (Exception, SystemExit) as error:
             results["parts"][name] = {"error": str(error) or repr(error)}
         print(f"{name}: {results['parts'][name]}", flush=True)
@@ -170,6 +183,7 @@ if __name__ == "__main__":
     parser.add_argument("--timm", type=absolute, metavar="DIR")
     parser.add_argument("--cifar", type=absolute, metavar="DIR")
     parser.add_argument("--results", type=absolute, default="gpu_results.json", metavar="FILE")
+    parser.add_argument("--only", default="", metavar="PART", help="the parts whose names end so, such as compiled")
     parser.add_argument("--toy", action="store_true", help="a tiny model on the CPU, which only checks this script")
     parser.add_argument("--synthetic", type=int, choices=[0, 1], help="only print the synthetic rate; 1 compiles")
     arguments = parser.parse_args()

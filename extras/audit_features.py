@@ -71,17 +71,18 @@ def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: 
     return scores / emphasis
 
 
-def suspect_rows(scores: Tensor, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, bool]:
-    """(the rows whose label the head doubts, the most suspect first; whether only the confident ones are listed)"""
+def suspect_rows(scores: Tensor, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """(the rows whose label the head doubts, the most suspect first; the classes that it is too weak to judge).
+    Of those classes, only the confident suspects are listed."""
     # An image with no other of its class to learn from is always taken for something else.
     groups_of_class = np.bincount(np.unique([labels, groups], axis=1)[0])
     is_suspect = (scores.argmax(1).numpy() != labels) & (groups_of_class[labels] > 1)
-    is_weak = bool(is_suspect.mean() > MOST_SUSPECT_SHARE)
+    is_weak = np.bincount(labels, is_suspect) > np.bincount(labels) / 2
+    is_weak |= is_suspect.mean() > MOST_SUSPECT_SHARE
     doubt = doubts(scores, labels)
-    if is_weak:
-        is_suspect &= doubt >= CONFIDENT_DOUBT
+    is_suspect &= ~is_weak[labels] | (doubt >= CONFIDENT_DOUBT)
     ranked = np.argsort(-doubt, kind="stable")
-    return ranked[is_suspect[ranked]], is_weak
+    return ranked[is_suspect[ranked]], np.flatnonzero(is_weak).tolist()
 
 
 def doubts(scores: Tensor, labels: np.ndarray) -> np.ndarray:

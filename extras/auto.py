@@ -232,9 +232,7 @@ def augmentation(cfg: Config, trial: Trial, undecided: set[str]) -> dict[str, An
         if key in undecided:
             kept, kind = kept_skill(cfg, trial, check.change), check.change.__name__.replace("_", "-")
             options[key] = check.if_harmless if kept >= check.least_kept else check.otherwise
-            log(
-                f"  On {kind} images, the head keeps {kept:.0%} of its lead over guessing, so {key} is {options[key] or 'off'}"
-            )
+            log(f"  On {kind} images, the head keeps {kept:.0%} of its lead over guessing: {key} {options[key]}")
     return options
 
 

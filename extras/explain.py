@@ -21,6 +21,7 @@ from metrics import Mistake
 
 LIGHT = np.array([255, 40, 0])  # the colour of the deciding places
 LATE_LAYERS = 5  # of a transformer; one alone gives a speckled map
+FEWEST_PATCHES = 16  # where a transformer has pooled them further, each has seen most of the image
 BATCH_PARTS = 8  # a backward pass needs several times the memory of a prediction
 LATE: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()  # found once for a model
 
@@ -30,7 +31,7 @@ def late_layers(classifier: Classifier, pixels: torch.Tensor) -> list[nn.Module]
     """The last layers whose outputs still have places, as a trial run shows. In a transformer, a patch reaches the
     answer through the last blocks' attention, or directly by pooling."""
     names = {module: name.rpartition(".")[2] for name, module in classifier.model.named_modules()}
-    with_tokens: list[nn.Module] = []
+    with_tokens: dict[nn.Module, int] = {}
     with_map: list[nn.Module] = []
 
     def note(module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -38,13 +39,14 @@ def late_layers(classifier: Classifier, pixels: torch.Tensor) -> list[nn.Module]
             return
         is_before_attention = names[module] == "norm1" or module is getattr(classifier.model, "norm", None)
         if output.ndim == 3 and is_before_attention and grid_of(output.shape[1], classifier):
-            with_tokens.append(module)
+            with_tokens[module] = output.shape[1]
         elif output.ndim == 4 and min(output.shape[1:3]) > 1:
             with_map.append(module)
 
     with hooked(names, note):
         classifier.logits(pixels)
-    layers = list(dict.fromkeys(with_tokens))[-LATE_LAYERS:] or with_map[-1:]
+    fine = [module for module, tokens in with_tokens.items() if tokens >= FEWEST_PATCHES]
+    layers = (fine or list(with_tokens))[-LATE_LAYERS:] or with_map[-1:]
     if not layers:
         raise UserError(f"heat maps need a PyTorch model with a map of places inside, and {classifier.name} has none")
     return layers

@@ -181,6 +181,16 @@ def scene(seed, size=(160, 120)):
     return Image.fromarray(np.mean([layer.resize(size) for layer in layers], axis=0).astype(np.uint8))
 
 
+def fixed_view(folder, count):
+    """One scene, with a small spot in another place each time."""
+    for number in range(count):
+        pixels, name = np.array(scene(0)), "ab"[number % 2]
+        pixels[10 + 3 * number :, 10 + 4 * number :][:6, :6] = 255 * (number % 2)
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
 def copy_of_project(folder):
     for pattern in ("*.py", "*.yaml", "*.css", "*.toml", "*.txt", "README.md"):
         for file in ROOT.glob(pattern):

@@ -10,11 +10,12 @@ from PIL import Image, ImageOps
 
 import audit
 import demo
+import inference
 import layouts
 import models
 from errors import UserError
 from extras import audit_features, dinov2
-from helpers import COLOURS, draw_set, options, picture
+from helpers import COLOURS, draw_set, fixed_view, options, picture
 
 
 def run_audit(capsys, *words):
@@ -121,8 +122,10 @@ def test_held_out_scores_are_those_of_fits_without_the_group(values):
     scores = audit_features.held_out_scores(torch.tensor(vectors).float(), labels, 3, groups)
     centred = vectors - vectors.mean(0)
     inputs = np.column_stack([centred / np.sqrt((centred**2).sum(1).mean()), np.ones(60)])
+    counts = np.bincount(labels)[labels]
+    emphasis = np.sqrt(np.median(counts) / counts).clip(min=1)[:, None]
     for group in range(6):
-        seen, targets = inputs[groups != group], np.eye(3)[labels[groups != group]]
+        seen, targets = ((rows * emphasis)[groups != group] for rows in (inputs, np.eye(3)[labels]))
         weights = np.linalg.solve(seen.T @ seen + np.eye(values + 1), seen.T @ targets)
         np.testing.assert_allclose(scores[groups == group], inputs[groups == group] @ weights, atol=1e-4)
 
@@ -146,3 +149,44 @@ def test_refusals(data, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(audit, "MOST_IMAGES", 59)
     with pytest.raises(UserError, match="60 images is over the audit's limit of 59"):
         run_audit(capsys, data)
+
+
+def suspects_among(counts, noise, flipped=0):
+    """(true labels, given labels, suspect rows, whether the features are called weak)"""
+    rng, true = np.random.default_rng(0), np.repeat(np.arange(len(counts)), counts)
+    vectors, labels = torch.tensor(np.eye(20)[true] + noise * rng.normal(size=(len(true), 20))).float(), true.copy()
+    rows = rng.choice(len(true), flipped, replace=False)
+    labels[rows] = (true[rows] + 1) % len(counts)
+    groups = np.arange(len(true))
+    scores = audit_features.held_out_scores(vectors, labels, len(counts), groups)
+    return true, labels, *audit_features.suspect_rows(scores, labels, groups)
+
+
+def test_a_rare_class_is_no_more_suspect_than_the_others():
+    true, _, suspects, _ = suspects_among([400, 400, 40, 40], noise=0.35)
+    shares = np.bincount(true[suspects], minlength=4) / np.bincount(true)
+    assert shares[2:].mean() < shares[:2].mean() + 0.1
+    true, labels, suspects, _ = suspects_among([400, 400, 40, 40], noise=0.25, flipped=30)
+    assert (true != labels)[suspects[:60]].sum() >= 27
+
+
+def test_weak_features_list_only_confident_suspects():
+    *_, suspects, is_weak = suspects_among([200] * 5, noise=0.7)
+    assert is_weak and len(suspects) < 100
+
+
+def test_a_second_audit_reads_only_new_images(data, trained, tmp_path, capsys, monkeypatch):
+    words = shutil.copytree(data, tmp_path / "set"), "--model", trained, "--json", "--cache-dir", tmp_path / "cache"
+    run_audit(capsys, *words)
+    draw_set(tmp_path / "new", 1, seed=8)
+    read, logits_of = [], inference.logits_of
+    monkeypatch.setattr(inference, "logits_of", lambda *args: read.append(len(args[1])) or logits_of(*args))
+    assert run_audit(capsys, *words, "--amend", tmp_path / "new")["estimate"]["count"] == 63 and read == [3]
+
+
+def test_a_fixed_view_excludes_only_true_copies(offline, tmp_path, capsys):
+    root = fixed_view(tmp_path / "set", 30)
+    shutil.copy(root / "a/0.png", root / "b/again.png")
+    found = run_audit(capsys, root, "--json", "--output-dir", tmp_path / "out")
+    assert found["copies"] == [[f"{root}/a/0.png", f"{root}/b/again.png"]] and "fixed view" in found["notes"][0]
+    assert len((tmp_path / "out/exclude.csv").read_text().splitlines()) == 3

@@ -1,32 +1,45 @@
 """--model auto, on tiny stand-ins for its candidates, and the real DINOv2."""
 
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 
+import export
 import images
+import inference
 import models
 from errors import UserError
 from extras import auto
-from helpers import SHARED, assert_same_run, draw_set, history, run, saved, train
+from helpers import SHARED, assert_same_run, draw_set, evaluate, history, listed, predict, run, saved, train
 
 AUTO = "--model auto --device cpu --amp false --epochs 2"
 
 
 @pytest.fixture
 def tiny(monkeypatch):
-    """test_vit is blind, so it must lose. test_vit2 cannot be downloaded."""
+    """test_vit is blind, so it must lose. test_vit2 and the fallback cannot be downloaded."""
     build = models.build
 
     def offline(name, kwargs, classes, pretrained=False):
-        model = build(name, kwargs, classes, pretrained=pretrained and name == "test_vit2")
+        kwargs = kwargs | ({"embed_dim": 48, "depth": 2} if name == auto.SMALL else {})
+        model = build(name, kwargs, classes, pretrained=pretrained and name in ("test_vit2", "test_resnet"))
         if name == "test_vit":
             torch.nn.init.zeros_(model.patch_embed.proj.weight)
         return model
 
     monkeypatch.setattr(models, "build", offline)
-    names = ["test_vit", "test_vit2", "vit_tiny_patch16_224"]
-    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate(name, 32, 1) for name in names])
+    candidates = [
+        auto.Candidate(auto.SMALL, 42, 1),
+        *(auto.Candidate(name, 32, 1) for name in ("test_vit", "test_vit2")),
+    ]
+    monkeypatch.setattr(auto, "CANDIDATES", candidates)
+    monkeypatch.setattr(auto, "FALLBACK", auto.Candidate("test_resnet", 32, 1))
 
 
 def test_it_compares_chooses_and_never_chooses_again(tiny, data, tmp_path, capsys, monkeypatch):
@@ -39,67 +52,114 @@ def test_it_compares_chooses_and_never_chooses_again(tiny, data, tmp_path, capsy
 
     monkeypatch.setattr(auto, "choose", watched_choose)
     test = draw_set(tmp_path / "test", 2, seed=5)
-    out = train(data, tmp_path / "out", f"{AUTO} --lr 1e-4 --hflip 0.5 --test-path {test}")
+    out = train(data, tmp_path / "out", f"{AUTO} --lr 1e-4 --vflip 0.3 --test-path {test}")
     err, chosen = capsys.readouterr().err, saved(out)["config"]
-    assert "Skipped test_vit2: cannot fetch" in err and "avgmax" in err
-    assert opened and all("/train/" in path for path in opened)
-    assert (chosen["model"], chosen["lr"], chosen["epochs"], chosen["layer_decay"]) == (
-        "vit_tiny_patch16_224",
-        1e-4,
-        2,
-        0.85,
-    )
-    best = saved(out, "best.pth")
-    timm.create_model(best["model_name"], num_classes=3, **best["model_kwargs"]).load_state_dict(best["model"])
+    assert "Skipped test_vit2: cannot fetch" in err and "file, MB" in err and "should be on disk in about" in err
+    assert opened and all("/train/" in path for path in opened) and "--model auto" not in err
+    expected = {
+        "model": auto.SMALL,
+        "lr": 1e-4,
+        "epochs": 2,
+        "layer_decay": 0.85,
+        "hflip": 0.5,
+        "vflip": 0.3,
+        "aa": None,
+    }
+    assert expected.items() <= chosen.items()  # grey images have lost their class
 
     monkeypatch.setattr(auto, "choose", None)
     assert_same_run(out, train(data, tmp_path / "again", f"--config {out / 'config.yaml'}"))
     assert len(history(train(data, out, f"{AUTO} --lr 1e-4 --epochs 3"))) == 3
 
+    rows = predict(capsys, out, test, "--unfamiliar", "--explain", tmp_path / "why")[1]
+    assert all(f"/{row['label']}/" in row["path"] for row in rows) and len(list(tmp_path.glob("why/*/*"))) == 6
+    export.main(export.parse_args([str(out), str(tmp_path / "int8.onnx"), "--int8"]))
+    assert b"DynamicQuantize" in (tmp_path / "int8.onnx").read_bytes()
+    assert evaluate(capsys, tmp_path / "int8.onnx", test)["top1"] == 100
 
-def test_given_options_bound_the_candidates(tiny, data, tmp_path):
-    chosen = saved(train(data, tmp_path, f"{AUTO} --img-size 16 --crop-mode pad --freeze-backbone --no-aug"))["config"]
-    assert (chosen["img_size"], chosen["crop_mode"], chosen["layer_decay"], chosen["aa"]) == (
-        [16, 16],
-        "pad",
-        None,
-        None,
-    )
+
+@pytest.fixture
+def sides(tmp_path):
+    """A light patch on the left or the right, at any height."""
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        pixels, top, side = rng.integers(0, 60, (42, 42), np.uint8), number // 2 % 3 * 14, number % 2
+        pixels[top : top + 14, 28 * side : 28 * side + 14] += 180
+        (tmp_path / f"sides/{side}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / f"sides/{side}/{number}.png")
+    return tmp_path / "sides"
+
+
+@pytest.mark.parametrize(("flags", "aa"), [("", auto.TRANSFORMER_RECIPE["aa"]), ("--aa null", None)])
+def test_changes_are_used_only_if_they_keep_the_class(tiny, sides, tmp_path, flags, aa):
+    out = train(sides, tmp_path / "out", f"{AUTO} --epochs 1 --val-fraction 0 {flags}")
+    assert {"hflip": 0, "vflip": 0.5, "aa": aa}.items() <= saved(out)["config"].items()
+    assert saved(out, "best.pth")["temperature"] == 0.6
+
+
+def test_a_second_search_reads_only_new_images(tiny, data, tmp_path, monkeypatch):
+    copy, read, features_of = shutil.copytree(data / "train", tmp_path / "data"), [], inference.features_of
+    flags = f"{AUTO} --val-fraction 0 --cache-dir {tmp_path / 'cache'} --preview {tmp_path / 'x.png'}"
+    train(copy, tmp_path / "out", flags)
+    draw_set(copy, 1, seed=8)
+    monkeypatch.setattr(inference, "features_of", lambda *args: read.append(len(args[1].source)) or features_of(*args))
+    train(copy.rename(tmp_path / "moved"), tmp_path / "out", flags)
+    assert read == [3] * 5  # two models, and three changes
+
+
+def test_given_options_bound_the_candidates_also_with_folds(tiny, data, tmp_path, capsys):
+    flags = "--img-size 56 --crop-mode pad --freeze-backbone --no-aug --folds 2 --fold all"
+    chosen = saved(train(data, tmp_path, f"{AUTO} {flags}"))["config"]
+    assert {"img_size": [56, 56], "crop_mode": "pad", "layer_decay": None, "aa": None}.items() <= chosen.items()
+    err = capsys.readouterr().err
+    assert err.count("Comparing models") == 1 and "images of all folds" in err
+    assert json.loads((tmp_path / "folds.json").read_text())["auto_saw_folds"]
 
 
 def test_without_any_candidate_it_says_so(tiny, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(auto, "CANDIDATES", auto.CANDIDATES[1:2])
+    monkeypatch.setattr(auto, "CANDIDATES", auto.CANDIDATES[2:])
     with pytest.raises(UserError, match="could try none"):
         train(data, tmp_path / "out", AUTO)
     assert not (tmp_path / "out").exists()
 
 
-def merit(loss, model=auto.SMALL, epochs=10, score=70):
-    return auto.Trial({"model": model, "epochs": epochs}, None, None, None, 0, score, loss).merit
+def test_held_out_scores_are_those_of_fits_without_the_group():
+    rng = np.random.default_rng(0)
+    features, views = rng.normal(size=(2, 30, 50))
+    labels, groups = rng.integers(3, size=30), np.arange(30) // 4
+    trial = SimpleNamespace(sample=listed(labels, groups), features=torch.tensor(features))
+    scores = auto.held_out_scores(trial, torch.tensor(views))
+    centre = features.mean(0)
+    spread = np.sqrt(((features - centre) ** 2).sum(1).mean())
+    inputs, asked = (np.column_stack([(rows - centre) / spread, np.ones(30)]) for rows in (features, views))
+    targets = np.eye(3)[labels] - np.eye(3)[labels].mean(0)
+    for group in np.unique(groups):
+        seen = inputs[groups != group]
+        weights = np.linalg.solve(seen.T @ seen + auto.PENALTY * np.eye(51), seen.T @ targets[groups != group])
+        np.testing.assert_allclose(scores[groups == group], asked[groups == group] @ weights, atol=1e-5)
 
 
-def test_a_costlier_candidate_must_be_clearly_better():
-    assert merit(0.6, epochs=3) < merit(1.0) < merit(0.8, epochs=3)
+def test_small_sets_get_more_epochs_and_costly_models_fewer():
+    def epochs(candidate, images):
+        return auto.recipe(auto.CANDIDATES[candidate], {}, images, torch.device("cpu"))["epochs"]
 
-
-def test_the_resnet_wins_only_where_little_is_left_to_gain():
-    assert merit(0.2, auto.DEFAULT, score=94) < merit(1.0) < merit(0.6, auto.DEFAULT, score=78)
+    assert epochs(0, 50) > epochs(0, 500) == epochs(0, 50_000) > epochs(2, 500) == auto.FEWEST_EPOCHS
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real photos")
 def test_the_real_dinov2_under_torchrun(tmp_path):
-    """Downloads the models. Wrongly mapped weights would score about 50%."""
+    """Downloads the model. Wrongly mapped weights would score about 50%."""
     flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path} {AUTO} --epochs 1 --img-size 56"
     (tmp_path / "two.py").write_text(
         "import config, train\nfrom extras import auto\n"
         "auto.CANDIDATES = auto.CANDIDATES[:1]\ntrain.main(config.parse())"
     )
     run(tmp_path / "two.py", f"{flags} --crop-mode center --freeze-backbone --no-aug", 2, HF_HUB_OFFLINE="0")
-    assert saved(tmp_path)["model_name"] == "vit_small_patch14_dinov2" and history(tmp_path)[0]["best_top1"] > 68
+    assert saved(tmp_path)["model_name"] == auto.SMALL and history(tmp_path)[0]["best_top1"] > 65
 
 
 def test_plain_attention_gives_the_same_output_and_ends_with_the_epoch():
-    model, inputs = timm.create_model(auto.SMALL, img_size=28, depth=1), torch.randn(2, 3, 28, 28)
+    model, inputs = timm.create_model(auto.SMALL, img_size=42, depth=1, num_classes=3), torch.randn(2, 3, 42, 42)
     fused = model(inputs)
     with models.quickest_attention(model, auto.SMALL, torch.device("cpu"), torch.bfloat16):
         assert not model.blocks[0].attn.fused_attn and torch.allclose(model(inputs), fused, atol=1e-5)

@@ -5,6 +5,7 @@ import re
 import textwrap
 
 import pytest
+from PIL import Image
 
 import export
 from helpers import ROOT, TINY, copy_of_project, history, predict, run, train
@@ -22,13 +23,15 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
         assert text.count(before) == 1
         (tmp_path / name).write_text(text.replace(before, textwrap.indent(code, indent) + before))
 
-    model, focal_option, focal, kd_options, teacher, distillation, source = blocks("editing.md")
+    model, focal_option, focal, kd_options, teacher, distillation, metric, source = blocks("editing.md")
     insert("models.py", "@register_model", model)
     insert("default.yaml", "  patience:", focal_option + kd_options)
     insert("train.py", "def compute_loss", teacher)
     insert("train.py", "    return (losses * image_weights)", focal + distillation, "    ")
     insert("sources.py", "import os\n", "import json\n")
     insert("sources.py", "    elif shards.is_shards(location)", source, "    ")
+    insert("metrics.py", "    def confusion(", metric, "    ")  # the later definition wins
+    insert("config.py", '"balanced_accuracy", "macro_f1"', '"worst_recall", ')
     # The page also says that these can go.
     script = re.sub(r" +(write_report|unfamiliar.add_to_best)\(.*\n", "", (tmp_path / "train.py").read_text())
     script = re.sub(r"import unfamiliar\n", "", script)
@@ -41,7 +44,7 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
     jobs = {
         "plain": "",
         "flat": "--model flat --model-kwargs {}",
-        "focal": "--focal-gamma 2",
+        "focal": "--focal-gamma 2 --eval-metric worst_recall",
         "taught": f"--teacher {trained} --kd-weight 1e-1",
         "listed": f"--data {tmp_path / 'set.json'}",
     }
@@ -52,6 +55,7 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
     run(tmp_path / "jobs.py", " ".join(words), PYTHONPATH="")
     losses = [history(tmp_path / name)[-1]["train_loss"] for name in jobs]
     assert len(set(losses)) == len(jobs) and history(tmp_path / "listed")[0]["train_images"] == 36
+    assert 0 <= history(tmp_path / "focal")[-1]["test_worst_recall"] <= history(tmp_path / "focal")[-1]["test_top1"]
     assert losses[0] == pytest.approx(history(train(data, tmp_path / "unedited"))[-1]["train_loss"], rel=1e-4)
 
 
@@ -61,5 +65,6 @@ def test_the_recipe_for_onnx_callers(data, tmp_path, monkeypatch, capsys, view):
     export.main(export.parse_args([str(train(data, tmp_path / "run", f"{TINY} {view}")), "model.onnx"]))
     recipe = {}
     exec(blocks("inference.md")[-1], recipe)
-    for row in predict(capsys, "run", data / "val")[1]:
+    Image.new("RGBA", (20, 30), (200, 50, 40, 60)).save("faint.png")
+    for row in predict(capsys, "run", data / "val", "faint.png")[1]:
         assert recipe["predict"](row["path"]) == (row["label"], pytest.approx(row["probability"], abs=2e-3))

@@ -61,3 +61,21 @@ def test_heat_maps_are_saved_and_shown(trained, data, tmp_path, capsys):
     (copy / "val/red/red1_0.png").rename(copy / "val/blue/wrong.png")
     page = (train(copy, tmp_path / "out", f"{TINY} --epochs 4") / "report.html").read_text()
     assert page.count("data:image/jpeg") == 2 and "wrong.png" in page
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "grids"),
+    [
+        ("xcit_nano_12_p16_224", {"depth": 2}, {(4, 6)}),
+        ("pit_ti_224", {"depth": (1, 1, 1)}, {(7, 11), (4, 6)}),
+        ("test_vit", {"reg_tokens": 4}, {(4, 6)}),
+    ],
+)
+def test_a_transformers_patches_are_found_among_its_tokens(name, kwargs, grids):
+    model = timm.create_model(name, num_classes=3, img_size=(64, 96), **kwargs).eval()
+    view = Preprocess([64, 96], [0.5] * 3, [0.25] * 3, 1.0, "center", "bicubic")
+    classifier, pixels = Classifier(model, name, {}, list("abc"), view), torch.randint(256, (2, 64, 96, 3)).byte()
+    assert {
+        explain.grid_of(tokens.shape[1], classifier) for tokens in explain.late_maps(classifier, pixels)[1]
+    } == grids
+    assert explain.heat(classifier, pixels).amax((1, 2)).tolist() == [1, 1]

@@ -2,11 +2,14 @@
 
 import argparse
 import collections
+import json
 import pathlib
 import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
+import timm
 import torch
 import torchvision
 
@@ -17,6 +20,7 @@ from helpers import (
     TINY,
     evaluate,
     options,
+    predict,
     saved,
 )
 
@@ -76,3 +80,27 @@ def test_timm_orders_classes_without_letter_case(trained, data, tmp_path, capsys
         shutil.copytree(data / "val" / old, tmp_path / "set" / new)
     torch.save({"state_dict": saved(trained, "best.pth")["model"], "arch": "plainnet"}, tmp_path / "x.pth.tar")
     assert evaluate(capsys, tmp_path / "x.pth.tar", tmp_path / "set", *BARE)["top1"] == 100
+
+
+def test_weights_with_one_output_are_refused(data, tmp_path, capsys):
+    torch.save(timm.create_model("plainnet", num_classes=1, widths=[8, 16]).state_dict(), tmp_path / "one.pth")
+    with pytest.raises(UserError, match="has one output"):
+        predict(capsys, tmp_path / "one.pth", data, *BARE)
+
+
+def test_a_hub_folder_may_give_its_classes_among_the_model_arguments(data, tmp_path, capsys):
+    safetensors.torch.save_file(
+        timm.create_model("test_resnet", num_classes=5).state_dict(), tmp_path / "model.safetensors"
+    )
+    about = {
+        "architecture": "test_resnet",
+        "num_classes": 5,
+        "label_names": list("abcde"),
+        "model_args": {"num_classes": 5},
+    }
+    (tmp_path / "config.json").write_text(
+        json.dumps(about | {"pretrained_cfg": timm.get_pretrained_cfg("test_resnet").to_dict()})
+    )
+    assert predict(capsys, tmp_path, data / "val/red")[1][0]["label"] in "abcde"
+    classifier, new_head = classifiers.for_training(options(f"--init-checkpoint {tmp_path}"), ["x", "y"])
+    assert new_head and classifier.model.get_classifier().out_features == 2

@@ -2,16 +2,21 @@
 
 import json
 import shlex
+import shutil
 
+import numpy as np
 import pytest
+import timm
 import torch
 
+import audit
 import checkpoint
+import classifiers
 import inference
 import loaders
 import models
 import train as train_script
-from extras import auto
+from extras import auto, explain
 from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, options, predict, run, saved, train
 from preprocess import Preprocess
 from sources import open_source
@@ -101,9 +106,10 @@ def test_inference_keeps_its_order_around_unreadable_batches(trained, data, tmp_
 @on_both
 def test_auto_with_several_labels_and_every_output(data, tmp_path, monkeypatch, capsys, device):
     build = models.build
-    monkeypatch.setattr(models, "build", lambda *args, pretrained=False: build(*args))
-    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate("test_vit", 32, 1)])
-    monkeypatch.setattr(auto, "GPU_CANDIDATES", [auto.Candidate("test_vit", 48, 2)])
+    tiny = {"embed_dim": 48, "depth": 2}
+    monkeypatch.setattr(models, "build", lambda name, kwargs, classes, **_: build(name, kwargs | tiny, classes))
+    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate(auto.SMALL, 42, 1)])
+    monkeypatch.setattr(auto, "GPU_CANDIDATES", [auto.Candidate(auto.SMALL, 56, 2)])
     flags = f"--model auto --multi-label --freeze-backbone --no-aug --epochs 2 --device {device}"
     out = train(data, tmp_path / "out", flags)
     extras = ["--unfamiliar", "--explain", tmp_path / "why", "--embeddings", tmp_path / "x.npz"]
@@ -112,10 +118,75 @@ def test_auto_with_several_labels_and_every_output(data, tmp_path, monkeypatch, 
     assert len(list(tmp_path.glob("why/*/*"))) == 15 and sum(row["unfamiliar"] for row in rows) < 4
 
 
+def on_device(name, size):
+    view = Preprocess([size, size], [0.5] * 3, [0.5] * 3, 1.0, "center", "bicubic")
+    kwargs = {"img_size": size} if "vit" in name else {}
+    classifier = inference.Classifier(timm.create_model(name, num_classes=3, **kwargs), name, {}, list("abc"), view)
+    return inference.optimized(classifier, torch.device("cuda", 0))
+
+
+def peak_bytes(work):
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+@on_cuda
+def test_heat_maps_need_little_more_memory_than_a_prediction(name):
+    classifier, views = on_device(name, 96), np.zeros((32, 96, 96, 3), np.uint8)
+    settings = inference.Settings(torch.device("cuda", 0), 32, 1)
+    plain = peak_bytes(lambda: inference.logits_of(classifier, torch.from_numpy(views).cuda(), settings))
+    assert peak_bytes(lambda: explain.overlays(classifier, list(views))) < 1.5 * plain
+
+
+@on_cuda
+def test_a_pass_without_gradients_survives_running_out_of_memory(request):
+    classifier, pixels = on_device("test_resnet", 224), torch.randint(256, (64, 224, 224, 3)).byte().cuda()
+    settings = inference.Settings(torch.device("cuda", 0), 64, 1)
+    expected, needed = (
+        inference.logits_of(classifier, pixels, settings),
+        peak_bytes(lambda: inference.logits_of(classifier, pixels, settings)),
+    )
+    torch.cuda.empty_cache()
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    allowed = torch.cuda.memory_reserved() + needed / 2
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
+    torch.testing.assert_close(inference.logits_of(classifier, pixels, settings), expected, atol=1e-2, rtol=0)
+    assert settings.most_that_fit < 64
+
+
+@on_cuda
+def test_features_leave_pinned_memory_and_the_head_is_copied_once(trained, data, monkeypatch, capsys):
+    copies, head_on_cpu = [], inference.head_on_cpu
+    monkeypatch.setattr(inference, "head_on_cpu", lambda model: copies.append(None) or head_on_cpu(model))
+    rows = predict(capsys, trained, data, "--device", "cuda", "--unfamiliar", "--batch-size", 4)[1]
+    assert len(rows) == 60 and len(copies) == 1
+    classifier = on_device("test_resnet", 32)
+    settings, view = inference.Settings(torch.device("cuda", 0), 4, 1), classifier.preprocess.evaluation_view
+    (result,) = inference.run(classifier, [[rows[0]["path"]]], view, settings)
+    assert not result.logits.is_pinned()
+
+
+@on_cuda
+def test_a_round_with_the_audit_folds_and_python(trained, data, tmp_path, capsys):
+    root = shutil.copytree(data / "train", tmp_path / "set")
+    wrong = (root / "red/red0_0.png").rename(root / "blue/wrong.png")
+    capsys.readouterr()
+    audit.main(audit.parse_args([str(root), "--model", str(trained), "--device", "cuda", "--json"]))
+    assert json.loads(capsys.readouterr().out)["suspect_labels"][0]["path"] == str(wrong)
+    (tmp_path / "x.csv").write_text(f"path,label\n{wrong},red\n")
+    flags = f"--init-checkpoint {trained} --freeze-backbone --no-aug --epochs 1 --device cuda --folds 2 --fold all"
+    out = train(root, tmp_path / "out", f"{flags} --amend {tmp_path / 'x.csv'}")
+    assert {"top1": 100, "trained_on": 45}.items() <= json.loads((out / "folds.json").read_text()).items()
+    assert classifiers.for_application(out, "cuda", {}).predict([wrong] * 2, unfamiliar=True)[0][::2] == ("red", False)
+
+
 def test_the_benchmark_runs_at_toy_size_and_goes_on_past_a_failure(data, tmp_path):
     words = f"--toy --timm {tmp_path} --cifar {data} --results {tmp_path / 'results.json'}"
     run("benchmarks/gpu.py", words, status=1)
     results = json.loads((tmp_path / "results.json").read_text())
     assert [name for name, part in results["parts"].items() if "error" in part] == ["timm"]
     assert results["parts"]["training"]["share_of_synthetic"] > 0 and results["parts"]["prediction"]["images_per_s"] > 0
-    assert results["parts"]["cifar"]["best_top1"] > 30
+    assert results["parts"]["cifar"]["best_top1"] > 30 and results["parts"]["scaling"]["processes"] == 2

@@ -264,3 +264,10 @@ exec(open({images.__file__!r}).read(), module)
 assert module["decode"]("a.heic").size == (64, 48) and settings() == before
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_truncated_imagej_stack_has_all_its_channels(dtype):
+    channels = np.broadcast_to(np.array([40, 120, 200], dtype)[:, None, None], (2, 3, 8, 8))
+    content = tiff(channels, imagej=True, truncate=True, metadata={"axes": "ZCYX"})
+    assert decode(content).getpixel((0, 0)) == (40, 120, 200)

@@ -14,8 +14,8 @@ from helpers import ROOT, TINY, copy_of_project, free_port, history
 
 SPANS = "PROFILE\tpid:1\tmidp#[bow|0]_0:2000 midp#[bow|0]_1:12000\n"
 APPLICATION = """
-import importlib, sys, warnings
-import config, models, timm
+import importlib, signal, sys, warnings
+import config, models, timm, torch
 from PIL import Image
 
 Image.MAX_IMAGE_PIXELS = 12345
@@ -32,6 +32,18 @@ import errors, extras, images
 
 for file in (plainfit.FOLDER / "extras").glob("[a-z]*.py"):
     importlib.import_module(f"plainfit.extras.{file.stem}")
+
+options = dict(output_dir="own", model="plainnet", model_kwargs={"widths": [8, 16]}, pretrained=False)
+options |= dict(img_size=(16, 16), lr=0.02, batch_size=8, epochs=4, device="cpu", aa=None)
+state = torch.get_rng_state(), torch.get_num_threads(), signal.getsignal(signal.SIGINT)
+print(plainfit.train(sys.argv[2], **options).predict(sys.argv[1], unfamiliar=True)[0])
+assert torch.equal(state[0], torch.get_rng_state()) and state[1:] == (torch.get_num_threads(), signal.getsignal(2))
+importlib.import_module("plainfit.train")
+for mistake, message in (({"lr": 0.5}, "would alter: lr"), ({"epoch": 1}, "Did you mean '--epochs'")):
+    try:
+        sys.exit(repr(plainfit.train(sys.argv[2], **options | mistake)))
+    except Exception as error:
+        assert message in str(error), error
 
 assert config.MINE and models.MINE and errors.MINE and images.MINE and extras.MINE and "checkpoint" not in sys.modules
 assert (Image.MAX_IMAGE_PIXELS, sys.path, Image.ID) == (12345, *before[:2])
@@ -76,7 +88,7 @@ def test_installing(copy, data, tmp_path):
     (tmp_path / "app.py").write_text(APPLICATION)
     for name in ("config", "models", "errors", "images", "extras"):
         (tmp_path / f"{name}.py").write_text("MINE = True")
-    assert sh(python, "app.py", next(data.glob("val/red/*")), cwd=tmp_path).split() == ["red"] * 4
+    assert sh(python, "app.py", next(data.glob("val/red/*")), data, cwd=tmp_path).split() == ["red"] * 5
     assert "Copies: none" in sh(
         plainfit, "audit", data, "--model", "run", cwd=tmp_path
     )  # beside the application's extras

@@ -208,3 +208,47 @@ def test_a_missing_csv_image_gets_no_stand_in(tmp_path, prefix):
     (tmp_path / "val.csv").write_text("id,label\n" + "".join(f"{prefix}red0_{i}.png,red\n" for i in range(3)))
     names = open_source(str(tmp_path / "val.csv"), options()).names
     assert [os.path.isfile(name) for name in names] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "last_line"),
+    [
+        ("```csv\nid,label", lambda i, name: f"{i},{name}", "```"),
+        ("id,label,mask", lambda i, name: f"{i},{name},{'1 ' * 70_000}", ""),
+        ("image,label", lambda i, name: f"/data/upload/3/d1c528b{i}-{i}.jpg,{name}", ""),
+        ("image,label", lambda i, name: f"/data/local-files/?d=images%2F{i}.jpg,{name}", ""),
+        ("id,label", lambda i, name: f"00{i},{name}", ""),
+    ],
+    ids=["fence", "huge cell", "upload", "local file", "zeros"],
+)
+def test_exports_of_other_tools(in_folder_with_images, header, row, last_line):
+    write("x.csv", header, *(row(i, name) for i, name in ROWS), last_line)
+    assert labelled(parts("x.csv")[0]) == EXPECTED
+
+
+def test_ids_that_lost_their_zeros(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    touch(*(f"images/{i:02}.bmp" for i in range(30)))
+    write("x.csv", "id,label", *(f"{i},{NAMES[i % 3]}" for i in range(30)))
+    assert [name for name, _ in labelled(parts("x.csv")[0])] == [f"{i:02}.bmp" for i in range(30)]
+    assert labelled(parts("x.csv", version=2)[0])[0][0] == "0"  # a stopped run goes on with what it had
+
+
+def test_uncertain_findings_are_absent_and_named(in_folder_with_images, capsys):
+    table("path,a,b,c", lambda i, _: f"images/{i}.jpg,{i % 2}.0,1.0,{['-1.0', '1.0', '-1.0'][i % 3]}")
+    assert labelled(parts("x.csv", "--multi-label")[0])[:2] == [("0.jpg", ("b",)), ("1.jpg", ("a", "b", "c"))]
+    assert "-1.0 in column 'c' is taken for absent, in 4 rows" in capsys.readouterr().err
+
+
+def test_label_studios_choices(in_folder_with_images, capsys):
+    cells = ["leaf rust", "scab", '"{""choices"": [""leaf rust"", ""scab""]}"']
+    table("image,label", lambda i, _: f"images/{i}.jpg,{cells[i % 3]}")
+    source = parts("x.csv", "--multi-label")[0]
+    assert source.classes == ["leaf rust", "scab"] and source.counts().tolist() == [4, 4]
+    assert len(parts("x.csv")[0].classes) == 3 and "add --multi-label" in capsys.readouterr().err
+
+
+def test_empty_image_cells_are_named(in_folder_with_images):
+    table("number,image,label", lambda i, name: f"{i},{f'images/{i}.jpg' * (i % 3 > 0)},{name}")
+    with pytest.raises(UserError, match="column 'image' is empty in lines 2, 5"):
+        parts("x.csv")

@@ -1,6 +1,7 @@
 """The parts of a set: split folders and columns, patterns and groups."""
 
 import os
+import re
 import shlex
 
 import numpy as np
@@ -131,3 +132,33 @@ def test_splits_are_found(tmp_path, capsys, name):
     draw_set(tmp_path / name, 1, seed=1, colours={"RED": (200, 0, 0)})
     assert labelled(splits_of(tmp_path).val) == [("RED1_0.png", "red")]
     assert f"from {tmp_path / name}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("place", "said"),
+    [("{top}/images/{name}", "each holds the same folders"), ("{top}/{top}_{name}", "6 folders further down")],
+)
+def test_folders_below_the_classes_are_named_with_the_way_to_use_them(tmp_path, monkeypatch, capsys, place, said):
+    monkeypatch.chdir(tmp_path)
+    touch(*(f"set/{place.format(top=top, name=name)}/{top}.jpg" for top in "ab" for name in NAMES))
+    assert parts("set")[0].classes == ["a", "b"]
+    err = capsys.readouterr().err
+    assert said in err
+    classes = parts("set", re.search(r"--label-pattern '.*?'", err)[0])[0].classes
+    assert {name.split("_")[-1] for name in classes} == set(NAMES) and not capsys.readouterr().err
+
+
+def test_folders_of_unlabelled_images(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    touch(*(f"set/{name}/1.jpg" for name in ("a", "b", "no_label", "_unsure", "_unfamiliar")))
+    assert parts("set")[0].classes == ["a", "b", "no_label"] and "--exclude 'no_label'" in capsys.readouterr().err
+    assert len(parts("set", version=2)[0].classes) == 5  # a stopped run goes on with what it had
+
+
+@pytest.mark.parametrize("test", ["test", "test.csv"])
+def test_only_the_training_part_needs_groups(in_folder_with_images, test):
+    table("id,label,patient", lambda i, name: f"{i},{name},{i // 2}")
+    touch("test/red/9.jpg")
+    write("test.csv", "path,label", "test/red/9.jpg,red")
+    train_part, _, test_part = parts("x.csv", f"--group-column patient --test-path {test}")
+    assert len(set(train_part.groups)) == 3 and len(test_part) == 1

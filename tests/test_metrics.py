@@ -93,3 +93,25 @@ def test_any_logits_give_valid_scores_and_a_page():
         percentages = [scores.top1, scores.balanced_accuracy, scores.macro_f1, scores.ece, scores.auc or 0]
         assert all(0 <= value <= 100 for value in percentages) and np.sum(scores.confusion()) == images
         assert not re.search(r"\bnan\b", "".join(report.scores_sections(scores).values()))
+
+
+@pytest.mark.parametrize("sharpness", [0.4, 1, 5])
+def test_many_classes_get_the_exact_fits_temperature(monkeypatch, sharpness):
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(1000, 300, generator=generator)
+    labels = logits.softmax(1).multinomial(1, generator=generator)[:, 0].numpy()
+    quick = scored(sharpness * logits, labels, metrics.TEMPERATURES)
+    monkeypatch.setattr(metrics, "MOST_EXACT_CLASSES", 300)
+    exact = scored(sharpness * logits, labels, metrics.TEMPERATURES)
+    assert quick.temperature == exact.temperature and quick.calibrated_loss == pytest.approx(
+        exact.calibrated_loss, abs=2e-3
+    )
+
+
+@pytest.mark.parametrize(("images", "expected"), [(10, 0.6), (5000, 2)])
+def test_a_usual_temperature_gives_way_to_enough_images(images, expected):
+    generator, tally = torch.Generator().manual_seed(0), metrics.Tally(metrics.TEMPERATURES, usual_temperature=0.6)
+    logits = 2 * torch.randn(images, 4, generator=generator)
+    labels = logits.softmax(1).multinomial(1, generator=generator)[:, 0].numpy()
+    tally.add(list(range(images)), labels, 2 * logits, [PIXELS] * images)
+    assert metrics.combine([tally], labels, labels, list("abcd")).temperature == pytest.approx(expected, rel=0.35)

@@ -107,3 +107,10 @@ def test_hand_made_labels_are_kept_and_our_own_replaced(trained, data, tmp_path,
     assert [path.read_text() for path in tmp_path.glob("*.bak")] == ["path,label\n1.png,mine\n"]
     if name.endswith(".json"):
         assert [row["label"] for row in json.loads((tmp_path / name).read_text())][::5] == ["blue", "green", "red"]
+
+
+def test_an_input_inside_the_sorted_folder_is_labelled(trained, data, tmp_path, capsys):
+    inbox = shutil.copytree(data / "val/red", tmp_path / "out/inbox")
+    assert len(predict(capsys, trained, inbox, data / "val/blue", "--sort-into", tmp_path / "out")[1]) == 10
+    with pytest.raises(UserError, match="cannot both be searched"):
+        predict(capsys, trained, tmp_path / "out", "--sort-into", tmp_path / "out")

@@ -22,9 +22,10 @@ def old(tmp_path, monkeypatch):
     return json.loads((tmp_path / "about.json").read_text())
 
 
-def assert_same_history(one, other):
+def assert_same_history(one, other, but_for=()):
     for line, expected in zip(history(one), history(other), strict=True):
         assert line.pop("test_top5") is expected.pop("test_top5") is None
+        line |= {key: expected[key] for key in but_for}
         assert line == pytest.approx(expected, rel=2e-3, abs=1e-4)  # another processor rounds differently
 
 
@@ -106,11 +107,26 @@ def test_a_stopped_run_of_format_2_resumes_with_its_stored_split(format_2, tmp_p
     stopped = tmp_path / "stopped"
     assert saved(stopped)["format_version"] == 2 and "held_out" in saved(stopped)["split"]
     train("data", stopped, "--config stopped/config.yaml" if by_config else format_2)
-    assert_same_history(stopped, tmp_path / "whole")
+    assert_same_history(stopped, tmp_path / "whole", but_for=["best_epoch", "best_top1"])
+    assert history(stopped)[1]["best_top1"] == 100 > history(tmp_path / "whole")[1]["best_top1"]  # it chose wrongly
     assert held_out_names(stopped) == held_out_names(tmp_path / "whole") and not list(stopped.glob("*.bak"))
 
 
 def test_a_model_of_format_2_evaluates_and_predicts(format_2, tmp_path, capsys):
-    assert evaluate(capsys, "whole", "data")["count"] == 30
+    assert {"count": 30, "trained_on": None}.items() <= evaluate(capsys, "whole", "data").items()
     rows = predict(capsys, "whole", "data", "--unfamiliar")[1]
     assert sum(row["unfamiliar"] for row in rows) <= 2 and sum(row["label"] in row["path"] for row in rows) > 15
+
+
+def test_a_start_from_format_2_says_that_it_cannot_tell(format_2, tmp_path, capsys):
+    out = train("data", tmp_path / "next", "--init-checkpoint whole --epochs 1 --device cpu")
+    assert "cannot tell which images it has trained on" in capsys.readouterr().err
+    scores = evaluate(capsys, out, "data")
+    assert scores["trained_on"] is None and scores["without_trained_on"]["count"] == 6
+
+
+def test_a_split_of_format_2_is_not_applied_to_changed_images(format_2, tmp_path):
+    unfamiliar.main(["stopped", "--data", "data", "--device", "cpu"])
+    shutil.copy("data/red/red0_0.png", "data/blue/added.png")
+    with pytest.raises(UserError, match="have changed since the run"):
+        unfamiliar.main(["stopped", "--data", "data", "--device", "cpu"])

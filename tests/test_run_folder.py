@@ -158,15 +158,42 @@ def test_the_chosen_metric_picks_the_best(metric):
     assert max(rivals, key=lambda name: train_script.run_folder.ranking_key(cfg, rivals[name])) == metric
 
 
-@pytest.mark.parametrize(("images", "early_loss", "winner"), [(60, 0.42, 10), (60, 0.3, 4), (5000, 0.42, 4)])
-def test_a_steady_loss_asks_more_of_an_early_epoch_on_few_images(images, early_loss, winner):
-    cfg, run_folder = options("--eval-metric steady_loss"), train_script.run_folder
+def steady_choice(images, *epochs):
+    """The epoch that steady_loss keeps. Each is (top-1, loss at its own temperature), from the head fit on."""
+    cfg, progress = options(f"--eval-metric steady_loss --epochs {len(epochs) - 1}"), run_folder.Progress([])
+    for epoch, (top1, loss) in enumerate(epochs):
+        plain = {"top1": top1, "loss": loss + 0.3 * bool(epoch)}  # label smoothing raises it
+        scores = SimpleNamespace(count=images, loss=plain["loss"], calibrated_loss=loss, headline=plain.copy)
+        candidate = {"epoch": epoch, **run_folder.figures_to_choose_by(cfg, scores, epoch)}
+        if not progress.best or run_folder.replaces_best(cfg, progress, candidate, images):
+            progress.best = candidate
+        progress.history.append({"test_top1": top1})
+    return progress.best["epoch"]
 
-    def merit(epoch):
-        scores = SimpleNamespace(count=images, headline=lambda: {"loss": early_loss if epoch == 4 else 0.49})
-        return run_folder.ranking_key(cfg, run_folder.figures_to_choose_by(cfg, scores, epoch))
 
-    assert max([4, 10], key=merit) == winner
+@pytest.mark.parametrize(
+    ("images", "epochs", "winner"),
+    [
+        (60, [(80, 0.6), (85, 0.44), (85, 0.49)], 2),  # on few images, an early epoch must win by more than chance
+        (60, [(80, 0.6), (85, 0.3), (85, 0.49)], 1),
+        (5000, [(80, 0.6), (85, 0.44), (85, 0.49)], 1),
+        (528, [(95.7, 0.14), (97, 0.1), (98.5, 0.06), (99.2, 0.04)], 3),
+        (30, [(96.7, 0.4), (86.7, 0.4), (83.3, 0.4)], 0),  # never one that is clearly less accurate
+        (40, [(70, 0.5), (92.5, 0.9), (80, 0.4)], 1),
+        (20, [(100, 0.1), (95, 0.2), (95, 0.15)], 2),  # one image is no clear difference
+    ],
+)
+def test_what_steady_loss_chooses(images, epochs, winner):
+    assert steady_choice(images, *epochs) == winner
+
+
+def test_label_smoothing_does_not_keep_the_head_fit_over_better_epochs(trained, tmp_path):
+    reds = {"red": (200, 50, 40), "rust": (188, 56, 40), "cyan": (30, 200, 200)}
+    data = draw_set(tmp_path / "data", 60, colours=reds)
+    flags = f"--init-checkpoint {trained} --eval-metric steady_loss --smoothing 0.7 --lr 3e-3 --batch-size 8 --epochs 4"
+    out = train(data, tmp_path / "out", f"{flags} --device cpu --amp false --head-penalty 30 --val-fraction 0.4")
+    head_fit, best = saved(out)["training"]["progress"]["head_fit"], saved(out, "best.pth")["scores"]
+    assert best["loss"] > head_fit["loss"] and best["top1"] > head_fit["top1"]
 
 
 def test_early_stopping_and_the_test_set(data, tmp_path, capsys):
@@ -202,6 +229,7 @@ def finished(unbroken, tmp_path):
 
 def test_death_at_any_rename_changes_nothing(data, unbroken, tmp_path):
     """Files change only by renames, so dying before each of them visits every state that the folder can be in."""
+    report_text = (unbroken / "report.html").read_text().replace(str(unbroken), "")
     for number in range(1, 100):
         out = tmp_path / str(number)
         with pytest.MonkeyPatch.context() as patch:
@@ -212,6 +240,7 @@ def test_death_at_any_rename_changes_nothing(data, unbroken, tmp_path):
             except Killed:
                 pass
         assert_same_run(unbroken, train(data, out, f"{EVENTFUL} --workers 0"))
+        assert (out / "report.html").read_text().replace(str(out), "") == report_text
         assert [len(log.read_text().splitlines()) for log in out.glob("*.log.json")] == [8]
     assert number > 8
 
@@ -372,3 +401,44 @@ def test_other_optimizers_resume_exactly(data, tmp_path, optimizer):
     resumed = train(data, tmp_path / "resumed", flags)
     assert not (resumed / "checkpoint0001.pth").exists()  # or it began afresh
     torch.testing.assert_close(saved(whole)["model"], saved(resumed)["model"], rtol=0, atol=0)
+
+
+def test_other_programs_logs_and_an_edited_split_are_kept(tmp_path):
+    data, out = draw_set(tmp_path / "data", 5), tmp_path / "out"
+    out.mkdir()
+    theirs = '{"mode": "train", "epoch": 1, "iter": 50, "lr": 0.02, "memory": 3, "data_time": 0.1, "loss": 2.0}\n'
+    (out / "20240131_120000.log.json").write_text(theirs)
+    train(data, out, ONE_EPOCH)
+    edited = (out / "val_split.csv").read_text().replace(",red", ",blue")
+    (out / "val_split.csv").write_text(edited)
+    train(data, out)
+    assert (out / "20240131_120000.log.json").read_text() == theirs and (
+        out / "val_split.csv.bak"
+    ).read_text() == edited
+
+
+def test_a_test_score_is_always_of_the_present_model(data, tmp_path, capsys):
+    test, out = draw_set(tmp_path / "test", 2, seed=7), tmp_path / "out"
+    for flags in ("--lr 1e-5", ""):
+        for path in [*out.glob("*.pth"), *out.glob("log.txt")]:
+            path.unlink()
+        train(data, out, f"{ONE_EPOCH} --test-path {test} {flags}")
+        assert json.loads((out / "test.json").read_text())["loss"] == evaluate(capsys, out, test)["loss"]
+    page = (out / "report.html").read_text()
+    assert page.index("Test score") < page.index("Top-1 accuracy") and len(list(out.glob("*.log.json"))) == 1
+    train(data, out, f"{TINY} --epochs 4")
+    assert not (out / "test.json").exists() and "Test score" not in (out / "report.html").read_text()
+
+
+def test_an_explicit_null_counts_on_a_resume(data, finished):
+    with pytest.raises(UserError, match=r"aa \(rand-m5 is now None\)"):
+        train(data, finished, f"{EVENTFUL} --aa null")
+    assert len(history(train(data, finished, f"{EVENTFUL} --lr null --img-size null --epochs 3"))) == 3
+
+
+def test_losing_many_images_ends_in_a_summary(data, tmp_path, capsys):
+    rows = [f"{path}{'x' * (i % 5 == 0)},{path.parent.name}" for i, path in enumerate(sorted(data.glob("train/*/*")))]
+    (tmp_path / "set.csv").write_text("\n".join(["path,label", *rows]))
+    train(tmp_path / "set.csv", tmp_path / "out", f"{TINY} --epochs 4")
+    summary = capsys.readouterr().err.splitlines()[-2]
+    assert "9 of 45 images (20%) could not be read" in summary and "--image-dir" in summary

@@ -4,12 +4,16 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
+from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
+import tqdm
 
 import runtime
+from errors import UserError
 from helpers import (
     ROOT,
     TINY,
@@ -93,3 +97,29 @@ def test_deterministic_reaches_torch(data, tmp_path, request):
     assert not torch.are_deterministic_algorithms_enabled()
     train(data, tmp_path, f"{TINY} --epochs 1 --deterministic")
     assert torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize(("fault", "said"), [("driver", "needs a driver for CUDA"), ("card", "this one is sm_61")])
+def test_a_torch_that_does_not_fit_the_gpu_is_explained(monkeypatch, capsys, request, fault, said):
+    def is_available():
+        if fault == "driver":
+            warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old. Please", stacklevel=1)
+        return fault != "driver"
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_120", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
+    runtime.cuda_problem.cache_clear()
+    request.addfinalizer(runtime.cuda_problem.cache_clear)
+    with pytest.raises(UserError, match=f"{said}.*pip install"):
+        runtime.pick_device("cuda")
+    assert runtime.pick_device("auto").type == "cpu" and said in capsys.readouterr().err
+
+
+def test_without_a_terminal_a_long_wait_shows_its_progress_in_lines(monkeypatch, capsys):
+    seconds = count(step=8)
+    monkeypatch.setattr(tqdm.std, "time", lambda: next(seconds))
+    assert sum(runtime.progress_bar("Reading", 10, range(10))) == 45
+    lines = capsys.readouterr().err.split("\n")[:-1]
+    assert 2 <= len(lines) < 6 and all(line.startswith("Reading: ") and "\r" not in line for line in lines)

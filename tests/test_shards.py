@@ -139,3 +139,16 @@ def test_shards_that_began_from_the_cache_need_it(packed, tmp_path):
     train(packed / "train-*.tar", tmp_path, f"{TINY} --epochs 1")
     with pytest.raises(UserError, match="--cache true"):
         train(packed / "train-*.tar", tmp_path, f"{TINY} --cache false")
+
+
+def test_the_held_out_samples_of_shards_can_be_evaluated(data, tmp_path, capsys):
+    with webdataset.TarWriter(str(tmp_path / "all.tar")) as writer:
+        for path in sorted(data.glob("train/*/*"), key=lambda path: path.name[-5]):
+            writer.write({"__key__": path.stem, "png": path.read_bytes(), "cls": path.parent.name})
+    out = train(tmp_path / "all.tar", tmp_path / "out")
+    scores = evaluate(capsys, out / "checkpoint.pth", out / "val_split.csv")
+    assert (scores["count"], scores["loss"]) == (9, pytest.approx(history(out)[-1]["test_loss"]))
+    (tmp_path / "x.csv").write_text(f"path,label\npipe:touch {tmp_path}/ran.tar/0,red\n")
+    with pytest.raises(UserError, match="not a file on this machine"):
+        evaluate(capsys, out, tmp_path / "x.csv")
+    assert not (tmp_path / "ran.tar").exists()

@@ -1,6 +1,7 @@
 """Which images train and which validate, and the copies among them."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -8,7 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import checkpoint
 import evaluate as evaluate_script
+import export
+import inference
 import splits as splits_module
 from errors import UserError
 from helpers import (
@@ -16,6 +20,7 @@ from helpers import (
     assert_same_run,
     draw_set,
     evaluate,
+    fixed_view,
     history,
     listed,
     options,
@@ -43,7 +48,8 @@ def test_no_split_parts_a_group_or_a_copy():
                 assert "too few" in str(refusal)
                 continue
             splits_made += 1
-            together = copies + ([] if groups is None else [np.flatnonzero(groups == group) for group in groups])
+            together = [rows for rows in copies if groups is None or len(set(groups[rows])) <= 2]
+            together += [] if groups is None else [np.flatnonzero(groups == group) for group in groups]
             assert 0 < held_out.sum() < count and all(len(set(held_out[rows])) <= 1 for rows in together)
             sides += [held_out] * bool(folds)
         assert len(sides) < 3 or (np.sum(sides, axis=0) == 1).all()
@@ -151,3 +157,94 @@ def test_a_link_to_the_training_folder_is_no_validation_set(tmp_path):
     (tmp_path / "val").symlink_to(draw_set(tmp_path / "train", 2))
     with pytest.raises(UserError, match="must be separate"):
         splits_of(tmp_path)
+
+
+def held_out_names(source, **options):
+    cfg = SimpleNamespace(**{"seed": 0, "val_fraction": 0.2, "folds": 0, "fold": 1} | options)
+    return {source.names[row] for row in np.flatnonzero(splits_module.choose_held_out(source, cfg, []))}
+
+
+@pytest.mark.parametrize("kind", ["plain", "folds", "several labels", "groups"])
+def test_changing_a_few_images_moves_only_a_few_others(kind):
+    options, moved = {"folds": 5, "fold": 3} if kind == "folds" else {}, []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        labels = rng.random((300, 4)) < [0.1, 0.2, 0.4, 0.6] if kind == "several labels" else rng.integers(6, size=300)
+        groups = np.arange(300) // 3 if kind == "groups" else None
+        source, rows = listed(labels, groups), np.sort(rng.permutation(300)[5:])
+        before, fewer = held_out_names(source, **options), source.subset(rows)
+        moved.append(len((before ^ held_out_names(fewer, **options)) & set(fewer.names)))
+        source.labels[:5] = source.labels[5:10]
+        moved.append(len(before ^ held_out_names(source, **options)))
+    assert np.mean(moved) <= 5 and max(moved) <= (15 if kind == "groups" else 10)
+
+
+def test_moving_the_folder_moves_no_image(data, tmp_path):
+    assert labelled(splits_of(data / "train").val) == labelled(
+        splits_of(shutil.copytree(data / "train", tmp_path / "x")).val
+    )
+
+
+@pytest.mark.parametrize("count", [6, 30])
+def test_a_fixed_view_is_split_like_any_set(tmp_path, capsys, count):
+    assert len(splits_of(fixed_view(tmp_path, count)).val) == max(2, count // 5)
+    assert "identical files stay together" in (err := capsys.readouterr().err) or "--group-pattern" in err
+
+
+def test_a_blank_joins_no_groups_and_a_huge_group_is_named(capsys):
+    cfg, labels = SimpleNamespace(seed=0, val_fraction=0.2, folds=5, fold=1), np.arange(400) % 2
+    blanks = [list(range(0, 360, 20))]
+    assert splits_module.choose_held_out(listed(labels, np.arange(400) // 20), cfg, blanks).sum() == 80
+    assert not capsys.readouterr().err
+    splits_module.choose_held_out(listed(labels, np.arange(400).clip(max=40) // 10), cfg, [])
+    assert "the largest such group has 360 images" in capsys.readouterr().err
+
+
+def test_roboflows_versions_of_a_photo_are_noticed(tmp_path, capsys):
+    for path in list(draw_set(tmp_path, 10).glob("*/*")):
+        path.rename(path.with_name(f"{path.parent.name}{int(path.stem[-1]) // 2}_jpg.rf.{path.name}"))
+    splits_of(tmp_path)
+    flag = re.search("--group-pattern '.*'", capsys.readouterr().err)[0]
+    assert len({name.split(".rf.")[0] for name in splits_of(tmp_path, flag).val.names}) == 3
+
+
+def test_a_chain_of_runs_validates_only_on_images_that_it_has_not_trained_on(tmp_path, capsys):
+    data, start = draw_set(tmp_path / "data", 10), "--epochs 1 --device cpu --init-checkpoint"
+    first = train(data, tmp_path / "first", f"{TINY} --epochs 1")
+    for path in list(data.glob("*/*")):
+        path.rename(path.with_name(f"renamed_{path.name}"))
+    other = train(draw_set(tmp_path / "other", 5, seed=3), tmp_path / "second", f"{start} {first}")
+    third = train(
+        draw_set(data, 2, seed=4), tmp_path / "third", f"{start} {other} --seed 1 --test-path {tmp_path / 'other'}"
+    )
+    assert "has trained on 12 of the 15 test images" in capsys.readouterr().err
+    test = json.loads((third / "test.json").read_text())
+    clean = evaluate(capsys, third, other / "val_split.csv")
+    assert (test["trained_on"], clean["trained_on"]) == (12, 0)
+    assert test["without_trained_on"] == {"count": 3, "top1": pytest.approx(clean["top1"])}
+    assert {"count": 6, "trained_on": 0}.items() <= evaluate(capsys, third, third / "val_split.csv").items()
+
+    everything = train(data, tmp_path / "all", f"{TINY} --epochs 1 --val-fraction 0")
+    train(data, tmp_path / "again", f"{start} {everything}")
+    assert "too few to hold out" in (err := capsys.readouterr().err) and "has trained on all 6 validation images" in err
+
+
+def test_a_model_of_too_many_images_cannot_tell(data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(inference, "MOST_REMEMBERED", 44)
+    assert evaluate(capsys, train(data, tmp_path, f"{TINY} --epochs 1"), data)["trained_on"] is None
+
+
+def test_a_stored_split_is_not_applied_to_changed_images(tmp_path):
+    data = draw_set(tmp_path / "data", 5)
+    out = train(data, tmp_path / "out", f"{TINY} --epochs 1 --test-path {draw_set(tmp_path / 'test', 1, seed=2)}")
+    assert (
+        len(
+            export.calibration_and_comparison(export.parse_args([str(out), "x.onnx", "--int8"]), checkpoint.load(out))[
+                0
+            ]
+        )
+        == 12
+    )
+    draw_set(data, 1, seed=1, colours={"blue": (0, 0, 200)})
+    with pytest.raises(UserError, match=r"--quantization-path.*have changed since the run"):
+        export.main(export.parse_args([str(out), str(tmp_path / "x.onnx"), "--int8"]))

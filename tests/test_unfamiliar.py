@@ -1,11 +1,14 @@
 """--unfamiliar and --embeddings."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import checkpoint
-from helpers import draw_set, predict
+from helpers import TINY, draw_set, predict, train
 
 
 def test_unfamiliar_images_and_embeddings(trained, data, tmp_path, capsys):
@@ -19,3 +22,19 @@ def test_unfamiliar_images_and_embeddings(trained, data, tmp_path, capsys):
     assert stored["paths"].tolist() == [row["path"] for row in rows[1:]]
     from_features = model.calibrated(model.model.head(torch.tensor(stored["features"]))).detach().numpy()
     assert from_features == pytest.approx(model.probabilities(stored["paths"].tolist()), abs=1e-5)
+
+
+def test_copies_do_not_make_every_image_unfamiliar(data, tmp_path, capsys):
+    doubled = shutil.copytree(data / "train", tmp_path / "doubled")
+    for path in list(doubled.glob("*/*")):
+        Image.open(path).save(path.with_suffix(".bmp"))
+    out = train(doubled, tmp_path / "out", f"{TINY} --val-fraction 0")
+    assert sum(row["unfamiliar"] for row in predict(capsys, out, data / "val", "--unfamiliar")[1]) <= 3
+
+
+def test_python_callers_can_ask_too(trained, data, capsys):
+    model, white = checkpoint.load(trained), np.full((20, 20, 3), 250, np.uint8)
+    rows = predict(capsys, trained, data / "val", "--unfamiliar")[1]
+    answers = model.predict([row["path"] for row in rows], unfamiliar=True)
+    assert answers == [(row["label"], pytest.approx(row["probability"], abs=1e-5), row["unfamiliar"]) for row in rows]
+    assert model.predict(white, unfamiliar=True)[2] is True and len(model.predict(white)) == 2
