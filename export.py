@@ -224,10 +224,10 @@ def quantise_gently(
 
 
 def is_transformer(classifier: Classifier) -> bool:
-    """Whether nearly all of its weights are in linear layers."""
+    """Whether most of its weights are in linear layers."""
     weights = [layer.weight for layer in classifier.model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     linear = [weight.numel() for weight in weights[:-1] if weight.ndim == 2]  # the last is the head
-    return len(linear) > 2 and sum(linear) > 0.8 * sum(weight.numel() for weight in weights[:-1])
+    return len(linear) > 2 and sum(linear) > 0.5 * sum(weight.numel() for weight in weights[:-1])
 
 
 def quantise_dynamically(float_path: Path, path: Path) -> None:

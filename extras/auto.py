@@ -41,6 +41,9 @@ TRANSFORMER_RECIPE = {
     **{"scale": [0.7, 1.0], "aa": "rand-m5-mstd0.5-inc1", "train_interpolation": "bicubic"},
     "ema": True,  # in mid-run the live weights score up to 15 points less than their average
 }
+# A few epochs on a few images do the base model more harm than good, at four times the cost.
+MOST_FROZEN_IMAGES = 500
+FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "smoothing": 0.1}
 # An option that the user gives, and those of the recipe that would clash with it or have no effect.
 RULED_OUT_BY = {
     "freeze_backbone": ["lr", "layer_decay"],
@@ -60,8 +63,8 @@ class Candidate(NamedTuple):
 
 
 SMALL, BASE = "grid_small_patch14_dinov2", "grid_base_patch14_dinov2"
-CANDIDATES = [Candidate(SMALL, 126, 1), Candidate(SMALL, 224, 3.3, 1.1, needs_side=168), Candidate(BASE, 126, 3.7, 1.2)]
-GPU_CANDIDATES = [Candidate(SMALL, 336, 8, 1.2, needs_side=280), Candidate(BASE, 224, 12, 1.3, needs_side=168)]
+CANDIDATES = [Candidate(SMALL, 126, 1), Candidate(SMALL, 224, 3.3, 1.1, needs_side=168), Candidate(BASE, 126, 3.7, 1.3)]
+GPU_CANDIDATES = [Candidate(SMALL, 336, 8, 1.2, needs_side=280), Candidate(BASE, 224, 12, 1.4, needs_side=168)]
 FALLBACK = Candidate(config.DEFAULTS["model"], 224, 1)  # if none of the others can be had
 
 
@@ -86,7 +89,9 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     best = min(trials, key=lambda trial: trial.loss * trial.candidate.handicap)
 
     options = best.options | recipe(best.candidate, given, len(train), device)
-    if not cfg.no_aug:
+    if suits_a_frozen_run(cfg, given, best.candidate, len(train), device):
+        options = best.options | without_clashes(FROZEN_RECIPE | {"eval_metric": "steady_loss"}, given)
+    elif not cfg.no_aug:
         options |= augmentation(cfg, trials[0], undecided={"hflip", "vflip", *options} - given.keys())
     log("Chosen: " + ", ".join(f"{key}: {value}" for key, value in options.items() if key not in given))
     chosen = config.updated(cfg, **options | given)
@@ -258,6 +263,21 @@ def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: tor
     options: dict[str, Any] = {"epochs": epochs, "eval_metric": "steady_loss"}
     if candidate is not FALLBACK:
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": given.get("epochs", epochs) / 4}
+    if candidate.model == BASE:
+        options["lr"] /= 2
+    return without_clashes(options, given)
+
+
+def suits_a_frozen_run(
+    cfg: Config, given: dict[str, Any], candidate: Candidate, images: int, device: torch.device
+) -> bool:
+    """Never if the user has given an option of fine-tuning or augmentation."""
+    is_small = candidate.model == BASE and images <= MOST_FROZEN_IMAGES and device.type != "cuda"
+    would_be_idle = config.idle_options(config.updated(cfg, **FROZEN_RECIPE))
+    return is_small and not would_be_idle and not given.keys() & {*FROZEN_RECIPE, "layer_decay", "drop", "drop_path"}
+
+
+def without_clashes(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     causes = [cause for cause in RULED_OUT_BY if given.get(cause) not in (None, config.DEFAULTS[cause])]
     unwanted = [key for cause in causes for key in RULED_OUT_BY[cause]]
     return {key: value for key, value in options.items() if key not in unwanted}

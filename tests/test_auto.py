@@ -14,9 +14,10 @@ import export
 import images
 import inference
 import models
+import train as train_script
 from errors import UserError
 from extras import auto
-from helpers import SHARED, assert_same_run, draw_set, evaluate, history, listed, predict, run, saved, train
+from helpers import SHARED, assert_same_run, draw_set, evaluate, history, listed, options, predict, run, saved, train
 
 AUTO = "--model auto --device cpu --amp false --epochs 2"
 
@@ -114,6 +115,15 @@ def test_given_options_bound_the_candidates_also_with_folds(tiny, data, tmp_path
     err = capsys.readouterr().err
     assert err.count("Comparing models") == 1 and "images of all folds" in err
     assert json.loads((tmp_path / "folds.json").read_text())["auto_saw_folds"]
+
+
+@pytest.mark.parametrize(("flags", "is_frozen"), [("", True), ("--mixup 0.2", False), ("--epochs 1", False)])
+def test_the_base_model_stays_frozen_on_a_small_set_unless_options_say_otherwise(
+    tiny, data, monkeypatch, flags, is_frozen
+):
+    monkeypatch.setattr(auto, "BASE", auto.SMALL)
+    cfg = train_script.resolve(options(f"--model auto --amp false {flags}", data), None, torch.device("cpu"))[0]
+    assert cfg.freeze_backbone == cfg.no_aug == is_frozen == (cfg.layer_decay is None)
 
 
 def test_without_any_candidate_it_says_so(tiny, data, tmp_path, monkeypatch):
