@@ -278,7 +278,8 @@ def choose_held_out(source: Source, cfg: Config, copies: list[list[int]], seen: 
     if cfg.folds:
         held_out, asked = choose_folds(source, cfg, copies, seen) == cfg.fold, len(source) / cfg.folds
     else:
-        dues = np.minimum(np.maximum(1, np.round(totals * cfg.val_fraction)), totals - 1).clip(min=0)
+        at_least_one = np.maximum(1, np.round(totals * cfg.val_fraction))
+        dues = np.minimum(at_least_one, totals - 1).clip(min=0)  # one always trains
         units, asked = units_of(source, copies, cfg.seed), dues.sum()
         for unit in take(unseen(units, seen, needed=asked / 2), dues.tolist(), totals.tolist()):
             held_out[unit.rows] = True
@@ -349,8 +350,11 @@ def take(units: list[Unit], dues: list[float], totals: list[int] | None = None, 
     taken, passed = [], []
 
     def gain(unit: Unit) -> float:
-        gaps = ((dues[stratum] - counts[stratum], count, dues[stratum]) for stratum, count in unit.counts.items())
-        return sum((abs(gap) - abs(gap - count)) / max(due, 1) for gap, count, due in gaps)
+        total = 0.0
+        for stratum, count in unit.counts.items():
+            gap = dues[stratum] - counts[stratum]
+            total += (abs(gap) - abs(gap - count)) / max(dues[stratum], 1)
+        return total
 
     def leaves_some(unit: Unit) -> bool:
         return totals is None or all(
@@ -367,11 +371,13 @@ def take(units: list[Unit], dues: list[float], totals: list[int] | None = None, 
         else:
             passed.append(unit)
     passed.sort(key=lambda unit: len(unit.rows))
-    for unit in passed if totals else []:
-        if leaves_some(unit) and not all(counts[stratum] for stratum in unit.counts):
+    for unit in passed:
+        has_missing_stratum = not all(counts[stratum] for stratum in unit.counts)
+        if totals and has_missing_stratum and leaves_some(unit):
             add(unit)
-    has_groups = any(len(unit.rows) > 1 for unit in passed)
-    return taken or (passed[:1] if has_groups or spare else [])
+    if not taken and (spare or any(len(unit.rows) > 1 for unit in passed)):
+        return passed[:1]  # groups are too large to come near the dues, and the smallest must do
+    return taken
 
 
 def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray:

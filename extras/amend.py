@@ -20,7 +20,7 @@ from config import Config
 from errors import UserError, some
 from extras import label_tables, table_labels
 from extras.prediction_files import folder_names
-from extras.table_cells import Table, column_named, read_table
+from extras.table_cells import Table, column_named, read_table, simple
 from extras.table_paths import files_ending_in, folded
 from images import is_image
 from label_kinds import JOINER, LEAVE_OUT, MISSING, NO_LABEL, SET_APART, loosely
@@ -86,18 +86,16 @@ class Catalogue:
     def ending_in(self, name: str) -> list[Entry]:
         """For a bare name, an id or the end of a path."""
         ending = os.sep + folded(os.path.normpath(name))
-        alike = [*self.by_stem.get(stem_of(name), []), *self.by_stem.get(folded(os.path.basename(name)), [])]
-        paths = {entry: os.sep + folded(os.path.normpath(entry.path)) for entry in alike}
-        return [
-            entry for entry, path in paths.items() if ending in (path[-len(ending) :], without_ending(path, ending))
-        ]
+        stems = {stem_of(name), folded(os.path.basename(name))}  # an id may hold a dot
+        found = []
+        for entry in (entry for stem in stems for entry in self.by_stem.get(stem, [])):
+            path = os.sep + folded(os.path.normpath(entry.path))
+            if path.endswith(ending) or os.path.splitext(path)[0].endswith(ending):
+                found.append(entry)
+        return found
 
     def classes(self) -> list[str]:
         return sorted({label for entry in self.entries for label in entry.labels} - {LEAVE_OUT})
-
-
-def without_ending(path: str, ending: str) -> str:
-    return os.path.splitext(path)[0][-len(ending) :]
 
 
 def stem_of(path: str) -> str:
@@ -112,11 +110,11 @@ def content_of(file: str) -> tuple[int, int]:
 def amended(parts: dict[str, Source], cfg: Config, is_excluded: Callable[[str], bool]) -> dict[str, Source]:
     catalogue = Catalogue(parts)
     for location in cfg.amend:
-        if os.path.isdir(location) and not (table := sources.own_table(location, cfg)):
+        table = location if folders.is_table(location) else sources.own_table(location, cfg)
+        if table:
+            rows, folder = table_rows(table, cfg), os.path.dirname(table)
+        elif os.path.isdir(location):
             rows, folder = folder_rows(location, catalogue.classes(), cfg.multi_label), location
-        elif os.path.isdir(location) or folders.is_table(location):
-            file = table if os.path.isdir(location) and table else location
-            rows, folder = table_rows(file, cfg), os.path.dirname(file)
         else:
             raise UserError(f"--amend: {location} is neither a table nor a folder of class folders")
         lay_over(catalogue, location, rows, folder, cfg, is_excluded)
@@ -142,7 +140,7 @@ def open_amendment(file: str, cfg: Config) -> tuple[Table, list[int]]:
     """(the table, its label columns). It has the columns of our own tables, or those that the options name."""
     with suppress(UserError):
         table = read_table(file)
-        if table.header[0] == "path" and (at := column_named(table.header, ["label", "labels"])):
+        if simple(table.header[0]) == "path" and (at := column_named(table.header, ["label", "labels"])):
             return table, [at]
     with suppress(UserError):
         table = read_table(file, cfg.path_column, cfg.label_column)
@@ -152,8 +150,8 @@ def open_amendment(file: str, cfg: Config) -> tuple[Table, list[int]]:
 
 
 def label_columns_of(table: Table, chosen: str | None, cfg: Config) -> list[int]:
-    group = column_named(table.header, [cfg.group_column]) if cfg.group_column else None
-    taken = [at for at in (table.image_at, group, table_labels.split_column(table, [])[0]) if at is not None]
+    no_labels = [column_named(table.header, [name]) for name in (cfg.group_column, "probability", "in_split") if name]
+    taken = [at for at in (table.image_at, *no_labels, table_labels.split_column(table, [])[0]) if at is not None]
     columns = table_labels.label_columns(table, chosen, cfg.multi_label, taken)
     if not columns:
         raise UserError(f"--amend: {table.file} needs a column of images and one of labels, such as path and label")
@@ -173,7 +171,9 @@ def table_rows(file: str, cfg: Config) -> list[Row]:
         cells = ["" if MISSING.fullmatch(cell) else cell for cell in label_tables.label_cells(table, columns[0])]
         is_ours = table.header[0] == "path" and {"probabilities", "in_split"} & set(table.header)
         by_cell = table_labels.label_lists(cells, JOINER if is_ours else None)
-        lists = [by_cell[cell] if cfg.multi_label else (cell,) * bool(cell) for cell in cells]
+        if not cfg.multi_label:
+            by_cell = {cell: (cell,) if cell else () for cell in cells}
+        lists = [by_cell[cell] for cell in cells]
     splits = table_labels.split_column(table, [table.image_at, *columns])[1] or optional_column("in_split")
     groups, errors = optional_column(cfg.group_column), optional_column("error")
     rows = []
@@ -184,9 +184,20 @@ def table_rows(file: str, cfg: Config) -> list[Row]:
     return rows
 
 
-def spelling_key(label: str) -> str:
-    """A spreadsheet turns 007 into 7, and true into TRUE."""
-    return re.sub(r"^0+(?=\d+$)", "", loosely(composed(label)))
+class Spellings:
+    """Gives a label the spelling of the class that it means. A spreadsheet turns 007 into 7, and true into TRUE."""
+
+    def __init__(self, classes: list[str]) -> None:
+        self.exact = set(classes)
+        keys = Counter(map(self.key, classes))
+        self.by_key = {self.key(name): name for name in classes if keys[self.key(name)] == 1}
+
+    @staticmethod
+    def key(label: str) -> str:
+        return re.sub(r"^0+(?=\d+$)", "", loosely(composed(label)))
+
+    def __call__(self, label: str) -> str:
+        return label if label in self.exact else self.by_key.setdefault(self.key(label), composed(label))
 
 
 def lay_over(
@@ -194,44 +205,34 @@ def lay_over(
 ) -> None:
     before = {entry: entry.labels for entry in catalogue.entries}
     classes = catalogue.classes()
-    class_of = {spelling_key(name): name for name in classes}
-    for ambiguous in (key for key, count in Counter(map(spelling_key, classes)).items() if count > 1):
-        del class_of[ambiguous]
+    spelt = Spellings(classes)
     unfit: dict[str, list[str]] = defaultdict(list)  # rows, by what is wrong with them
     renamed: dict[str, Labels] = {}
     named: set[Entry] = set()
 
     for row, files in zip(rows, files_of(rows, folder, location, catalogue), strict=True):
-        labels = tuple(
-            class_of.setdefault(spelling_key(label), composed(label)) if label not in classes else label
-            for label in row.labels
-        )
-        entries = [] if row.name.endswith("/") else entries_of(row, files, catalogue)
-        old_class = (
-            row.name.rstrip("/")
-            if row.name.rstrip("/") in classes
-            else class_of.get(spelling_key(row.name.rstrip("/")))
-        )
+        labels, entries = tuple(map(spelt, row.labels)), entries_of(files, catalogue)
+        may_be_class = not files and not row.name.isdecimal()  # a number without a slash is an image's id
         if len(labels) != 1 and not cfg.multi_label:
             unfit["have several labels" if labels else "have no label"].append(row.where)
         elif entries is None:
             unfit["fit several images"].append(row.where)
         elif entries:
-            for entry in entries:  # a table may give an image's labels in several rows
-                entry.labels = entry.labels + labels if cfg.multi_label and entry in named else labels
+            for entry in entries:
+                has_earlier_row = cfg.multi_label and entry in named  # a table may have a row for each label
+                entry.labels = entry.labels + labels if has_earlier_row else labels
             named.update(entries)
         elif files and row.may_be_added:
             if LEAVE_OUT not in labels and not is_excluded(files[0]):
-                catalogue.add(
-                    Entry("train", files[0], labels, os.path.getsize(files[0]), None, group_of(row, files[0], cfg))
-                )
-                named.add(catalogue.entries[-1])
-        elif old_class in classes and not files:
+                added = Entry("train", files[0], labels, os.path.getsize(files[0]), group=group_of(row, files[0], cfg))
+                catalogue.add(added)
+                named.add(added)
+        elif may_be_class and (old_class := spelt(row.name.rstrip("/"))) in classes:
             renamed[old_class] = labels
         else:
             unfit["fit no image of this run"].append(row.where)
 
-    for entry in before.keys() - named if renamed else []:
+    for entry in before.keys() - named:
         entry.labels = tuple(label for old in entry.labels for label in renamed.get(old, (old,)))
     log_changes(location, catalogue, before, classes)
     for problem, places in unfit.items():
@@ -240,13 +241,17 @@ def lay_over(
 
 def files_of(rows: list[Row], folder: str, table: str, catalogue: Catalogue) -> list[list[str]]:
     """The files that each row may mean. A path is relative to the table or, as predict.py writes it, to the working
-    folder. Other names are looked up below the table."""
-    found = []
-    for row in rows:
-        places = (os.path.normpath(place) for place in (os.path.join(folder, row.name), row.name))
-        known = (place for place in places if os.path.abspath(place) in catalogue.by_path or os.path.isfile(place))
-        found.append([place for place in known if is_image(place) or os.path.abspath(place) in catalogue.by_path][:1])
-    lost = [number for number, row in enumerate(rows) if not found[number] and not row.name.endswith("/")]
+    folder. Other names are looked up in the set, and below the table."""
+
+    def is_there(path: str) -> bool:
+        return os.path.abspath(path) in catalogue.by_path or (os.path.isfile(path) and is_image(path))
+
+    found, lost = [], []
+    for number, row in enumerate(rows):
+        places = map(os.path.normpath, [os.path.join(folder, row.name), row.name])
+        found.append([place for place in places if is_there(place)][:1])
+        if not (found[-1] or row.name.endswith("/") or os.path.isabs(row.name)):
+            lost.append(number)
     if lost:
         endings = [os.path.normpath(rows[number].name) for number in lost]
         for number, matches in zip(lost, files_ending_in(endings, folder or os.curdir, table), strict=True):
@@ -254,10 +259,10 @@ def files_of(rows: list[Row], folder: str, table: str, catalogue: Catalogue) -> 
     return found
 
 
-def entries_of(row: Row, files: list[str], catalogue: Catalogue) -> list[Entry] | None:
+def entries_of(files: list[str], catalogue: Catalogue) -> list[Entry] | None:
     """The set's images that a row means; None if it could mean different ones. A path says more than content."""
     paths = set(map(os.path.abspath, files))
-    if len({content_of(path) if os.path.isfile(path) else path for path in paths}) > 1:
+    if len(paths) > 1 and len({content_of(path) if os.path.isfile(path) else path for path in paths}) > 1:
         return None
     by_path = [entry for path in sorted(paths) for entry in catalogue.by_path.get(path, [])]
     return by_path or (catalogue.with_content_of(files[0]) if files else [])

@@ -40,10 +40,9 @@ def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: 
     """Near 1 for the class of an image and near 0 for the others, from a head that never saw the image's group.
     Least squares, unlike a logistic head, is little bent by wrong labels, and one fit serves any number of folds.
     Images of a rare class weigh more, or the head would seldom answer it, and all of them would be suspect."""
-    counts = np.bincount(labels)
-    emphasis = torch.from_numpy(np.sqrt(np.median(counts[labels]) / counts[labels]).clip(1, MOST_EMPHASIS)).float()[
-        :, None
-    ]
+    class_sizes = np.bincount(labels)[labels]
+    rarity = torch.from_numpy(np.median(class_sizes) / class_sizes).float()
+    emphasis = rarity.sqrt().clamp(1, MOST_EMPHASIS)[:, None]
     inputs = functional.pad(features, (0, 1))  # the only copy: these are the audit's largest tensors
     inputs -= inputs.mean(0)
     inputs /= inputs.norm().clamp(min=1e-12) / len(inputs) ** 0.5

@@ -147,7 +147,8 @@ def figure(found: Findings, place: Place, thumbnail: str, suggested: str | None,
     box = '<input tabindex="-1" list="classes" placeholder="Another class" aria-label="Another class">'
     is_escaped = bool(NEEDS_ESCAPE.search(path)) or (os.sep == "/" and "\\" in path)
     cell = quote(path, errors="surrogateescape") if is_escaped else path
-    data = f'data-path="{escape(cell)}" data-split="{found.split(place)}" data-escaped="{"yes" * is_escaped}"'
+    mark = "yes" if is_escaped else ""
+    data = f'data-path="{escape(cell)}" data-split="{found.split(place)}" data-escaped="{mark}"'
     return f'<figure tabindex="0" title="{escape(path)}" {data}>{thumbnail}{caption}{buttons}{box}</figure>'
 
 
