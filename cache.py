@@ -187,8 +187,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     folder = cache_folder(args.cache_dir)
     entries = [path for path in folder.glob("*") if ENTRY.fullmatch(path.name)]
     size = sum(path.stat().st_size for path in entries)
-    for path in entries if args.clear else []:
-        path.unlink()
+    if args.clear:
+        for path in entries:
+            path.unlink()
     print(f"{folder}: {size / 2**20:.0f} MiB{' cleared' if args.clear else ''}")
 
 

@@ -77,7 +77,9 @@ def open_set(args: Config, own: Classifier | None) -> Source:
     fallbacks = inherited("image_dir", "label_pattern")
     attempts = [columns, columns | fallbacks, {}, fallbacks]
     problems = []
-    for options in (options for i, options in enumerate(attempts) if options not in attempts[:i]):
+    for number, options in enumerate(attempts):
+        if options in attempts[:number]:
+            continue
         try:
             source = open_for_evaluation(args.data, config.updated(args, **options))
         except UserError as problem:
@@ -93,7 +95,9 @@ def as_table(scores: AnyScores) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, list):
             return "{:.1f} to {:.1f}".format(*value)
-        return f"{value:.2f}" if isinstance(value, float) else "-" if value is None else str(value)
+        if isinstance(value, float):
+            return f"{value:.2f}"
+        return "-" if value is None else str(value)
 
     keys = [key for key in COLUMNS if key in scores.per_class[scores.classes[0]]]
     rows = [["class", *(TITLES.get(key, key) for key in keys)]]

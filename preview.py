@@ -35,7 +35,9 @@ def warn_of_lost_content(source: Source, preprocess: Preprocess) -> None:
     sample, kept_shares = [source.read(row) for row in rows], []
     if preprocess.pixel_range is None and (warning := warn_of_mixed_ranges(sample)):
         runtime.log(warning)
-    for encoded in sample if preprocess.crop_mode == "center" else []:
+    if preprocess.crop_mode != "center":
+        return
+    for encoded in sample:
         with suppress(UnreadableImage):
             width, height = decode(encoded, shortest_side=32).size
             relative_shape = (height / width) / (preprocess.img_size[0] / preprocess.img_size[1])
@@ -60,8 +62,8 @@ def warn_if_nothing_was_learnt(cfg: Config, train: Source, scores: AnyScores | N
     else:
         return
     flips = [(option, axis) for option, axis in (("hflip", 1), ("vflip", 0)) if getattr(cfg, option) and not cfg.no_aug]
-    for option, axis in flips if pair else []:
-        if are_mirrored(train, pair, axis):
+    for option, axis in flips:
+        if pair and are_mirrored(train, pair, axis):
             return runtime.log(
                 f"Warning: {finding}. {names} are mirror images, and a flip turns each into the other: add --{option} 0"
             )

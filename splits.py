@@ -201,8 +201,10 @@ def leaked_rows(copies: list[list[Place]], is_held_out: np.ndarray, parts: int) 
     leaks: list[list[int]] = [[] for _ in range(parts)]
     for group in copies:
         in_first_part = [row for part, row in group if part == 0]
+        if not in_first_part:
+            continue
         one_trains = not is_held_out[in_first_part].all()
-        for part, row in group if in_first_part else []:
+        for part, row in group:
             if part > 0 or (is_held_out[row] and one_trains):
                 leaks[part].append(row)
     return [sorted(rows) for rows in leaks]

@@ -41,6 +41,7 @@ TRANSFORMER_RECIPE = {
     **{"scale": [0.7, 1.0], "aa": "rand-m5-mstd0.5-inc1", "train_interpolation": "bicubic"},
     "ema": True,  # in mid-run the live weights score up to 15 points less than their average
 }
+MORE_STEPS = {"batch_size": 8, "lr": 3e-5}  # for a small set
 # A few epochs on a few images do the base model more harm than good, at four times the cost.
 MOST_FROZEN_IMAGES = 500
 FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "smoothing": 0.1}
@@ -263,6 +264,7 @@ def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: tor
     options: dict[str, Any] = {"epochs": epochs, "eval_metric": "steady_loss"}
     if candidate is not FALLBACK:
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": given.get("epochs", epochs) / 4}
+        options |= MORE_STEPS if images <= SMALL_SET else {}
     if candidate.model == BASE:
         options["lr"] /= 2
     return without_clashes(options, given)

@@ -68,7 +68,9 @@ def table_images(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
     rows = [(os.path.join(folder, image.replace("\\", "/")), label) for image, label in table_rows(file, cfg)]
     lost = {path for path, _ in rows if not os.path.isfile(path)}
     by_name = defaultdict(list)
-    for path in folders.walk(folder, Counter()) if sum(path in lost for path, _ in rows) >= len(rows) / 2 else []:
+    are_most_lost = sum(path in lost for path, _ in rows) >= len(rows) / 2
+    files = folders.walk(folder, Counter()) if are_most_lost else []
+    for path in files:
         for name in {os.path.basename(path), os.path.splitext(os.path.basename(path))[0]}:
             by_name[name].append(path)
     own = os.path.join(folder, os.path.splitext(os.path.basename(file))[0])

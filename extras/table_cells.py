@@ -209,6 +209,12 @@ def spaced_records(lines: list[str], first: int, leading: int) -> Iterator[tuple
         yield number, cells
 
 
+def as_cell(value: object) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def from_json_lines(file: str, lines: list[str], path_column: str | None) -> Table:
     table = Table(file, [], True, 0, [], [])
     keys: dict[str, None] = {}
@@ -222,8 +228,7 @@ def from_json_lines(file: str, lines: list[str], path_column: str | None) -> Tab
         if not isinstance(record, dict):
             raise UserError(f"{file}, line {number}: each line must be one JSON object, but this is {line[:100]!r}")
         keys.update(dict.fromkeys(record))
-        values = (record.get(key) for key in keys)
-        table.rows.append(tuple("" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values))
+        table.rows.append(tuple(as_cell(record.get(key)) for key in keys))
         table.lines.append(number)
     table.header = list(keys) or ["path"]
     table.image_at = image_column(table, path_column)
