@@ -175,9 +175,11 @@ def set_training(model: nn.Module, cfg: Config, images: int) -> None:
                 module.eval()
 
 
-def usual_temperature(name: str, smoothing: float) -> float | None:
-    """Known for model: auto's recipe, whose label smoothing leaves a model too unsure of itself."""
-    return 0.6 if name.startswith("grid_") and smoothing == 0.1 else None
+def set_usual_temperature(classifier: Classifier, smoothing: float) -> None:
+    """The label smoothing of model: auto's recipe leaves a model too unsure of itself, by much the same on any set.
+    This temperature serves until a validation fits one, and steadies that fit."""
+    if classifier.name.startswith("grid_") and smoothing == 0.1:
+        classifier.temperature = classifier.usual_temperature = 0.6
 
 
 def quickest_attention(model: nn.Module, name: str, device: torch.device, dtype: Any) -> AbstractContextManager:

@@ -93,6 +93,9 @@ class Progress:
     def __post_init__(self) -> None:
         self.window = Window()  # no field, since it is empty at every save
 
+    def epochs_done(self, epoch_images: int) -> float:
+        return self.epoch - 1 + self.position / epoch_images
+
     def add_batch(self, mean_loss: torch.Tensor, images: int, data_seconds: float) -> None:
         window = self.window
         window.losses.append(mean_loss.detach() * images)
@@ -282,7 +285,8 @@ def begin(run: Run, splits: Splits) -> None:
         write_config(run)
         if splits.held_out and len(splits.val):
             labels = (label_kinds.as_text(label, splits.val.classes) for label in splits.val.labels)
-            path, listing = run.folder / "val_split.csv", listing_bytes(zip(splits.val.names, labels, strict=True))
+            names = map(os.path.abspath, splits.val.names) if splits.val.store is None else splits.val.names
+            path, listing = run.folder / "val_split.csv", listing_bytes(zip(names, labels, strict=True))
             if path.exists() and without_folders(path.read_bytes()) != without_folders(listing):
                 keep_as_backup(path)
             write_atomically(path, listing)

@@ -231,6 +231,8 @@ def open_with_splits(
     if not len(source):
         advice = "Check --exclude." if exclusion.left_out else f"{LAYOUT} {OTHER_LABELS}"
         raise UserError(f"{location} holds no labelled images. {advice}")
+    if source.store is None and not source.stamps.any():
+        raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(source.names[0])}")
     if cfg.multi_label and not source.multi_label:
         matrix = label_matrix(len(source), len(source.classes))
         matrix[np.arange(len(source)), source.labels] = True
@@ -416,7 +418,7 @@ def from_files(location: str, labelled_paths: Iterable[tuple[str, str]]) -> Sour
 
     def paths() -> Iterator[str]:
         for path, label in labelled_paths:
-            labels.append(label)
+            labels.append(str(label))
             try:
                 status = os.stat(path)
                 stamps.extend((status.st_size, status.st_mtime_ns))

@@ -146,15 +146,15 @@ def compute_loss(
     """The mean over a batch. `targets` has each image's class shares, after mixing and smoothing.
     `inputs`, as the model saw them, and `run` are here for terms of your own: docs/editing.md has examples."""
     if cfg.aug_splits:
-        return JsdCrossEntropy(cfg.aug_splits, smoothing=cfg.smoothing)(logits, labels)
-    if cfg.bce_loss or cfg.multi_label:
+        losses = JsdCrossEntropy(cfg.aug_splits, smoothing=cfg.smoothing)(logits, labels)
+    elif cfg.bce_loss or cfg.multi_label:
         wanted = targets if cfg.bce_target_thresh is None else (targets > cfg.bce_target_thresh).float()
         on_positives = class_weights if cfg.multi_label else None
         losses = functional.binary_cross_entropy_with_logits(logits, wanted, pos_weight=on_positives, reduction="none")
         losses = losses.mean(1)
     else:
         losses = functional.cross_entropy(logits, targets, reduction="none")
-    image_weights = 1 if cfg.multi_label else (targets * class_weights).sum(1)
+    image_weights = 1 if cfg.multi_label or cfg.aug_splits else (targets * class_weights).sum(1)
     return (losses * image_weights).mean()
 
 
@@ -209,7 +209,7 @@ def batch_mode(cfg: Config, network: nn.Module, images: int, ends_step: bool) ->
 def train_one_epoch(
     run: Run, network: nn.Module, loader: TrainLoader, steps: StepLog, spans: Spans, after_step: Callable[[], None]
 ) -> None:
-    """Runs from `run.progress.position` to the end of the epoch."""
+    """Runs from `run.progress.position`, which counts images, to the end of the epoch."""
     cfg, device, progress = run.cfg, run.device, run.progress
     length = epoch_length(cfg, loader.source)
     class_weights = label_kinds.class_weights(loader.source, balanced=cfg.balance == "weights").to(device)
@@ -223,7 +223,7 @@ def train_one_epoch(
         with spans("data"), runtime.waiting_for_input():
             batch = next(batches)
         waited = time.perf_counter() - waiting_since
-        request = batch.request
+        request = batch.request  # what the sampler asked for: which images, and their place in the step
 
         with spans("transfer", on_device=True):
             inputs, targets = loader.model_input(batch, progress.step)
@@ -235,16 +235,17 @@ def train_one_epoch(
                 loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights, inputs, run)
             with spans("backward", on_device=True):
                 # Every image of a step weighs the same, whatever the size of its batch. DDP divides by WORLD_SIZE.
-                share_of_step = batch.readable * WORLD_SIZE / request.step_images
+                images = batch.readable  # without any that could not be read
+                share_of_step = images * WORLD_SIZE / request.step_images
                 run.scaler.scale(loss * share_of_step).backward()
-        progress.add_batch(loss, batch.readable, waited)
+        progress.add_batch(loss, images, waited)
         if not request.ends_step:
             continue
 
-        before = progress.epoch - 1 + progress.position / length
+        epochs_before = progress.epochs_done(length)
         progress.position += request.step_images
         progress.step += 1
-        progress.lr = learning_rate(cfg, before, progress.epoch - 1 + progress.position / length)
+        progress.lr = learning_rate(cfg, epochs_before, progress.epochs_done(length))
         with spans("optimizer", on_device=True):
             for group in run.optimizer.param_groups:
                 group["lr"] = progress.lr * group.get("lr_scale", 1)  # layer_decay sets the scale
@@ -280,8 +281,10 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
     if cfg.profile:
         announce_training(run, loader, splits.held_out)
 
-    if new_head and cfg.head_fit_images and fit_head(run, splits.train, loader.pixels) and len(splits.val):
-        run_folder.record_head_fit(run, validate(run, val_pixels, [], splits.val_leaks))
+    if new_head and cfg.head_fit_images:
+        is_fitted = fit_head(run, splits.train, loader.pixels)
+        if is_fitted and len(splits.val):
+            run_folder.record_head_fit(run, validate(run, val_pixels, signals=[], leaks=splits.val_leaks))
     network = wrap(run, loader)
 
     def save_now() -> None:
@@ -289,7 +292,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
             on_rank_0(lambda: run_folder.save_state(run))
             on_rank_0(run.writer.wait)
 
-    def after_step() -> None:
+    def after_step(signals: list[int], mark_trace_step: Callable[[], None]) -> None:
         mark_trace_step()
         with spans("sync"):
             overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * cfg.checkpoint_minutes
@@ -311,7 +314,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
         try:
             while not is_finished(cfg, progress):
                 with models.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
-                    train_one_epoch(run, network, loader, steps, spans, after_step)
+                    train_one_epoch(run, network, loader, steps, spans, partial(after_step, signals, mark_trace_step))
                 with spans("evaluation"):
                     scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
                 with spans("checkpoint"):  # this takes snapshots, which are written during the next epoch
@@ -336,9 +339,8 @@ def open_run(cfg: Config, splits: Splits, saved: dict | None, device: torch.devi
         classifier, new_head = checkpoint.restore(saved, cfg.output_dir), False
     else:
         classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
-    classifier.usual_temperature = models.usual_temperature(classifier.name, cfg.smoothing)
-    classifier.temperature = classifier.usual_temperature or classifier.temperature  # until a validation fits one
-    classifier.trained_on = classifier.trained_on.and_also(splits.train)
+    models.set_usual_temperature(classifier, cfg.smoothing)
+    classifier.trained_on = classifier.trained_on.and_also(splits.train)  # so that no later score counts these images
     run = build_run(cfg, classifier, Progress(splits.fingerprints), device)
     run.split = splits.stored
     if saved:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import sources
 from errors import UserError
 from helpers import (
     TINY,
@@ -95,3 +96,12 @@ def test_fashion_mnist(tmp_path, capsys):
     scores = evaluate(capsys, out, "torch/fashion_mnist", *flags.split())
     assert scores["count"] == 2000 and scores["top1"] == history(out)[0]["test_top1"] > 95
     assert saved(out)["classes"] == ["Trouser", "Bag"]
+
+
+def test_a_source_of_ones_own_may_have_relative_paths_and_numbers_for_labels(data, tmp_path, monkeypatch, capsys):
+    pairs = [(str(path.relative_to(data)), len(path.parent.name)) for path in sorted(data.glob("train/*/*"))]
+    monkeypatch.setattr(sources, "from_folder", lambda root, *_: sources.from_files(root, pairs))
+    with pytest.raises(UserError, match="none of the images"):
+        train(data / "train", tmp_path)
+    monkeypatch.chdir(data)
+    assert evaluate(capsys, train(data / "train", tmp_path), tmp_path / "val_split.csv")["classes"] == ["3", "4", "5"]
