@@ -31,8 +31,8 @@ from sources import Source
 SAMPLE_IMAGES = (200, 1000)  # the least and the most; between them, ten a class
 CHANGED_IMAGES = 80  # of the sample are also looked at flipped and grey
 PENALTY = 0.1  # on the squared weights, for features of unit length
-# On a CPU, a run may cost this many passes of the smallest model over its images, or over a small set's worth.
-PASSES, SMALL_SET = 8, 160
+# On a CPU, a run may cost this many passes of the smallest model over its images, or over a tiny set's worth.
+PASSES, TINY_SET = 8, 160
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 15
 GPU_EPOCHS = 10
 TRAINING_COST = 3.5  # of an image, in forward passes
@@ -41,9 +41,9 @@ TRANSFORMER_RECIPE = {
     **{"scale": [0.7, 1.0], "aa": "rand-m5-mstd0.5-inc1", "train_interpolation": "bicubic"},
     "ema": True,  # in mid-run the live weights score up to 15 points less than their average
 }
-MORE_STEPS = {"batch_size": 8, "lr": 3e-5}  # for a small set
+FEW_IMAGES = 500
+SMALLER_STEPS = {"batch_size": 8, "lr": 3e-5}  # few images cannot teach back what large steps undo
 # A few epochs on a few images do the base model more harm than good, at four times the cost.
-MOST_FROZEN_IMAGES = 500
 FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "smoothing": 0.1}
 # An option that the user gives, and those of the recipe that would clash with it or have no effect.
 RULED_OUT_BY = {
@@ -259,12 +259,12 @@ def kept_skill(cfg: Config, trial: Trial, change: feature_cache.Change) -> float
 
 
 def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: torch.device) -> dict[str, Any]:
-    affordable = PASSES * max(1, SMALL_SET / images) / candidate.cost
+    affordable = PASSES * max(1, TINY_SET / images) / candidate.cost
     epochs = int(np.clip(np.ceil(affordable), GPU_EPOCHS if device.type == "cuda" else FEWEST_EPOCHS, MOST_EPOCHS))
     options: dict[str, Any] = {"epochs": epochs, "eval_metric": "steady_loss"}
     if candidate is not FALLBACK:
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": given.get("epochs", epochs) / 4}
-        options |= MORE_STEPS if images <= SMALL_SET else {}
+        options |= SMALLER_STEPS if images <= FEW_IMAGES else {}
     if candidate.model == BASE:
         options["lr"] /= 2
     return without_clashes(options, given)
@@ -274,7 +274,7 @@ def suits_a_frozen_run(
     cfg: Config, given: dict[str, Any], candidate: Candidate, images: int, device: torch.device
 ) -> bool:
     """Never if the user has given an option of fine-tuning or augmentation."""
-    is_small = candidate.model == BASE and images <= MOST_FROZEN_IMAGES and device.type != "cuda"
+    is_small = candidate.model == BASE and images <= FEW_IMAGES and device.type != "cuda"
     would_be_idle = config.idle_options(config.updated(cfg, **FROZEN_RECIPE))
     return is_small and not would_be_idle and not given.keys() & {*FROZEN_RECIPE, "layer_decay", "drop", "drop_path"}
 
