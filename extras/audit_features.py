@@ -20,8 +20,11 @@ MODEL = "grid_small_patch14_dinov2"
 FOLDS = 50
 PENALTY = 1.0  # on the squared weights, for features of unit length
 MOST_EMPHASIS = 5  # on an image of a rare class; its weight is the square
-MOST_SUSPECT_SHARE = 0.2  # if the head disagrees with more labels, it is the head that is weak
-CONFIDENT_DOUBT = 0.85
+CONFIDENT_DOUBT = 0.7
+MOST_UNSURE, MOST_UNSURE_OF_CLASS = (
+    0.15,
+    0.25,
+)  # if the head half doubts more of the labels, it is the head that is weak
 NEIGHBOURS, MOST_REFERENCES = 10, 8192
 ODD_LIKENESS = 0.4  # the likeness of an odd image to its neighbours, as a share of the usual one in its class
 
@@ -76,10 +79,11 @@ def suspect_rows(scores: Tensor, labels: np.ndarray, groups: np.ndarray) -> tupl
     # An image with no other of its class to learn from is always taken for something else.
     groups_of_class = np.bincount(np.unique([labels, groups], axis=1)[0])
     is_suspect = (scores.argmax(1).numpy() != labels) & (groups_of_class[labels] > 1)
-    is_weak = np.bincount(labels, is_suspect) > np.bincount(labels) / 2
-    is_weak |= is_suspect.mean() > MOST_SUSPECT_SHARE
     doubt = doubts(scores, labels)
-    is_suspect &= ~is_weak[labels] | (doubt >= CONFIDENT_DOUBT)
+    is_unsure = is_suspect & (doubt < CONFIDENT_DOUBT)
+    is_weak = np.bincount(labels, is_unsure) > MOST_UNSURE_OF_CLASS * np.bincount(labels)
+    is_weak |= is_unsure.mean() > MOST_UNSURE
+    is_suspect &= ~(is_unsure & is_weak[labels])
     ranked = np.argsort(-doubt, kind="stable")
     return ranked[is_suspect[ranked]], np.flatnonzero(is_weak).tolist()
 

@@ -64,8 +64,8 @@ class Candidate(NamedTuple):
 
 
 SMALL, BASE = "grid_small_patch14_dinov2", "grid_base_patch14_dinov2"
-CANDIDATES = [Candidate(SMALL, 126, 1), Candidate(SMALL, 224, 3.3, 1.1, needs_side=168), Candidate(BASE, 126, 3.7, 1.3)]
-GPU_CANDIDATES = [Candidate(SMALL, 336, 8, 1.2, needs_side=280), Candidate(BASE, 224, 12, 1.4, needs_side=168)]
+CANDIDATES = [Candidate(SMALL, 126, 1), Candidate(SMALL, 224, 3.3, 1.2, needs_side=168), Candidate(BASE, 126, 3.7, 1.3)]
+GPU_CANDIDATES = [Candidate(SMALL, 336, 8, 1.3, needs_side=280), Candidate(BASE, 224, 12, 1.4, needs_side=168)]
 FALLBACK = Candidate(config.DEFAULTS["model"], 224, 1)  # if none of the others can be had
 
 
