@@ -447,7 +447,8 @@ def offer_as_best(run: Run, scores: AnyScores | None, epoch: int) -> None:
     """Without scores, the latest model counts as the best."""
     progress, candidate = run.progress, {"epoch": epoch, **figures_to_choose_by(run.cfg, scores, epoch)}
     if progress.best is None or scores is None or replaces_best(run.cfg, progress, candidate, scores.count):
-        progress.best, run.best_scores = candidate, scores
+        progress.best = candidate
+        run.best_scores = scores or run.best_scores  # with fold: all, those of the folds stand for the last model
         runtime.on_rank_0(lambda: save_best(run, scores))
 
 
@@ -469,14 +470,17 @@ def save_best(run: Run, scores: AnyScores | None) -> None:
     run.writer.submit(write)
 
 
+def unscored(run: Run) -> str:
+    return "not scored" if run.classifier.usual_temperature else "neither scored nor calibrated"
+
+
 def describe_best(run: Run) -> str:
     best, metric, path = run.progress.best, run.cfg.eval_metric, run.folder / "best.pth"
     assert best is not None
     if run.cfg.fold == "all":
         return f"The model that trained on all images is in {path}, calibrated on the folds"
     if metric not in best:
-        lacks = "not scored" if run.classifier.usual_temperature else "neither scored nor calibrated"
-        return f"The last epoch's model is in {path}. It is {lacks}, as val_fraction is 0"
+        return f"The last epoch's model is in {path}. It is {unscored(run)}, as val_fraction is 0"
     main_metric = label_kinds.main_metric(best)
     accuracy = label_kinds.in_words({main_metric: best[main_metric]})
     if metric == "steady_loss":
@@ -567,7 +571,11 @@ def write_report(run: Run, splits: Splits, is_final: bool = False) -> None:
 
     def sections() -> dict[str, str]:
         if scores is None or progress.best is None:
-            return {} if len(splits.val) else {"headline": "<p>Trained on every image, so none validates.</p>"}
+            return (
+                {}
+                if len(splits.val)
+                else {"headline": f"<p>Trained on every image, so the model is {unscored(run)}.</p>"}
+            )
         if run.cfg.fold == "all":
             subject = f"Each image as scored by the one of {run.cfg.folds} models that did not train on it"
             return report.scores_sections(scores, f"{subject}{AUTO_SAW_FOLDS if progress.by_auto else ''}:")
