@@ -23,7 +23,7 @@ MOST_EXACT_CLASSES = 64  # with more, temperatures are compared on a histogram o
 GAP_BINS, BINS_A_ROOT = 768, 48  # that histogram is even in the square root of a logit's gap to the highest
 RECALL_MARGIN = 6e-3  # of a threshold; TF32 moves a probability by up to 5e-3 of its value
 EXACT_LIMIT = 2**22  # images x classes; beyond this, probabilities are counted in bins instead of kept
-MOST_BINS = 4096
+MOST_BINS = 1024
 CURVE_POINTS = 200
 
 
@@ -72,7 +72,7 @@ class Tally:
         shifted = logits - top[:, None]  # the predicted class is now at 0
         measured = {
             "predicted": predicted,
-            "in_top5": (logits.topk(min(5, logits.shape[1])).indices == truth).any(1),
+            "in_top5": (logits.topk(min(5, logits.shape[1]), sorted=False).indices == truth).any(1),
             "true_logit": shifted.gather(1, truth)[:, 0],
             "mean_logit": shifted.mean(1),
             "log_sum": shifted.logsumexp(1),
@@ -329,7 +329,8 @@ class Ranking:
     def add(self, logits: np.ndarray, labels: np.ndarray) -> None:
         self.batches.append((logits, labels))
         self.held += logits.size
-        if self.held > EXACT_LIMIT and logits.shape[1] > 2:
+        # Once there are bins, each batch goes there while it is still in the processor's cache.
+        if (self.held > EXACT_LIMIT or self.bins is not None) and logits.shape[1] > 2:
             self.move_to_bins()
 
     def absorb(self, other: "Ranking") -> None:
@@ -345,16 +346,17 @@ class Ranking:
 
     def move_to_bins(self) -> None:
         for logits, labels in self.batches:
-            classes = np.arange(logits.shape[1])
+            classes = logits.shape[1]
             if self.bins is None:
-                self.bins = np.zeros((2, len(classes), min(MOST_BINS, EXACT_LIMIT // len(classes))), np.int32)
-            logs = log_probabilities(logits, self.binning_temperature).clip(max=-1e-300)
-            odds = logs - np.log(-np.expm1(logs))
-            # Between 0 and 1. Bins that are even in the probability would lump all unlikely classes together.
-            place = (1 + odds / (np.abs(odds) + 8)) / 2
-            bin_of = (place * self.bins.shape[2]).astype(int).clip(max=self.bins.shape[2] - 1)
-            cells = np.ravel_multi_index(((labels[:, None] == classes).astype(int), classes, bin_of), self.bins.shape)
-            np.add.at(self.bins.reshape(-1), cells.reshape(-1), np.int32(1))
+                self.bins = np.zeros((2, classes, min(MOST_BINS, EXACT_LIMIT // classes)), np.int32)
+            bins = self.bins.shape[2]
+            chances = (torch.from_numpy(logits) / self.binning_temperature).softmax(1)
+            odds = chances.clamp_(1e-30, 1 - 2**-24).logit_()
+            # From -1 to 1. Bins that are even in the probability would lump all unlikely classes together.
+            place = odds.div_(odds.abs().add_(8))
+            cells = place.add_(1).mul_(bins / 2).long().add_(bins * torch.arange(classes))
+            cells[range(len(labels)), labels] += classes * bins  # the half for the images of the class
+            np.add.at(self.bins.reshape(-1), cells.numpy().reshape(-1), np.int32(1))
         self.batches, self.held = [], 0
 
     def class_aucs(self, temperature: float) -> list[float | None]:
