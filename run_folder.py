@@ -29,7 +29,7 @@ import runtime
 from cache import Pixels
 from config import FREE_OPTIONS, Config
 from errors import UserError, by_product, loss_of_images, some
-from files import Writer, keep_as_backup, remove_output, write_atomically, write_output
+from files import Writer, is_output, keep_as_backup, remove_output, write_atomically, write_output
 from inference import Classifier
 from label_kinds import AnyScores
 from runtime import log
@@ -279,7 +279,7 @@ def begin(run: Run, splits: Splits) -> None:
 
     def write_setup() -> None:
         if not run.progress.step and not (run.folder / "checkpoint.pth").exists():
-            clear_for_new_run(run)
+            clear_for_new_run(run, holds_out=splits.held_out and len(splits.val) > 0)
         elif (run.folder / "best.pth").exists() and best_on_disk(run) is None:
             keep_as_backup(run.folder / "best.pth")
         write_config(run)
@@ -304,23 +304,31 @@ def without_folders(listing: bytes) -> bytes:
     return re.sub(rb"(?m)^.*[/\\]", b"", listing)
 
 
-def clear_for_new_run(run: Run) -> None:
+def clear_for_new_run(run: Run, holds_out: bool = True) -> None:
     """What an earlier start of this very run left is made again. Any other model is kept."""
     best, mark, data = run.folder / "best.pth", run.folder / UNSAVED, " ".join(run.progress.data)
-    is_same_start = mark.exists() and mark.read_text() == data
-    if best.exists() and not (is_same_start and best_on_disk(run) is not None):
+    is_same_start = mark.exists() and mark.read_text() == data and best_on_disk(run) is not None
+    if best.exists() and not is_same_start:
         keep_as_backup(best)
     remove_output(run.folder / "test.json", OWN_TEST_SCORES)
     remove_output(run.folder / "report.html", report.OWN_PAGE)
     remove_output(run.folder / "folds.json", report.OWN_SCORES)
     for step_log in run.folder.glob("*_*.log.json"):
         remove_output(step_log, OWN_STEP_LOG)
-    for listing in filter(Path.exists, [run.folder / "val_split.csv", run.folder / "folds.csv"]):
-        if not is_same_start:  # it may have been edited
-            keep_as_backup(listing)
-            listing.unlink()
+    for listing in stale_listings(run, holds_out):
+        keep_as_backup(listing)  # it may have been edited
+        listing.unlink()
     best.unlink(missing_ok=True)
     mark.write_text(data)
+
+
+def stale_listings(run: Run, holds_out: bool) -> list[Path]:
+    """An earlier run's lists of images that this run neither reads nor writes again."""
+    if not (run.folder / "config.yaml").exists():
+        return []
+    headers = {"folds.csv": rb"path,label,predicted,"} | ({} if holds_out else {"val_split.csv": rb"path,label\b"})
+    unused = {run.folder / name: header for name, header in headers.items() if name not in str(vars(run.cfg))}
+    return [path for path, header in unused.items() if path.is_file() and is_output(path, header)]
 
 
 def write_config(run: Run) -> None:

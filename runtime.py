@@ -62,7 +62,7 @@ FITTING_TORCH = (
     "Install a torch that fits the driver and the GPU, such as: pip install --force-reinstall torch torchvision "
     "--index-url https://download.pytorch.org/whl/cu126"
 )
-THREAD_COUNT = threading.Lock()
+PROCESS_SETTINGS = threading.Lock()  # held while one is changed and put back
 
 
 def log(message: str, every_rank: bool = False) -> None:
@@ -92,13 +92,14 @@ def progress_bar(description: str, total: int | None, items: Iterable | None = N
 @cache
 def cuda_problem() -> str | None:
     """Why this torch cannot use the machine's NVIDIA GPU, if it has one."""
-    with warnings.catch_warnings(record=True) as complaints:  # torch only warns, and once, of an old driver
+    with PROCESS_SETTINGS, warnings.catch_warnings(record=True) as caught:  # torch only warns of an old driver
         warnings.simplefilter("always")
         is_available = torch.cuda.is_available()
+    complaints = [str(warning.message).split(". ")[0] for warning in caught if "CUDA" in str(warning.message)]
     about = f"torch {torch.__version__}"
     if not is_available:
         if complaints:
-            return f"{about} needs a driver for CUDA {torch.version.cuda}: {str(complaints[0].message).split('. ')[0]}"
+            return f"{about} needs a driver for CUDA {torch.version.cuda}: {complaints[0]}"
         return f"{about} was built without CUDA" if not torch.version.cuda and shutil.which("nvidia-smi") else None
     built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     major, minor = torch.cuda.get_device_capability(min(LOCAL_RANK, torch.cuda.device_count() - 1))
@@ -196,7 +197,7 @@ def keep_freed_memory() -> None:
 def compute_on_one_core() -> int:
     """For the calling thread alone. Returns the number that it had. torch also makes a new number that of every
     later thread, which may be an application's, so another thread sets that back."""
-    with THREAD_COUNT:
+    with PROCESS_SETTINGS:
         before = torch.get_num_threads()
         if before > 1:
             torch.set_num_threads(1)

@@ -442,3 +442,12 @@ def test_losing_many_images_ends_in_a_summary(data, tmp_path, capsys):
     train(tmp_path / "set.csv", tmp_path / "out", f"{TINY} --epochs 4")
     summary = capsys.readouterr().err.splitlines()[-2]
     assert "9 of 45 images (20%) could not be read" in summary and "--image-dir" in summary
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_an_earlier_runs_split_is_set_aside_unless_this_run_reads_it(data, tmp_path, is_read):
+    listing = train(data / "val", tmp_path, ONE_EPOCH) / "val_split.csv"
+    for path in [*tmp_path.glob("*.pth"), tmp_path / "log.txt"]:
+        path.unlink()
+    train(data / "train", tmp_path, f"{ONE_EPOCH} --val-split {listing if is_read else data / 'val'}")
+    assert listing.exists() == is_read != (tmp_path / "val_split.csv.bak").exists()
