@@ -43,7 +43,8 @@ TRANSFORMER_RECIPE = {
 }
 FEW_IMAGES = 500
 SMALLER_STEPS = {"batch_size": 8, "lr": 3e-5}  # few images cannot teach back what large steps undo
-# A few epochs on a few images do the base model more harm than good, at four times the cost.
+# Where the base model is this good already, a few epochs on a few images do it more harm than good.
+GOOD_FROZEN_SCORE = 90
 FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "smoothing": 0.1}
 # An option that the user gives, and those of the recipe that would clash with it or have no effect.
 RULED_OUT_BY = {
@@ -64,7 +65,11 @@ class Candidate(NamedTuple):
 
 
 SMALL, BASE = "grid_small_patch14_dinov2", "grid_base_patch14_dinov2"
-CANDIDATES = [Candidate(SMALL, 126, 1), Candidate(SMALL, 224, 3.3, 1.2, needs_side=168), Candidate(BASE, 126, 3.7, 1.3)]
+CANDIDATES = [
+    Candidate(SMALL, 126, 1),
+    Candidate(SMALL, 224, 3.3, 1.2, needs_side=168),
+    Candidate(BASE, 126, 3.7, 1.35),
+]
 GPU_CANDIDATES = [Candidate(SMALL, 336, 8, 1.3, needs_side=280), Candidate(BASE, 224, 12, 1.4, needs_side=168)]
 FALLBACK = Candidate(config.DEFAULTS["model"], 224, 1)  # if none of the others can be had
 
@@ -79,6 +84,7 @@ class Trial:
     settings: Settings
     sample: Source  # its readable images
     features: Tensor
+    score: float = 0.0  # top-1, or mean average precision
     loss: float = 0.0
 
 
@@ -90,7 +96,7 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     best = min(trials, key=lambda trial: trial.loss * trial.candidate.handicap)
 
     options = best.options | recipe(best.candidate, given, len(train), device)
-    if suits_a_frozen_run(cfg, given, best.candidate, len(train), device):
+    if suits_a_frozen_run(cfg, given, best, len(train), device):
         options = best.options | without_clashes(FROZEN_RECIPE | {"eval_metric": "steady_loss"}, given)
     elif not cfg.no_aug:
         options |= augmentation(cfg, trials[0], undecided={"hflip", "vflip", *options} - given.keys())
@@ -168,10 +174,11 @@ def run_trial(
     trial = Trial(candidate, options, classifier, settings, sample.subset(rows), features)
     labels = torch.from_numpy(trial.sample.labels)
     scores = runtime.on_rank_0(lambda: held_out_scores(trial, features))
+    trial.score = label_kinds.quick_score(scores, labels)
     trial.loss = runtime.on_rank_0(lambda: float(losses_by_confidence(scores, labels).min()))
     log(
         f"  {candidate.model:26} {options['img_size'][0]:4} {options['crop_mode']:7} {megabytes:8.0f} "
-        f"{candidate.cost:14.1f} {label_kinds.quick_score(scores, labels):6.1f} {trial.loss:6.3f}"
+        f"{candidate.cost:14.1f} {trial.score:6.1f} {trial.loss:6.3f}"
     )
     return trial
 
@@ -270,13 +277,13 @@ def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: tor
     return without_clashes(options, given)
 
 
-def suits_a_frozen_run(
-    cfg: Config, given: dict[str, Any], candidate: Candidate, images: int, device: torch.device
-) -> bool:
+def suits_a_frozen_run(cfg: Config, given: dict[str, Any], trial: Trial, images: int, device: torch.device) -> bool:
     """Never if the user has given an option of fine-tuning or augmentation."""
-    is_small = candidate.model == BASE and images <= FEW_IMAGES and device.type != "cuda"
+    is_costly = trial.candidate.model == BASE and device.type != "cuda"
+    gains_little = images <= FEW_IMAGES and trial.score >= GOOD_FROZEN_SCORE
     would_be_idle = config.idle_options(config.updated(cfg, **FROZEN_RECIPE))
-    return is_small and not would_be_idle and not given.keys() & {*FROZEN_RECIPE, "layer_decay", "drop", "drop_path"}
+    would_clash = given.keys() & {*FROZEN_RECIPE, "layer_decay", "drop", "drop_path"}
+    return is_costly and gains_little and not (would_be_idle or would_clash)
 
 
 def without_clashes(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
