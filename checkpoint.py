@@ -55,7 +55,9 @@ def describe(classifier: Classifier) -> dict[str, Any]:
 
 
 def trained_on_in(content: dict[str, Any]) -> TrainedOn:
-    """Formats 1 and 2 cannot tell."""
+    """Formats 1 and 2 cannot tell. Other people's weights are taken not to have seen the user's images."""
+    if not is_ours(content):
+        return TrainedOn(is_complete=True)
     stored = content.get("trained_on")
     return TrainedOn(stored["contents"].numpy(), stored["is_complete"]) if stored else TrainedOn()
 

@@ -228,9 +228,7 @@ def starting_point(cfg: Config) -> tuple[str, dict[str, Any], Preprocess]:
 
 
 def trained_on_at_start(init_checkpoint: str | None) -> TrainedOn:
-    """Other people's weights are taken not to have seen the user's images."""
-    start = checkpoint.read(init_checkpoint) if init_checkpoint else {}
-    return checkpoint.trained_on_in(start) if checkpoint.is_ours(start) else TrainedOn(is_complete=True)
+    return checkpoint.trained_on_in(checkpoint.read(init_checkpoint) if init_checkpoint else {})
 
 
 def model_options(cfg: Config) -> dict[str, Any]:
@@ -253,7 +251,7 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     stored = {key: value for key, value in kwargs.items() if key not in checkpoint.FETCHING}
     classifier = Classifier(model, architecture, stored, classes, preprocess)
     classifier.thresholds = [0.5] * len(classes) if cfg.multi_label else None
-    classifier.trained_on = checkpoint.trained_on_in(start) if is_ours else TrainedOn(is_complete=True)
+    classifier.trained_on = checkpoint.trained_on_in(start)
     new_head = start.get("classes") != classes or bool(start.get("thresholds")) != cfg.multi_label
     if start:
         weights = start["model"] if is_ours else weights_of_others(start, model, cfg.init_checkpoint)

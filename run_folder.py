@@ -285,7 +285,7 @@ def begin(run: Run, splits: Splits) -> None:
         write_config(run)
         if splits.held_out and len(splits.val):
             labels = (label_kinds.as_text(label, splits.val.classes) for label in splits.val.labels)
-            names = map(os.path.abspath, splits.val.names) if splits.val.store is None else splits.val.names
+            names = map(splits.val.whole_path, range(len(splits.val)))
             path, listing = run.folder / "val_split.csv", listing_bytes(zip(names, labels, strict=True))
             if path.exists() and without_folders(path.read_bytes()) != without_folders(listing):
                 keep_as_backup(path)
@@ -579,11 +579,9 @@ def write_report(run: Run, splits: Splits, is_final: bool = False) -> None:
 
     def sections() -> dict[str, str]:
         if scores is None or progress.best is None:
-            return (
-                {}
-                if len(splits.val)
-                else {"headline": f"<p>Trained on every image, so the model is {unscored(run)}.</p>"}
-            )
+            if len(splits.val):
+                return {}
+            return {"headline": f"<p>Trained on every image, so the model is {unscored(run)}.</p>"}
         if run.cfg.fold == "all":
             subject = f"Each image as scored by the one of {run.cfg.folds} models that did not train on it"
             return report.scores_sections(scores, f"{subject}{AUTO_SAW_FOLDS if progress.by_auto else ''}:")

@@ -83,6 +83,10 @@ class Source:
     def read(self, row: int) -> Encoded:
         return self.names[row] if self.store is None else self.store[row]
 
+    def whole_path(self, row: int) -> str:
+        """For lists that work from any folder."""
+        return os.path.abspath(self.names[row]) if self.store is None else self.names[row]
+
     def subset(self, rows: np.ndarray) -> "Source":
         store = self.store
         if store is not None:

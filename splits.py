@@ -36,9 +36,7 @@ class Splits:
     test: Source | None
     held_out: bool  # val was cut from the training images
     duplicates: list[list[str]]  # copies in two splits, or under two labels
-    stored: dict = field(
-        default_factory=dict
-    )  # for checkpoints: `reading_rules`, and `held_out` or `fold_of` in hexadecimal
+    stored: dict = field(default_factory=dict)  # for checkpoints: `reading_rules`, `held_out` and `fold_of`
     val_leaks: list[int] = field(default_factory=list)  # rows that have a copy in training
     test_leaks: list[int] = field(default_factory=list)
     checked: str = ""  # which kinds of copy were looked for

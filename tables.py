@@ -30,6 +30,11 @@ def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
     return text.getvalue().encode(errors="surrogateescape")
 
 
+def needs_escape(path: str) -> bool:
+    """Whether reading a table would change it."""
+    return bool(NEEDS_ESCAPE.search(path)) or (os.sep == "/" and "\\" in path)
+
+
 def listing_bytes(rows: Iterable[tuple[str, str]]) -> bytes:
     """(path, label) rows that read back exactly. A row that reading would tidy or refuse is percent-encoded, as in a
     URL, and marked in a third column."""
@@ -42,7 +47,7 @@ def listing_bytes(rows: Iterable[tuple[str, str]]) -> bytes:
     odd_labels = {label for label in labels if odd_names.intersection(label.split(JOINER))}
     written: list[Sequence[str]] = []
     for path, label in rows:
-        if label in odd_labels or NEEDS_ESCAPE.search(path) or (os.sep == "/" and "\\" in path):
+        if label in odd_labels or needs_escape(path):
             path, label = (quote(cell, errors="surrogateescape") for cell in (path, label))
             written.append((safe_path(path), safe_text(label), "yes"))
         else:

@@ -21,10 +21,8 @@ FOLDS = 50
 PENALTY = 1.0  # on the squared weights, for features of unit length
 MOST_EMPHASIS = 5  # on an image of a rare class; its weight is the square
 CONFIDENT_DOUBT = 0.7
-MOST_UNSURE, MOST_UNSURE_OF_CLASS = (
-    0.15,
-    0.25,
-)  # if the head half doubts more of the labels, it is the head that is weak
+# If the head half doubts a larger share of the labels, it is the head that is weak.
+MOST_UNSURE, MOST_UNSURE_OF_CLASS = 0.15, 0.25
 NEIGHBOURS, MOST_REFERENCES = 10, 8192
 ODD_LIKENESS = 0.4  # the likeness of an odd image to its neighbours, as a share of the usual one in its class
 

@@ -18,7 +18,7 @@ import report
 from duplicates import Place
 from extras.audit_report import SPLITS, Findings, summary
 from label_kinds import LEAVE_OUT
-from tables import NEEDS_ESCAPE
+from tables import needs_escape
 
 MOST_SHOWN, MOST_OF_GROUP = 120, 5  # findings of one kind, and images of one finding
 MOST_TO_DECIDE, MOST_TO_DECIDE_OF_GROUP = 1000, 20  # likewise, where there is a choice to make
@@ -145,7 +145,7 @@ def figure(found: Findings, place: Place, thumbnail: str, suggested: str | None,
         for key, text, value in offers
     )
     box = '<input tabindex="-1" list="classes" placeholder="Another class" aria-label="Another class">'
-    is_escaped = bool(NEEDS_ESCAPE.search(path)) or (os.sep == "/" and "\\" in path)
+    is_escaped = needs_escape(path)
     cell = quote(path, errors="surrogateescape") if is_escaped else path
     mark = "yes" if is_escaped else ""
     data = f'data-path="{escape(cell)}" data-split="{found.split(place)}" data-escaped="{mark}"'

@@ -1,6 +1,5 @@
 """The findings of audit.py: in words, as JSON and as CSV files."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -69,8 +68,7 @@ class Findings:
         return self.source(place).names[place[1]]
 
     def whole_path(self, place: Place) -> str:
-        """For lists that work from any folder."""
-        return os.path.abspath(self.path(place)) if self.source(place).store is None else self.path(place)
+        return self.source(place).whole_path(place[1])
 
     def label(self, place: Place) -> str:
         return label_kinds.as_text(self.source(place).labels[place[1]], self.source(place).classes)

@@ -158,6 +158,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
                 )
         return [labels[0] for labels in lists]
     cells, exact = label_cells(table, columns[0]), is_own_listing(table)
+    as_written = cells
     if not (exact or has_old_rules(cfg)):
         cells = [table_labels.without_choices(cell) if cell[:1] == "{" else cell for cell in cells]
     missing = {cell for cell in set(cells) if MISSING.fullmatch(cell) or "\n" in cell}
@@ -176,7 +177,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
     if exact:
         return [tuple(filter(None, cell.split(JOINER))) for cell in cells]
     # Beside Label Studio's lists, a bare cell is one choice, whatever spaces it holds.
-    has_choices = cells != label_cells(table, columns[0])
+    has_choices = cells != as_written
     by_cell = table_labels.label_lists(cells)
     if has_choices:
         by_cell |= {cell: (cell,) for cell in set(cells) if cell[:1] not in ("[", "")}
