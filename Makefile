@@ -18,6 +18,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(filter-out __init__.py,$(wildcard *.py)) extras/*.py benchmarks/*.py
 	$(BIN)/mypy __init__.py
+	cd minimal && ../$(BIN)/mypy --config-file ../pyproject.toml *.py
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

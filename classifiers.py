@@ -261,8 +261,8 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
         log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if new_head else ""))
     if not classifier.trained_on.is_complete:
         log(
-            f"Warning: {cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from format 1 "
-            f"or 2, or from over {inference.MOST_REMEMBERED:,} images. If any are scored here, the score is too high."
+            f"Warning: {cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from minimal/, "
+            f"format 1 or 2, or over {inference.MOST_REMEMBERED:,} images. Scoring any of them flatters."
         )
     models.check_runs(classifier)
     return classifier, new_head and bool(start or cfg.pretrained)

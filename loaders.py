@@ -53,6 +53,7 @@ class Batch(NamedTuple):
     error: str | None = None  # raised in a worker, it would come with a traceback
     erased: Sequence[tuple] = ()  # boxes
     fills: torch.Tensor | None = None  # and their values
+    rows: np.ndarray | None = None  # the source's row for each of `labels`; `request.rows` has the unreadable ones too
 
 
 def epoch_length(cfg: Config, source: Source) -> int:
@@ -110,17 +111,18 @@ def load_batch(cfg: Config, pixels: cache.Pixels, transform: augment.Augment, re
                 break
     readable = len(kept)
     draws = augment.draws_at(cfg.seed, request.epoch, request.position, len(request.rows))[kept]
-    labels = pixels.source.labels[request.rows[kept]]
+    rows = request.rows[kept]
     if readable == 0:  # the other ranks wait for this one, so it computes on a blank image that has no weight
         images = [np.zeros((*transform.preprocess.img_size, len(transform.preprocess.mean)), np.uint8)]
-        draws, labels = np.zeros((1, augment.ROW_LENGTH)), np.zeros_like(pixels.source.labels[:1])
+        draws, rows = np.zeros((1, augment.ROW_LENGTH)), np.zeros(1, np.int64)
     if readable < 2:  # BatchNorm refuses a single image; two of it have the same mean loss
-        images, draws, labels = images * 2, draws.repeat(2, axis=0), labels.repeat(2, axis=0)
+        images, draws, rows = images * 2, draws.repeat(2, axis=0), rows.repeat(2)
     with spans("augment"):
         batch = torch.from_numpy(transform(images, draws))
         seeds = augment.seeds_of(draws)
         erased, fills = augment.draw_erasures(cfg, batch.permute(0, 3, 1, 2).shape, seeds)
-    return Batch(request, batch, torch.from_numpy(labels), seeds, readable, skipped, error, erased, fills)
+    labels = torch.from_numpy(pixels.source.labels[rows])
+    return Batch(request, batch, labels, seeds, readable, skipped, error, erased, fills, rows)
 
 
 def workers_that_fit(wanted: int, cfg: Config, preprocess: Preprocess) -> int:
@@ -255,7 +257,7 @@ class FeatureLoader(TrainLoader):
             skipped = {names[row]: self.pixels.why_unreadable(row) for row in request.rows[~is_readable].tolist()}
             rows = request.rows[is_readable] if is_readable.any() else np.array([place.argmax()])  # then of no weight
             labels = torch.from_numpy(self.source.labels[rows])
-            yield Batch(request, self.features[place[rows]], labels, [], int(is_readable.sum()), skipped)
+            yield Batch(request, self.features[place[rows]], labels, [], int(is_readable.sum()), skipped, rows=rows)
 
     def model_input(self, batch: Batch, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         return augment.mix(self.cfg, batch.pixels, batch.labels, len(self.source.classes))

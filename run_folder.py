@@ -208,6 +208,8 @@ def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
             log(f"Warning: {error}")
             damaged.append(path)
             continue
+        if "minimal" in saved:
+            raise UserError(f"{folder} holds a run of minimal/train.py, which alone resumes it. {start_afresh(folder)}")
         if not checkpoint.is_ours(saved) or "training" not in saved:
             raise UserError(f"{path} is not the state of a run. Choose another --output-dir.")
         if damaged:

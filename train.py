@@ -37,6 +37,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 import checkpoint
 import classifiers
@@ -47,11 +48,11 @@ import run_folder
 import runtime
 import unfamiliar
 from cache import Pixels
-from errors import suggestion
+from errors import some, suggestion
 from head_fit import fit_head
 from inference import evaluate
 from label_kinds import AnyScores
-from loaders import FeatureLoader, TrainLoader, epoch_length, open_inputs
+from loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
 from metrics import TEMPERATURES
 from preprocess import memory_format
 from preview import save_preview, warn_if_nothing_was_learnt, warn_of_lost_content
@@ -142,9 +143,10 @@ def compute_loss(
     class_weights: torch.Tensor,
     inputs: torch.Tensor | None = None,
     run: Run | None = None,
+    batch: Batch | None = None,
 ) -> torch.Tensor:
     """The mean over a batch. `targets` has each image's class shares, after mixing and smoothing.
-    `inputs`, as the model saw them, and `run` are here for terms of your own: docs/editing.md has examples."""
+    `inputs`, as the model saw them, `run` and `batch` are here for terms of your own: see docs/editing.md."""
     if cfg.aug_splits:
         losses = JsdCrossEntropy(cfg.aug_splits, smoothing=cfg.smoothing)(logits, labels)
     elif cfg.bce_loss or cfg.multi_label:
@@ -191,7 +193,9 @@ def wrap(run: Run, loader: TrainLoader | None = None) -> nn.Module:
             network = DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
         # DDP regroups its gradients after the first backward pass, which changes the order of the sums. A rehearsal
         # gets that over with, so that the first step after a resume rounds like any other.
-        network.eval()(example).sum().backward()
+        # Every weight takes part, also those that only the loss or the training mode uses.
+        outputs = [output for output in tree_leaves(network.eval()(example)) if torch.is_tensor(output)]
+        torch.stack([tensor.sum() for tensor in (*outputs, *network.parameters())]).sum().backward()
         network.zero_grad()
     return torch.compile(network, dynamic=False) if run.cfg.compile else network  # type: ignore[return-value]
 
@@ -204,6 +208,17 @@ def batch_mode(cfg: Config, network: nn.Module, images: int, ends_step: bool) ->
         if WORLD_SIZE > 1 and not ends_step:  # the ranks sum their gradients once a step
             modes.enter_context(network.no_sync())  # type: ignore[operator]
         yield
+
+
+def refuse_unoptimized_weights(run: Run) -> None:
+    """The optimizer and DDP know only the weights that could learn at the start."""
+    optimized = {weight for group in run.optimizer.param_groups for weight in group["params"]}
+    learning = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
+    if left_out := [name for name, weight in learning.items() if weight not in optimized]:
+        raise UserError(
+            f"{some(left_out, 3)} were unfrozen or added in mid-run, and are not in the optimizer. Train in two runs, "
+            "the second with --init-checkpoint, or see 'Unfreezing at an epoch' in minimal/README.md."
+        )
 
 
 def train_one_epoch(
@@ -232,7 +247,7 @@ def train_one_epoch(
             with spans("forward", on_device=True):
                 with runtime.autocast(device, run.dtype):
                     logits = network(inputs)
-                loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights, inputs, run)
+                loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights, inputs, run, batch)
             with spans("backward", on_device=True):
                 # Every image of a step weighs the same, whatever the size of its batch. DDP divides by WORLD_SIZE.
                 images = batch.readable  # without any that could not be read
@@ -246,6 +261,8 @@ def train_one_epoch(
         progress.position += request.step_images
         progress.step += 1
         progress.lr = learning_rate(cfg, epochs_before, progress.epochs_done(length))
+        if run_folder.is_log_due(cfg, progress.position, length):
+            refuse_unoptimized_weights(run)
         with spans("optimizer", on_device=True):
             for group in run.optimizer.param_groups:
                 group["lr"] = progress.lr * group.get("lr_scale", 1)  # layer_decay sets the scale

@@ -28,6 +28,7 @@ from sources import Source
 from splits import Splits, groups_with_copies, splits_of_run
 
 FLAGGED_SHARE = 0.05
+ROUNDING = 1e-5  # of a cosine
 MOST_IMAGES, FEWEST_IMAGES = 2500, 100  # training and validation images together
 TRAINING_SHARE = 0.03  # of the run's arithmetic; more of its time, since this is float32 and training may be bf16
 
@@ -56,7 +57,15 @@ def measure(classifier: Classifier, splits: Splits, images: int, device: torch.d
         groups = groups_with_copies(splits.train.groups, len(splits.train), splits.copies)[rows]
         cosines = inference.cosines(reference, train_features)
         cosines[torch.from_numpy(groups[:, None] == groups)] = -1
-    return {"features": reference, "threshold": float(cosines.amax(1).quantile(FLAGGED_SHARE, interpolation="lower"))}
+    return {"features": reference, "threshold": threshold_among(cosines.amax(1).numpy())}
+
+
+def threshold_among(nearest: np.ndarray) -> float:
+    """Halfway across a gap between two images, so that no processor's rounding decides either."""
+    levels = np.sort(np.append(nearest, nearest.min() - 100 * ROUNDING))  # the added one serves if all are equal
+    gaps = np.flatnonzero(np.diff(levels) > ROUNDING)  # each is numbered by the images below it
+    gap = gaps[np.abs(gaps - max(1, FLAGGED_SHARE * len(nearest))).argmin()]
+    return float(levels[gap : gap + 2].mean())
 
 
 def add_to_best(run: Run, splits: Splits) -> None:

@@ -90,13 +90,18 @@ def training(args: argparse.Namespace, work: Path) -> None:
     linked_subset(args.cifar / "train", work / "data/train", 1000)
     linked_subset(args.cifar / "test", work / "data/val", 100)
     same = "--model resnet10t --img-size 32 --batch-size 128 --epochs 2 --lr 1e-3 --weight-decay 0.05 --scale 0.35 1"
-    same += " --color-jitter 0 --train-interpolation bilinear --smoothing 0.1"
+    same += " --smoothing 0.1"
     peer = f"{TIMM_TRAIN} {same} --data-dir {work}/data --val-split val --num-classes 10 --output {work}/timm"
+    peer += " --color-jitter 0 --train-interpolation bilinear"  # our defaults
     for amp, flags in [("false", ""), ("auto", f"--opt-kwargs fused=True {BF16}")]:
-        ours = our_training(f"{same} --data {work}/data --pretrained false --warmup-epochs 0 --amp {amp}", work)
+        our_flags = f"{same} --data {work}/data --pretrained false --warmup-epochs 0 --amp {amp}"
+        ours = our_training(our_flags, work)
         theirs = timed(f"{peer} {flags}", args.timm)
         note = f"Top-1 {ours.last(OUR_TOP1)} and {theirs.last(TIMM_TOP1)}"
         show(f"Same training, amp {amp}, against --channels-last {flags}", ours, theirs, note)
+        out = tempfile.mkdtemp(dir=work)
+        minimal = timed(f"train.py --device cpu --output-dir {out} {our_flags}", ROOT / "minimal")
+        show("Likewise, minimal/train.py", minimal, theirs, f"Top-1 {minimal.last(OUR_TOP1)}")
 
 
 def race(name: str, ours: Timed, peer: str, timm_folder: Path, goals: list[float]) -> None:

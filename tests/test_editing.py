@@ -2,13 +2,17 @@
 
 import json
 import re
+import shutil
 import textwrap
 
 import pytest
 from PIL import Image
 
 import export
-from helpers import ROOT, TINY, copy_of_project, history, predict, run, train
+import models
+import train as train_script
+from errors import UserError
+from helpers import ROOT, TINY, copy_of_project, history, predict, run, saved, train
 
 
 def blocks(page):
@@ -68,3 +72,49 @@ def test_the_recipe_for_onnx_callers(data, tmp_path, monkeypatch, capsys, view):
     Image.new("RGBA", (20, 30), (200, 50, 40, 60)).save("faint.png")
     for row in predict(capsys, "run", data / "val", "faint.png")[1]:
         assert recipe["predict"](row["path"]) == (row["label"], pytest.approx(row["probability"], abs=2e-3))
+
+
+AUXILIARY = """
+import config, timm, torch, train
+
+class WithAuxiliaryHead(torch.nn.Sequential):
+    def forward(self, images):
+        pooled = images.mean((2, 3))
+        return self[0](pooled) + self[1](pooled) if self.training else self[0](pooled)
+
+@timm.models.register_model
+def auxiliary(num_classes=3, **_):
+    return WithAuxiliaryHead(torch.nn.Linear(3, num_classes), torch.nn.Linear(3, num_classes))
+
+train.main(config.parse())
+"""
+
+
+def test_a_head_that_runs_only_in_training_learns_on_two_ranks(data, tmp_path):
+    (tmp_path / "edited.py").write_text(AUXILIARY)
+    flags = f"--data {data} {TINY} --model auxiliary --checkpoint-freq 1 --output-dir {tmp_path / 'out'}"
+    run(tmp_path / "edited.py", flags, processes=2)
+    first, second = (saved(tmp_path / "out", f"checkpoint000{epoch}.pth")["model"]["1.weight"] for epoch in (1, 2))
+    assert not first.equal(second)
+
+
+@pytest.mark.parametrize("flags", ["--batch-size 8", "--batch-size 1", "--freeze-backbone --no-aug"])
+def test_a_batchs_rows_stay_in_step_with_its_labels(data, trained, tmp_path, monkeypatch, flags):
+    copy, compute_loss, seen = shutil.copytree(data, tmp_path / "data"), train_script.compute_loss, set()
+    (copy / "train/blue/blue0_0.png").write_text("broken")
+
+    def checking(cfg, logits, labels, *others):
+        batch = others[-1]
+        assert (batch.rows // 15).tolist() == labels.tolist()
+        seen.update(batch.rows[: batch.readable].tolist())
+        return compute_loss(cfg, logits, labels, *others)
+
+    monkeypatch.setattr(train_script, "compute_loss", checking)
+    train(copy, tmp_path / "out", f"--init-checkpoint {trained} --epochs 1 --device cpu {flags}")
+    assert seen == set(range(1, 45))
+
+
+def test_unfreezing_in_mid_run_is_not_ignored(data, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "set_training", lambda model, *_: model.requires_grad_(True))
+    with pytest.raises(UserError, match=r"features\.0\.weight.* not in the optimizer"):
+        train(data, tmp_path, f"--init-checkpoint {trained} --freeze-backbone --device cpu")

@@ -18,6 +18,7 @@ import models
 import train as train_script
 from extras import auto, explain
 from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, options, predict, run, saved, train
+from minimal_jobs import MINIMAL, run_minimal
 from preprocess import Preprocess
 from sources import open_source
 
@@ -38,6 +39,16 @@ def test_it_learns_and_opens_on_a_cpu(data, tmp_path, capsys, flags):
     train(data, tmp_path, f"{ON_GPU} {flags}")
     assert evaluate(capsys, tmp_path, data)["top1"] == history(tmp_path)[-1]["best_top1"] == 100
     assert {tensor.device.type for tensor in saved(tmp_path)["model"].values()} == {"cpu"}
+
+
+@on_cuda
+def test_minimal_trains_resumes_and_predicts(data, tmp_path, capsys):
+    flags = f"train --data {data} {MINIMAL} --device cuda --workers 1 --ema --mixup 0.2 --clip-grad 1 --profile"
+    jobs = [f"{flags} --amp {amp} --output-dir {tmp_path / amp}" for amp in ("bf16", "fp16")]
+    jobs += [f"{jobs[1]} --epochs 8", f"predict {tmp_path / 'fp16'} {data / 'val/red'} --device cuda"]
+    out, err = run_minimal(*jobs)
+    assert [row.split(",")[1] for row in out.splitlines()[1:]] == ["red"] * 5 and "forward#[train|0]" in err
+    assert len(history(tmp_path / "fp16")) == 8 and evaluate(capsys, tmp_path / "bf16", data)["top1"] > 60
 
 
 @on_cuda

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import checkpoint
+import unfamiliar
 from helpers import TINY, draw_set, predict, train
 
 
@@ -38,3 +39,13 @@ def test_python_callers_can_ask_too(trained, data, capsys):
     answers = model.predict([row["path"] for row in rows], unfamiliar=True)
     assert answers == [(row["label"], pytest.approx(row["probability"], abs=1e-5), row["unfamiliar"]) for row in rows]
     assert model.predict(white, unfamiliar=True)[2] is True and len(model.predict(white)) == 2
+
+
+@pytest.mark.parametrize(
+    "nearest", [np.linspace(0.5, 1, 100), [0.9, 0.7, 0.8], [0.8], [0.6] * 9, [0.3] * 3 + [0.9] * 37]
+)
+def test_no_image_lies_on_the_threshold(nearest):
+    nearest = np.array(nearest, np.float32)
+    threshold = unfamiliar.threshold_among(nearest)
+    assert np.abs(nearest - threshold).min() > 1e-4
+    assert (nearest < threshold).sum() == {100: 5, 3: 1, 1: 0, 9: 0, 40: 3}[len(nearest)]
