@@ -85,7 +85,7 @@ def parse(description: str | None = None) -> Config:
         fail("no data was given. Pass --data DIR, with one folder of images for each class.")
     cfg.data = Path(cfg.data).expanduser()
     cfg.output_dir = Path(cfg.output_dir or Path("runs", cfg.data.resolve().name)).expanduser()
-    cfg.lr = cfg.lr or (3e-4 if cfg.pretrained else 1e-3)
+    cfg.lr = cfg.lr or 1e-3
     cfg.workers = WORKERS if cfg.workers is None else cfg.workers
     return cfg
 

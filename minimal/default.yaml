@@ -28,7 +28,7 @@ TrainerConfig:
   epochs: 10  # raise it to extend a finished run
   batch_size: 32  # for each process
   opt: adamw  # a timm optimizer: sgd, lamb, lion, ...
-  lr: null  # the peak rate; null suits adamw: 1e-3 from scratch, else 3e-4
+  lr: null  # the peak rate; null is 1e-3, which suits adamw and a ResNet. A pretrained transformer needs about 5e-5
   weight_decay: 0.05  # norms and biases are spared
   warmup_epochs: 0.5  # length of the linear warm-up, after which the rate follows a cosine to 0
   smoothing: 0.0  # label smoothing

@@ -81,10 +81,9 @@ def training_transform(cfg: Config, preprocess: Preprocess) -> Callable:
 
 
 def choose_amp_dtype(amp: str, device: torch.device) -> torch.dtype | None:
+    fastest = torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else None
     if device.type == "cuda":
         fastest = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
-    else:
-        fastest = torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else None
     dtypes = {"auto": fastest, "true": fastest, "false": None, "bf16": torch.bfloat16, "fp16": torch.float16}
     if amp.lower() not in dtypes:
         fail(f"amp must be one of {', '.join(dtypes)}, not '{amp}'")
