@@ -11,7 +11,7 @@ from errors import UserError, some, suggestion
 MODEL_OPTIONS = ["model_kwargs", "class_map", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode"]
 MODEL_OPTIONS += ["interpolation", "pixel_range"]
 SOURCE_OPTIONS = ["path_column", "label_column", "image_dir", "data_root", "data_download", "cache_dir"]
-SOURCE_OPTIONS += ["label_pattern", "multi_label", "exclude"]
+SOURCE_OPTIONS += ["label_pattern", "multi_label", "exclude", "amend"]
 
 
 def model_parser(description: str | None) -> argparse.ArgumentParser:

@@ -15,7 +15,7 @@ from config import Config
 from errors import explained
 
 DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "group_column", "group_pattern", "train_split", "val_split", "test_path"]
-DATA_OPTIONS += ["class_map", "amend"]
+DATA_OPTIONS += ["class_map"]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -51,12 +51,14 @@ import layouts
 import runtime
 from duplicates import Place, joined_groups
 from errors import UserError, some
-from extras import audit_features, audit_page, audit_report, feature_cache, near_copies
-from extras.audit_report import Findings, Suspect
-from extras.near_copies import Thumbnails
-from files import write_output
+from files import disown, write_output
 from inference import Classifier
 from sources import Source
+
+with explained():  # a deleted extra is named
+    from extras import audit_features, audit_page, audit_report, feature_cache, near_copies
+    from extras.audit_report import Findings, Suspect
+    from extras.near_copies import Thumbnails
 
 MOST_IMAGES = 200_000
 MOST_SCORES = 50_000_000  # images times classes, for the check of the labels
@@ -201,8 +203,9 @@ def main(args: Config) -> None:
     print(json.dumps(audit_report.as_json(findings)) if args.json else "\n".join(audit_report.summary(findings)))
     if args.output_dir:
         path = Path(args.output_dir, "audit.html")
+        disown(config.input_files(args), path.parent)
         audit_report.write_tables(path.parent, findings)
-        write_output(path, audit_page.page(findings, f"Audit of {args.data}"), audit_page.OWN_PAGE)
+        write_output(path, audit_page.page(findings, f"Audit of {args.data}"))
         runtime.log(f"Wrote {path}. Open it to decide on each finding, and save a file for train.py --amend.")
     elif not args.json:
         runtime.log("Add --output-dir DIR to see each finding, and to correct labels for train.py --amend.")

@@ -21,7 +21,7 @@ from files import write_atomically
 from inference import Classifier, TrainedOn
 from preprocess import Preprocess
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FORMAT_1_SPLIT = {"reading_rules": 1}  # it stored none, and splits.py makes the same one again
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 MAKERS = {

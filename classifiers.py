@@ -21,7 +21,7 @@ import models
 import onnx_model
 import runtime
 from config import Config
-from errors import UserError, read_text, suggestion
+from errors import UserError, read_text, some, suggestion
 from inference import Classifier, TrainedOn
 from preprocess import Preprocess
 from runtime import log, seed_all
@@ -51,7 +51,7 @@ def for_application(weights: str | os.PathLike, device: Any, options: dict[str, 
     given = {key: config.DEFAULTS[key] for key in arguments.MODEL_OPTIONS} | {"model": None}
     if unknown := options.keys() - given.keys():
         raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are {', '.join(given)}.")
-    given |= {key: config.from_python(key, value) for key, value in options.items()}
+    given |= {key: config.from_python(key, value) for key, value in options.items() if value is not None}
     with OwnGenerator():
         classifier = for_inference(Config(weights=os.fspath(weights), **given))
     if classifier.is_exported and str(device) not in ("auto", "cpu"):
@@ -259,6 +259,12 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
         weights = adapted(weights | head, model, start["preprocess"]["img_size"] if is_ours else None)
         checkpoint.load_weights(classifier, weights | head, cfg.init_checkpoint)
         log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if new_head else ""))
+    lost = [name for name in start["classes"] if name not in classes] if is_ours else []
+    if lost and (len(lost) < len(start["classes"]) or len(classes) < len(lost)):  # and not simply another task
+        log(
+            f"Warning: the new model will no longer know {some(lost)}, which {cfg.data} lacks. To add images to "
+            "a model, give its own data as --data and the new images with --amend."
+        )
     if not classifier.trained_on.is_complete:
         log(
             f"Warning: {cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from minimal/, "

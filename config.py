@@ -39,7 +39,8 @@ SECTIONS = {name: keys for name, keys in yaml.load(DEFAULT_TEXT, ValueLoader).it
 DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
 HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraPath", "ExtraEnv"]}
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
-READING_RULES = 3  # the version of the rules that find a set's parts and labels; a run keeps its own
+READING_RULES = 4  # the version of the rules that find a set's parts and labels; a run keeps its own
+OPEN_LISTS = ("exclude", "amend")  # of any length, so such a flag given twice adds up
 NULLS = ("", "~", "null", "none")
 
 
@@ -238,7 +239,7 @@ def convert(key: str, raw: Any, where: str) -> Any:
 
 def from_python(key: str, value: Any) -> Any:
     """An option that a program gives as an argument, checked like a flag."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) or value is None:
         return value
     return convert(key, list(map(str, value)) if isinstance(value, list | tuple) else str(value), key)
 
@@ -349,7 +350,9 @@ def add_flags(parser: Any, keys: Sequence[str]) -> None:
     for key in keys:
         line = re.search(rf"^ +{key}: *(?P<default>.*?)(?: +# *(?P<comment>.*))?$", DEFAULT_TEXT, re.MULTILINE)
         about = f"{line['comment'] or ''} [{line['default']}]" if line else ""
-        parser.add_argument(flag(key), nargs="*", metavar="V", help=about.replace("%", "%%"))
+        adds_up = key in OPEN_LISTS or (isinstance(DEFAULTS[key], list) and key not in RULES)
+        action = "extend" if adds_up else "store"
+        parser.add_argument(flag(key), nargs="*", action=action, metavar="V", help=about.replace("%", "%%"))
 
 
 def flag_value(key: str, words: list[str]) -> Any:
@@ -358,7 +361,7 @@ def flag_value(key: str, words: list[str]) -> Any:
         return "true"  # a bare --ema
     if not words:
         raise UserError(f"{flag(key)} needs a value")
-    if isinstance(DEFAULTS[key], dict) or key in ("exclude", "amend"):  # there, brackets and commas have a meaning
+    if isinstance(DEFAULTS[key], dict) or key in OPEN_LISTS:  # there, brackets and commas have a meaning
         return words
     return words[0] if len(words) == 1 else [word.strip("[], ") for word in words]
 
@@ -406,6 +409,13 @@ def is_list_file(name: str) -> bool:
     return name.lower().endswith((".csv", ".tsv", ".txt", ".jsonl")) and os.path.isfile(name)
 
 
+def input_files(cfg: Config) -> set[Path]:
+    """The files that a command's options give it to read."""
+    given = [value for key, value in vars(cfg).items() if key not in ("output", "embeddings", "preview", "review")]
+    names = [name for value in given for name in (value if isinstance(value, list) else [value])]
+    return {Path(name).resolve() for name in names if isinstance(name, str) and os.path.isfile(name)}
+
+
 def chosen_by_user(cfg: Config) -> dict[str, Any]:
     """The options that the user gave a value, even if it is the default's."""
     keys = {*changed(cfg), *getattr(cfg, "typed", ())}
@@ -422,9 +432,9 @@ def mixes(cfg: Config) -> bool:
     return bool(cfg.mixup or cfg.cutmix or cfg.cutmix_minmax) and not cfg.no_aug
 
 
-def has_old_rules(cfg: Config) -> bool:
-    """A run of format 2 goes on with the images and labels that it began with, even where those were misread."""
-    return getattr(cfg, "reading_rules", READING_RULES) < 3
+def has_old_rules(cfg: Config, before: int = 3) -> bool:
+    """An older run goes on with the images and labels that it began with, even where those were misread."""
+    return getattr(cfg, "reading_rules", READING_RULES) < before
 
 
 def check_combinations(cfg: Config) -> None:
@@ -515,28 +525,34 @@ def to_yaml(cfg: Config) -> str:
     return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True)
 
 
-def with_stored_options(cfg: Config, stored_options: dict[str, Any]) -> Config:
+def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_version: float = math.inf) -> Config:
     """What the run resolved at its start, under what this command gives. No default of today plays a part."""
     given = chosen_by_user(cfg)
     kept = {
         key: stored
         for key, stored in stored_options.items()
-        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored))
+        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, format_version))
     }
     return updated(cfg, **kept)
 
 
-def stands_for(key: str, given: Any, stored: Any) -> bool:
+def stands_for(key: str, given: Any, stored: Any, format_version: float = math.inf) -> bool:
     """Whether `stored` is what `given` was resolved to."""
     if key in ("model", "freeze_bn_stats"):
         return given == "auto"
-    if key == "init_checkpoint":  # it is not read again, so it may have moved or gone
-        return Path(given or "").name == Path(stored or "").name
     if key in ("img_size", "mean", "std"):  # one number stands for all
         return len(given) == 1 and set(stored) == set(given)
+    if key in OPEN_LISTS and format_version < 4:  # of a flag that was given twice, only the second counted
+        return given[-len(stored) :] == stored
     return False
+
+
+def differs(key: str, value: Any, other: Any) -> bool:
+    if key == "init_checkpoint":  # it may have moved, and once training has begun it may be gone
+        return Path(value or "").name != Path(other or "").name
+    return value != other
 
 
 def is_same_run(options: dict[str, Any], others: dict[str, Any]) -> bool:
     fixed = options.keys() & others.keys() - FREE_OPTIONS - {"epochs", "batch_size", "grad_accum_steps"}
-    return bool(others) and all(options[key] == others[key] for key in fixed)
+    return bool(others) and not any(differs(key, options[key], others[key]) for key in fixed)

@@ -52,7 +52,7 @@ import runtime
 from cache import Pixels
 from duplicates import identical_images, report_duplicates
 from errors import UserError, loss_of_images
-from files import write_output
+from files import disown, write_output
 from inference import Classifier, evaluate
 from label_kinds import AnyScores, trained_on_in_words
 from layouts import open_for_evaluation
@@ -156,11 +156,11 @@ def write_outputs(
         for wrong in scores.mistakes
     ]
     page = report.page(title, report.scores_sections(scores, "", heat_maps), scores.skipped, options, (), duplicates)
-    write_output(folder / "metrics.json", json.dumps(scores.as_json()).encode(), report.OWN_SCORES)
+    write_output(folder / "metrics.json", json.dumps(scores.as_json()).encode())
     if isinstance(scores, metrics.Scores):
-        write_output(folder / "confusion.csv", csv_bytes(confusion_rows(scores)), rb"true( \\ |,)predicted,")
-    write_output(folder / "mistakes.csv", csv_bytes(mistakes), rb"path,label,predicted,probability\r")
-    write_output(folder / "report.html", page, report.OWN_PAGE)
+        write_output(folder / "confusion.csv", csv_bytes(confusion_rows(scores)))
+    write_output(folder / "mistakes.csv", csv_bytes(mistakes))
+    write_output(folder / "report.html", page)
 
 
 def write_folder(args: Config, classifier: Classifier, source: Source, scores: AnyScores) -> None:
@@ -168,6 +168,7 @@ def write_folder(args: Config, classifier: Classifier, source: Source, scores: A
     options = {key: value for key, value in vars(args).items() if value != defaults[key]}
     duplicates = report_duplicates([source], identical_images([source]))
     heat_maps = report.heat_maps_of_mistakes(classifier, scores)
+    disown(config.input_files(args), Path(args.output_dir))
     write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, duplicates, heat_maps)
     runtime.log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 

@@ -46,7 +46,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -62,7 +62,7 @@ import label_kinds
 import onnx_model
 import runtime
 from cache import Pixels
-from files import keep_as_backup, write_atomically
+from files import disown, write_output
 from images import UnreadableImage
 from inference import Classifier
 from runtime import log
@@ -271,12 +271,6 @@ def print_comparison(float_path: Path, int8_path: Path, source: Source, labelled
         log(f"Warning: int8 {damage} on these images. Unless speed matters more, export without --int8.")
 
 
-def is_our_export(path: str) -> bool:
-    with suppress(UserError):
-        return bool(onnx_model.load(path))
-    return False
-
-
 def main(args: Config) -> None:
     for package in onnx_model.PACKAGES.split():
         optional_import(package, onnx_model.PACKAGES)
@@ -305,9 +299,8 @@ def main(args: Config) -> None:
             if not is_dynamic:
                 quantise_gently(classifier, calibration, comparison, float_path, final_path)
             print_comparison(float_path, final_path, comparison, labelled)
-        if os.path.exists(args.output) and not is_our_export(args.output):
-            keep_as_backup(Path(args.output))
-        write_atomically(Path(args.output), final_path.read_bytes())
+        disown(config.input_files(args), Path(args.output).parent)
+        write_output(Path(args.output), final_path.read_bytes())
     print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB)")
 
 

@@ -4,25 +4,25 @@ import hashlib
 import io
 import json
 import os
-import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock
-from PIL import ExifTags, Image
+from PIL import Image
 
 from config import Config
 from errors import UserError
 from runtime import log
 
 RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 2)  # seconds
-SIGNATURE = "plainfit"  # in the picture's EXIF data, so that only our own pictures are ever replaced
+RECORD = ".plainfit"  # in each folder that we write to: a checksum for each output, which tells it from a user's file
 
 
 def replace(source: Path, target: Path) -> None:
@@ -76,41 +76,78 @@ def keep_as_backup(path: Path) -> None:
     names = (f"{path}.{number}.bak" if number > 1 else f"{path}.bak" for number in count(1))
     backup = next(name for name in names if not os.path.lexists(name))
     shutil.copy2(path, backup)
-    log(f"{path} was not written by plainfit, or has been edited. It is kept as {backup}")
+    log(f"{path} has been edited, was given to this command, or is not known as an output. It is kept as {backup}")
 
 
-def is_output(path: Path, own_start: bytes) -> bool:
-    """Whether the file begins like our own output, for which `own_start` is a regular expression."""
-    with path.open("rb") as file:
-        return bool(re.match(own_start, file.read(4096)))
+def checksum(content: bytes | Path) -> str:
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
+        digest = hashlib.sha1()
+        while block := stream.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
-def protect(path: Path, own_start: bytes) -> None:
+@cache
+def checksums_in(record: Path) -> set[str]:
+    return set(record.read_text(errors="replace").split()) if record.is_file() else set()
+
+
+def is_output(path: Path, folder: Path | None = None) -> bool:
+    """Whether we wrote the file, and nobody has edited it. `folder` has the record, if the file's own does not."""
+    record, found = (folder or path.parent).absolute() / RECORD, checksum(path)
+    if found not in checksums_in(record):
+        checksums_in.cache_clear()  # it may have been written since
+    return found in checksums_in(record)
+
+
+def record_output(content: bytes | Path, folder: Path) -> None:
+    with suppress(OSError), (folder / RECORD).open("a") as record:  # without it, the file is merely kept next time
+        record.write(checksum(content) + "\n")
+
+
+def disown(inputs: Iterable[Path], folder: Path) -> None:
+    """An earlier output that a command is given to read has become the user's, and is kept like any such file."""
+    given = {checksum(path) for path in inputs if path.parent == folder.resolve() and is_output(path)}
+    if given:
+        checksums_in.cache_clear()
+        write_atomically(folder / RECORD, "\n".join([*checksums_in(folder / RECORD) - given, ""]).encode())
+        checksums_in.cache_clear()
+
+
+def protect(path: Path, folder: Path | None = None) -> None:
     """Keep the file at `path`, unless it is empty or our own output."""
-    if path.is_file() and path.stat().st_size and not is_output(path, own_start):
+    if path.is_file() and path.stat().st_size and not is_output(path, folder):
         keep_as_backup(path)
 
 
-def remove_output(path: Path, own_start: bytes) -> None:
-    if path.is_file() and is_output(path, own_start):
-        path.unlink()
+def remove_output(path: Path) -> None:
+    protect(path)
+    path.unlink(missing_ok=True)
 
 
-def write_output(path: Path, content: bytes, own_start: bytes) -> None:
-    protect(path, own_start)
+def write_output(path: Path, content: bytes, folder: Path | None = None) -> None:
+    if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
+        return
+    protect(path, folder)
+    record_output(content, folder or path.parent)
     write_atomically(path, content)
 
 
-def save_picture(picture: Image.Image, path: Path) -> None:
-    is_ours = not path.exists()
-    with suppress(OSError), Image.open(path) as old:
-        is_ours = old.getexif().get(ExifTags.Base.Software) == SIGNATURE
-    if not is_ours:
-        keep_as_backup(path)
-    content, exif = io.BytesIO(), Image.Exif()
-    exif[ExifTags.Base.Software] = SIGNATURE
-    picture.save(content, Image.registered_extensions()[path.suffix.lower()], exif=exif, quality=90)
-    write_atomically(path, content.getvalue())
+@contextmanager
+def replacing_output(path: Path) -> Iterator[None]:
+    """As `write_output`, around code that writes the file bit by bit."""
+    protect(path)
+    try:
+        yield
+    finally:
+        if path.is_file():
+            record_output(path, path.parent)
+
+
+def save_picture(picture: Image.Image, path: Path, folder: Path | None = None) -> None:
+    content = io.BytesIO()
+    picture.save(content, Image.registered_extensions()[path.suffix.lower()], quality=90)
+    write_output(path, content.getvalue(), folder)
 
 
 class Writer:
@@ -173,12 +210,13 @@ def download_lock(cfg: Config) -> AbstractContextManager:
 
 def remembered(cfg: Config, key: object, compute: Callable[[], Any]) -> Any:
     """Keep the result of a slow pass over the data, as JSON."""
-    with suppress(OSError, ValueError):  # without a usable cache folder, the pass is simply made again
+    with suppress(OSError):  # without a usable cache folder, the pass is simply made again
         if cfg.cache:
             path = entry_path(cfg, key, ".json")
             with FileLock(f"{path}.lock"):
-                if not path.exists():
-                    with written_aside(path) as file:
-                        file.write(json.dumps(compute()).encode())
-            return json.loads(path.read_text())
+                with suppress(FileNotFoundError, ValueError):  # a damaged entry is built again
+                    return json.loads(path.read_bytes())
+                with written_aside(path) as file:
+                    file.write(text := json.dumps(compute()).encode())
+                return json.loads(text)
     return compute()

@@ -4,7 +4,10 @@ One label: `labels` holds class numbers, and a softmax picks one. Several: `labe
 and each class has a sigmoid and a threshold of its own.
 """
 
+import hashlib
+import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -38,6 +41,17 @@ def without_zero_fraction(cell: str) -> str:
 def loosely(name: str) -> str:
     """The same for spellings that people take for one name."""
     return without_zero_fraction(name.strip()).casefold()
+
+
+def digest(text: str) -> str:
+    return hashlib.sha1(os.fsencode(text)).hexdigest()[:8]
+
+
+def folder_names(labels: Sequence[str]) -> dict[str, str]:
+    """A name of its own for each label, on any file system, that cannot lead to another place."""
+    plain = {label: re.sub(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$', "_", label)[:60] or "_" for label in labels}
+    taken = Counter(name.casefold() for name in [*plain.values(), *SET_APART])
+    return {label: name if taken[name.casefold()] == 1 else f"{name}_{digest(label)}" for label, name in plain.items()}
 
 
 def memberships(labels: np.ndarray) -> tuple[np.ndarray, ...]:

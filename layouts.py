@@ -117,7 +117,16 @@ def open_for_evaluation(data: str, cfg: Config) -> Source:
     if location:
         log(f"Taking {location}")
     with Exclusion(cfg.exclude) as exclusion:
-        return open_part(location or data, cfg, exclusion, ["val", "test"])
+        return amended({"val": open_part(location or data, cfg, exclusion, ["val", "test"])}, cfg, exclusion)["val"]
+
+
+def amended(parts: dict[str, Source], cfg: Config, exclusion: Exclusion) -> dict[str, Source]:
+    if not cfg.amend:
+        return parts
+    from extras import amend
+
+    below = folders.path_below(cfg.amend)
+    return amend.amended(parts, cfg, lambda path: exclusion.leaves_out(path, below(path)))
 
 
 def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
@@ -148,11 +157,7 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
         if test_at and "test" not in parts:
             parts["test"] = open_part(test_at, cfg, exclusion, ["test", "val"])
 
-        if cfg.amend:
-            from extras import amend
-
-            below = folders.path_below(cfg.amend)
-            parts = amend.amended(parts, cfg, lambda path: exclusion.leaves_out(path, below(path)))
+        parts = amended(parts, cfg, exclusion)
     if not train_at:
         refuse_splits_as_classes(parts["train"])
     elif os.path.isdir(cfg.data):
@@ -217,6 +222,8 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
     train = parts["train"]
     if cfg.class_map:
         train = with_classes(train, read_class_map(cfg.class_map), True, alike)
+        if train.unamended and set(train.classes) & set(train.unamended.classes):
+            train.unamended = with_classes(train.unamended, train.classes, drop_others=True)
         if absent := [name for name, count in zip(train.classes, train.counts(), strict=True) if not count]:
             raise UserError(f"{cfg.class_map} lists classes that {train.location} lacks: {some(absent)}")
     if len(train.classes) < 2:

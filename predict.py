@@ -66,14 +66,13 @@ import folders
 import inference
 import label_kinds
 import runtime
-from files import protect
+from files import disown, replacing_output
 from inference import Classifier
 from tables import safe_path, safe_text
 
 Row = dict[str, Any]
 
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
-OWN_ROWS = rb'path,labels?,probabilit.*,(error\n|p_)|(\[\n)?\{"path": .*, "labels?": .*, "probabilit'
 BATCHES_AT_A_TIME = 16  # under torchrun, from each rank
 
 
@@ -256,13 +255,13 @@ def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
         rows = prediction_files.saving(rows, labels, args.paths, args.embeddings, args.explain, args.sort_into)
     rows = chain([next(rows)], rows)  # an earlier output stays if the model fails at once
     form = args.format or FORMATS.get(Path(args.output or "rows.csv").suffix.lower())
-    if args.output:
-        protect(Path(args.output), OWN_ROWS)
-        if not form:
-            runtime.log(f"Writing {args.output} as CSV. --format chooses another form.")
+    if not form:
+        runtime.log(f"Writing {args.output} as CSV. --format chooses another form.")
     with ExitStack() as opened:
         out = sys.stdout
         if args.output:
+            disown(config.input_files(args), Path(args.output).parent)
+            opened.enter_context(replacing_output(Path(args.output)))
             out = opened.enter_context(open(args.output, "w", encoding="utf-8", errors="surrogateescape", newline=""))
         return write_rows(rows, out, as_jsonl=form == "jsonl", as_array=form == "json")
 

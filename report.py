@@ -21,8 +21,6 @@ from metrics import THUMBNAILS, Mistake, Scores, interval
 
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 MOST_ROWS = 1000
-OWN_PAGE = rb"(?s).{0,200}default-src 'none'; img-src data:"  # tells our pages from a user's
-OWN_SCORES = rb'\{"count": \d+, "skipped": '
 SECTION_ORDER = ["test", "headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
 
 Card = tuple[str, str, str]  # a title, a figure and a note
@@ -127,6 +125,12 @@ def test_headline(result: dict[str, Any]) -> str:
     return row_of_cards(about + caveats(result), [score_card("Test score", result), *honest_cards(result)])
 
 
+def pooled_headline(result: dict[str, Any], subject: str) -> str:
+    """From a run's folds.json."""
+    about = f"{escape(subject)} {result['count']:,} images."
+    return row_of_cards(about + caveats(result), [score_card("Pooled score", result), *honest_cards(result)])
+
+
 def accuracy_cards(scores: Scores) -> list[Card]:
     cards = [score_card("Top-1 accuracy", vars(scores)), *honest_cards(vars(scores))]
     if scores.top5 is not None:
@@ -177,11 +181,13 @@ def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None, multi_label:
     )
 
 
-def confusion(scores: Scores) -> str:
+def confusion(scores: Scores, where: str = "") -> str:
     names = scores.classes
     if len(names) > HEAT_MAP_CLASSES:
         pairs = [(names[a], names[b], count) for (a, b), count in scores.pairs.most_common() if a != b][:50]
-        return section("Most confused pairs", table(["True class", "Taken for", "Images"], pairs), "The top 50.")
+        return section(
+            f"Most confused pairs{where}", table(["True class", "Taken for", "Images"], pairs), "The top 50."
+        )
     rows = ["<tr><td></td>" + "".join(f"<th><span>{escape(name)}</span></th>" for name in names) + "</tr>"]
     for true, counts in enumerate(scores.confusion()):
         cells = []
@@ -190,10 +196,10 @@ def confusion(scores: Scores) -> str:
             cells.append(f'<td class="{kind}" style="--v:{shade:.0f}%">{count or ""}</td>')
         rows.append(f"<tr><th>{escape(names[true])}</th>{''.join(cells)}</tr>")
     grid = f'<div class="scroll tall"><table class="heat">{"".join(rows)}</table></div>'
-    return section("Confusion", grid, "Rows are true classes; columns are predictions.")
+    return section(f"Confusion{where}", grid, "Rows are true classes; columns are predictions.")
 
 
-def confidence(scores: Scores) -> str:
+def confidence(scores: Scores, where: str = "") -> str:
     thresholds, coverage, accuracy = ([point[key] for point in scores.coverage] for key in scores.coverage[0])
     plot = chart("Accuracy against coverage", "images answered, %", coverage, {"accuracy, %": accuracy})
     rows = [
@@ -204,31 +210,31 @@ def confidence(scores: Scores) -> str:
         f"Expected calibration error: {scores.ece:.1f} points at temperature {scores.temperature:.2f}, "
         f"{scores.ece_uncalibrated:.1f} without it. A higher threshold answers fewer images."
     )
-    return section("Confidence", f'<div class="columns">{plot}{choices}</div>', note)
+    return section(f"Confidence{where}", f'<div class="columns">{plot}{choices}</div>', note)
 
 
-def roc(scores: Scores) -> str:
+def roc(scores: Scores, where: str = "") -> str:
     if not scores.roc:
         return ""
     false_alarms, recalls = zip(*scores.roc, strict=True)
     plot = chart("ROC curve", "false alarms (100 - specificity), %", false_alarms, {"recall, %": recalls})
     note = f"Finding {scores.classes[1]}, at every threshold. evaluate.py --target-recall chooses one."
-    return section("Recall against false alarms", plot, note)
+    return section(f"Recall against false alarms{where}", plot, note)
 
 
-def class_rows(scores: AnyScores) -> str:
+def class_rows(scores: AnyScores, where: str = "") -> str:
     def cell(key: str, value: Any) -> object:
         if key == "recall_interval":
             return "{:.0f} to {:.0f}".format(*value)
         return f"{value:.3f}" if key == "threshold" else value
 
-    titles = {"precision": "Precision", "recall": "Recall", "recall_interval": "Its 95% interval"}
-    titles |= {"specificity": "Specificity", "f1": "F1", "auc": "AUC", "average_precision": "Average precision"}
-    titles |= {"threshold": "Threshold", "support": "Images"}
+    titles = {"f1": "F1", "support": "Images", "precision": "Precision", "recall": "Recall"}  # a phone shows the first
+    titles |= {"recall_interval": "Its 95% interval", "specificity": "Specificity", "auc": "AUC"}
+    titles |= {"average_precision": "Average precision", "threshold": "Threshold"}
     present = sorted((item for item in scores.per_class.items() if item[1]["support"]), key=lambda item: item[1]["f1"])
     keys = [key for key in titles if key in scores.per_class[scores.classes[0]]]
     rows = [(name, *(cell(key, row[key]) for key in keys)) for name, row in present]
-    return section("Classes", table(["Class", *(titles[key] for key in keys)], rows), "Worst F1 first.")
+    return section(f"Classes{where}", table(["Class", *(titles[key] for key in keys)], rows), "Worst F1 first.")
 
 
 def pictured_mistakes(scores: AnyScores) -> list[Mistake]:
@@ -245,8 +251,11 @@ def heat_maps_of_mistakes(classifier: Classifier, scores: AnyScores) -> list[np.
     return []
 
 
-def scores_sections(scores: AnyScores, subject: str = "", heat_maps: Sequence[np.ndarray] = ()) -> dict[str, str]:
-    """The parts of the page that describe one evaluation. `heat_maps` go with the `pictured_mistakes`."""
+def scores_sections(
+    scores: AnyScores, subject: str = "", heat_maps: Sequence[np.ndarray] = (), where: str = ""
+) -> dict[str, str]:
+    """The parts of the page that describe one evaluation. `heat_maps` go with the `pictured_mistakes`, and `where`
+    names the split in each heading."""
     pictured = pictured_mistakes(scores)
     note = f"{len(pictured)} of {len(scores.mistakes):,}, as the model saw them. Look for wrong labels here."
     note += " Beside each, the places that spoke for the model's answer are lit." if heat_maps else ""
@@ -255,12 +264,12 @@ def scores_sections(scores: AnyScores, subject: str = "", heat_maps: Sequence[np
     gallery = f'<div class="gallery{" wide" if heat_maps else ""}">{figures}</div>'
     sections = {
         "headline": headline(scores, subject),
-        "mistakes": section("Most confident mistakes", gallery, note if pictured else "There are none."),
-        "classes": class_rows(scores),
+        "mistakes": section(f"Most confident mistakes{where}", gallery, note if pictured else "There are none."),
+        "classes": class_rows(scores, where),
     }
     if isinstance(scores, Scores):
-        sections["classes"] += f'<div class="columns">{confusion(scores)}{roc(scores)}</div>'
-        sections["confidence"] = confidence(scores)
+        sections["classes"] += f'<div class="columns">{confusion(scores, where)}{roc(scores, where)}</div>'
+        sections["confidence"] = confidence(scores, where)
     return sections
 
 

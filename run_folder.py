@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import yaml
 from filelock import FileLock, Timeout
 from timm.utils import ModelEmaV3
 from torch import nn
@@ -28,8 +26,8 @@ import report
 import runtime
 from cache import Pixels
 from config import FREE_OPTIONS, Config
-from errors import UserError, by_product, loss_of_images, some
-from files import Writer, is_output, keep_as_backup, remove_output, write_atomically, write_output
+from errors import UserError, by_product, has_extra, loss_of_images, some
+from files import RECORD, Writer, disown, is_output, keep_as_backup, remove_output, write_output
 from inference import Classifier
 from label_kinds import AnyScores
 from runtime import log
@@ -42,9 +40,6 @@ AUTO_SAW_FOLDS = " (auto chose the model and its options on images of all folds,
 MISTAKE_LOSS = 3  # about what one wrong answer adds to the summed loss
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
 UNSAVED = ".unsaved"  # lies in the folder from a run's start to its first checkpoint, and holds the data's fingerprints
-# How our own files begin. Other programs name their step logs as we do.
-OWN_TEST_SCORES = rb'\{"epoch": \d+, "data": '
-OWN_STEP_LOG = rb'\{"mode": "train", "epoch": \d+, "iter": \d+, "lr": [^{\n]*"memory": \d+, "images_per_s": '
 
 
 class Share(NamedTuple):
@@ -246,7 +241,7 @@ def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
     changes = [
         f"{key} ({before[key]} is now {getattr(cfg, key)})"
         for key in config.DEFAULTS
-        if key not in free and getattr(cfg, key) != before[key]
+        if key not in free and config.differs(key, getattr(cfg, key), before[key])
     ]
     if classes != saved["classes"]:
         changes.append(f"classes ({some(saved['classes'], 5)} are now {some(classes, 5)})")
@@ -280,18 +275,14 @@ def begin(run: Run, splits: Splits) -> None:
     """Record how the run is set up, and see that its best model is still there."""
 
     def write_setup() -> None:
+        disown(config.input_files(run.cfg), run.folder)
         if not run.progress.step and not (run.folder / "checkpoint.pth").exists():
             clear_for_new_run(run, holds_out=splits.held_out and len(splits.val) > 0)
         elif (run.folder / "best.pth").exists() and best_on_disk(run) is None:
             keep_as_backup(run.folder / "best.pth")
-        write_config(run)
+        write_output(run.folder / "config.yaml", config.to_yaml(run.cfg).encode())
         if splits.held_out and len(splits.val):
-            labels = (label_kinds.as_text(label, splits.val.classes) for label in splits.val.labels)
-            names = map(splits.val.whole_path, range(len(splits.val)))
-            path, listing = run.folder / "val_split.csv", listing_bytes(zip(names, labels, strict=True))
-            if path.exists() and without_folders(path.read_bytes()) != without_folders(listing):
-                keep_as_backup(path)
-            write_atomically(path, listing)
+            write_output(run.folder / "val_split.csv", listing_of(splits.val))
 
     runtime.on_rank_0(write_setup)
     if run.progress.step:
@@ -301,9 +292,17 @@ def begin(run: Run, splits: Splits) -> None:
         run.progress.best = None
 
 
-def without_folders(listing: bytes) -> bytes:
-    """The data may have moved, which is no edit."""
-    return re.sub(rb"(?m)^.*[/\\]", b"", listing)
+def listing_of(part: Source) -> bytes:
+    labels = (label_kinds.as_text(label, part.classes) for label in part.labels)
+    return listing_bytes(zip(map(part.whole_path, range(len(part))), labels, strict=True))
+
+
+def adopt_old_outputs(folder: Path, splits: Splits) -> None:
+    """Formats 1 to 3 kept no record of their outputs. Without this, those would be kept like a user's files."""
+    if not (folder / RECORD).exists() and has_extra("old_outputs"):
+        from extras import old_outputs
+
+        old_outputs.record(folder, listing_of(splits.val))
 
 
 def clear_for_new_run(run: Run, holds_out: bool = True) -> None:
@@ -312,44 +311,15 @@ def clear_for_new_run(run: Run, holds_out: bool = True) -> None:
     is_same_start = mark.exists() and mark.read_text() == data and best_on_disk(run) is not None
     if best.exists() and not is_same_start:
         keep_as_backup(best)
-    remove_output(run.folder / "test.json", OWN_TEST_SCORES)
-    remove_output(run.folder / "report.html", report.OWN_PAGE)
-    remove_output(run.folder / "folds.json", report.OWN_SCORES)
-    for step_log in run.folder.glob("*_*.log.json"):
-        remove_output(step_log, OWN_STEP_LOG)
-    for listing in stale_listings(run, holds_out):
-        keep_as_backup(listing)  # it may have been edited
-        listing.unlink()
     best.unlink(missing_ok=True)
     mark.write_text(data)
-
-
-def stale_listings(run: Run, holds_out: bool) -> list[Path]:
-    """An earlier run's lists of images that this run neither reads nor writes again."""
-    if not (run.folder / "config.yaml").exists():
-        return []
-    headers = {"folds.csv": rb"path,label,predicted,"} | ({} if holds_out else {"val_split.csv": rb"path,label\b"})
-    unused = {run.folder / name: header for name, header in headers.items() if name not in str(vars(run.cfg))}
-    return [path for path, header in unused.items() if path.is_file() and is_output(path, header)]
-
-
-def write_config(run: Run) -> None:
-    """The first line is a checksum of the rest, which tells our file from one that the user wrote or edited."""
-
-    def signed(text: bytes) -> bytes:
-        return b"# Written by train.py (%s)\n%s" % (hashlib.sha1(text).hexdigest()[:8].encode(), text)
-
-    def is_unsigned_dump(text: bytes) -> bool:  # as format 1 wrote it
-        with suppress(yaml.YAMLError):
-            dumped = yaml.safe_dump(yaml.safe_load(text), sort_keys=False, allow_unicode=True)
-            return text.startswith(b"ExtraPath:") and text == dumped.encode()
-        return False
-
-    path = run.folder / "config.yaml"
-    old = path.read_bytes() if path.exists() else b""
-    if old and old != signed(old.partition(b"\n")[2]) and not (run.progress.step and is_unsigned_dump(old)):
-        keep_as_backup(path)
-    write_atomically(path, signed(config.to_yaml(run.cfg).encode()))
+    if not (run.folder / "config.yaml").exists():  # then no run has been here
+        return
+    stale = ["test.json", "report.html", "folds.json", "folds.csv", *([] if holds_out else ["val_split.csv"])]
+    own_step_logs = filter(is_output, run.folder.glob("*_*.log.json"))  # other programs name theirs as we do
+    for path in [*(run.folder / name for name in stale), *own_step_logs]:
+        if path.resolve() not in config.input_files(run.cfg):
+            remove_output(path)
 
 
 def best_on_disk(run: Run) -> dict[str, Any] | None:
@@ -474,7 +444,7 @@ def save_best(run: Run, scores: AnyScores | None) -> None:
         is_ahead = on_disk is not None and on_disk["epoch"] >= epoch
         if on_disk and is_ahead and figures and ranking_key(run.cfg, on_disk) > ranking_key(run.cfg, figures):
             return
-        remove_output(run.folder / "test.json", OWN_TEST_SCORES)  # those are another model's
+        remove_output(run.folder / "test.json")  # those are another model's
         checkpoint.save(content, run.folder / "best.pth")
 
     run.writer.submit(write)
@@ -561,36 +531,49 @@ def write_epoch_log(folder: Path, progress: Progress) -> None:
     """log.txt is a copy of the checkpoint's history, so no kill can repeat or lose a line."""
     path, lines = folder / "log.txt", "".join(json.dumps(line) + "\n" for line in progress.history).encode()
     with by_product("writing log.txt"):
-        if (path.read_bytes() if path.exists() else b"") != lines:
-            write_output(path, lines, own_start=rb'\{"epoch": ')
+        if lines:
+            write_output(path, lines)
 
 
-def write_report(run: Run, splits: Splits, is_final: bool = False) -> None:
+def write_report(run: Run, splits: Splits, is_final: bool = False, test_scores: AnyScores | None = None) -> None:
     """report.html, from a snapshot. Training works without it. Call this on every rank.
-    The final one has heat maps and the test score, and is written unless it is there already."""
+    The final one has heat maps and the test set's results, and is written unless it is there already."""
     path, mark = run.folder / "report.html", b""
     test = runtime.on_rank_0(lambda: earlier_result(run.folder / "test.json")) if is_final else {}
     if is_final:
         mark = b"<!-- final: %s -->" % hashlib.sha1(repr((run.progress.history, test)).encode()).hexdigest().encode()
         if runtime.on_rank_0(lambda: path.is_file() and mark in path.read_bytes()):
             return
-    recall_best_scores(run, splits)
+    if run.best_scores is None and len(splits.val):  # the best epoch came before this process began
+        run.best_scores = score_best(run, splits.val, splits.val_leaks)
+    if is_final and splits.test is not None:
+        test_scores = test_scores or score_best(run, splits.test, splits.test_leaks)
     if runtime.RANK != 0:
         return
     progress, scores = deepcopy(run.progress), run.best_scores
+    if run.cfg.fold == "all":
+        subject = f"Each image as scored by the one of {run.cfg.folds} models that did not train on it"
+        subject, where = f"{subject}{AUTO_SAW_FOLDS if progress.by_auto else ''}:", ", over the folds"
+    else:
+        where = ", on the validation split"
+        subject = f"The best model, from {origin(progress.best['epoch'] if progress.best else 0)}{where}:"
+
+    def headline() -> str:
+        if scores:
+            return report.headline(scores, subject)
+        if run.cfg.fold == "all" and "count" in (pooled := earlier_result(run.folder / "folds.json")):
+            return report.pooled_headline(pooled, subject)  # the folds' own runs have been deleted
+        is_unscored = not (len(splits.val) or test or run.cfg.fold == "all")
+        return f"<p>Trained on every image, so the model is {unscored(run)}.</p>" if is_unscored else ""
 
     def sections() -> dict[str, str]:
-        if scores is None or progress.best is None:
-            if len(splits.val):
-                return {}
-            return {"headline": f"<p>Trained on every image, so the model is {unscored(run)}.</p>"}
-        if run.cfg.fold == "all":
-            subject = f"Each image as scored by the one of {run.cfg.folds} models that did not train on it"
-            return report.scores_sections(scores, f"{subject}{AUTO_SAW_FOLDS if progress.by_auto else ''}:")
-        # Each heat map costs about as much as training on its image, so they are drawn only once.
-        heat_maps = report.heat_maps_of_mistakes(checkpoint.load(run.folder), scores) if is_final else []
-        subject = f"The best model, from {origin(progress.best['epoch'])}, on the validation split:"
-        return report.scores_sections(scores, subject, heat_maps)
+        shown, details = test_scores or scores, {}
+        if shown:
+            # Each heat map costs about as much as training on its image, so they are drawn only once.
+            has_maps = is_final and (test_scores or run.cfg.fold != "all")
+            heat_maps = report.heat_maps_of_mistakes(checkpoint.load(run.folder), shown) if has_maps else []
+            details = report.scores_sections(shown, "", heat_maps, ", on the test set" if test_scores else where)
+        return details | {"headline": headline()}
 
     def write() -> None:
         with by_product("the report"):
@@ -603,7 +586,7 @@ def write_report(run: Run, splits: Splits, is_final: bool = False) -> None:
                 options=config.changed(run.cfg),
                 checked=splits.checked,
             )
-            write_output(path, page + mark, report.OWN_PAGE)
+            write_output(path, page + mark)
 
     run.writer.submit(write)
 
@@ -618,12 +601,11 @@ def history_from_head_fit(progress: Progress) -> list[dict[str, Any]]:
     return [epoch_0, *progress.history]
 
 
-def recall_best_scores(run: Run, splits: Splits) -> None:
-    """For the report, if the best epoch came before this process began. Call this on every rank."""
-    if run.best_scores is None and len(splits.val):
-        with by_product("scoring the best model for the report"):
-            best = runtime.on_rank_0(lambda: checkpoint.read(run.folder))
-            run.best_scores = score_saved(best, run.cfg, splits.val, splits.val_leaks, run.device)
+def score_best(run: Run, part: Source, leaks: Sequence[int]) -> AnyScores | None:
+    """For the report. Call this on every rank."""
+    with by_product("scoring the best model for the report"):
+        return score_saved(runtime.on_rank_0(lambda: checkpoint.read(run.folder)), run.cfg, part, leaks, run.device)
+    return None
 
 
 def score_saved(best: dict, cfg: Config, source: Source, leaks: Sequence[int], device: torch.device) -> AnyScores:
@@ -632,23 +614,24 @@ def score_saved(best: dict, cfg: Config, source: Source, leaks: Sequence[int], d
     return inference.evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, leaks=leaks)
 
 
-def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> None:
-    """Once for each best model, and never for choosing it."""
+def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScores | None:
+    """Once for each best model, and never for choosing it. Returns None if that was done before."""
     assert splits.test is not None
     best = runtime.on_rank_0(lambda: checkpoint.read(cfg.output_dir))
     path, about = Path(cfg.output_dir, "test.json"), {"epoch": best["epoch"], "data": fingerprint(splits.test)}
-    result = runtime.on_rank_0(lambda: earlier_result(path))
+    result, scores = runtime.on_rank_0(lambda: earlier_result(path)), None
     if not about.items() <= result.items():
         scores = score_saved(best, cfg, splits.test, splits.test_leaks, device)
         if warning := loss_of_images(scores.skipped, len(splits.test)):
             log(warning)
         result = about | scores.as_json()
         result["leaks"] = [splits.test.names[row] for row in splits.test_leaks]
-        runtime.on_rank_0(lambda: write_output(path, json.dumps(result).encode(), OWN_TEST_SCORES))
+        runtime.on_rank_0(lambda: write_output(path, json.dumps(result).encode()))
     metric = label_kinds.main_metric(result)
     score = label_kinds.in_words({metric: result[metric]})
     log(f"Test set  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
     log_honest_scores("test", result["count"], result.get("without_leaks"), result.get("without_trained_on"))
+    return scores
 
 
 def earlier_result(path: Path) -> dict:

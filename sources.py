@@ -27,7 +27,7 @@ from config import DEFAULTS, Config, has_old_rules
 from errors import UserError, has_extra, read_text, some, suggestion
 from folders import STORED_IMAGE, is_table, label_in_name
 from images import Encoded, is_image
-from label_kinds import JOINER, SET_APART, loosely
+from label_kinds import JOINER, LEAVE_OUT, SET_APART, loosely
 from runtime import log
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
@@ -40,6 +40,7 @@ TORCHVISION_SETS = {
     "torch/mnist": datasets.MNIST,
 }
 UNLABELLED = re.compile(r"no[ _-]?(label|class)|un(labell?ed|sorted|classified|annotated)", re.IGNORECASE)
+TABLE_READERS = ("label_tables", "table_cells", "table_labels", "table_paths")  # in extras/
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
 
@@ -72,6 +73,7 @@ class Source:
     stamps: np.ndarray  # (size, modification time) of a file; (size, hash) of an image in `store`
     store: np.ndarray | shards.Shards | None = None  # holds the images when they are not files
     groups: np.ndarray | None = None  # equal for the images of one patient or the like, also between sources
+    unamended: "Source | None" = None  # of a training part: itself, as it was before --amend
 
     @property
     def multi_label(self) -> bool:
@@ -83,6 +85,10 @@ class Source:
     def read(self, row: int) -> Encoded:
         return self.names[row] if self.store is None else self.store[row]
 
+    def label_names(self, row: int) -> tuple[str, ...]:
+        numbers = np.flatnonzero(self.labels[row]) if self.multi_label else [self.labels[row]]
+        return tuple(self.classes[number] for number in numbers)
+
     def whole_path(self, row: int) -> str:
         """For lists that work from any folder."""
         return os.path.abspath(self.names[row]) if self.store is None else self.names[row]
@@ -93,7 +99,9 @@ class Source:
             store = store.subset(rows) if isinstance(store, shards.Shards) else store[rows]
         names = Names(self.names[row] for row in rows)
         groups = None if self.groups is None else self.groups[rows]
-        return Source(self.location, names, self.labels[rows], self.classes, self.stamps[rows], store, groups)
+        return replace(
+            self, names=names, labels=self.labels[rows], stamps=self.stamps[rows], store=store, groups=groups
+        )
 
     def counts(self) -> np.ndarray:
         return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=len(self.classes))
@@ -284,8 +292,8 @@ def own_table(folder: str, cfg: Config) -> str | None:
     with_images = (entry for entry in entries if folders.is_folder(entry) and any(folders.walk(entry.path, Counter())))
     names = [entry.name.lower() for entry in islice(with_images, 20)]
     has_classes = len(names) > 1 and not {"images", "imgs", "jpegimages"}.intersection(names)
-    if has_classes and not has_extra("label_tables"):
-        log(f"Note: the folders in {folder} are its classes. Reading {some(tables, 3)} needs extras/label_tables.py.")
+    if has_classes and (gone := [f"extras/{name}.py" for name in TABLE_READERS if not has_extra(name)]):
+        log(f"Note: the folders in {folder} are its classes. Reading {some(tables, 3)} needs {gone[0]}.")
         return None
     from extras import label_tables
 
@@ -304,7 +312,8 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, 
     if cfg.label_pattern:
         found: Iterator[tuple[str, str]] = ((path, "") for path in folders.walk(root, passed_over))
     else:
-        found = class_folder_images(root, () if has_old_rules(cfg) else SET_APART)
+        set_apart = SET_APART if has_old_rules(cfg, 4) else (*SET_APART, LEAVE_OUT)
+        found = class_folder_images(root, () if has_old_rules(cfg) else set_apart)
     kept = ((path, label) for path, label in found if not (excluded and excluded(path)))
     source = from_files(root, ((path, label or label_in_name(path, cfg.label_pattern)) for path, label in kept))
     if passed_over:
@@ -362,7 +371,7 @@ def class_folder_images(root: str, set_apart: Collection[str] = ()) -> Iterator[
     empty, loose = [], []
     for entry in folders.visible(root):
         if entry.name in set_apart:
-            log(f"{root}: left out {entry.name}/, which predict.py fills with images that it could not label")
+            log(f"{root}: left out {entry.name}/, which is for images without a class")
         elif folders.is_folder(entry):
             paths = list(folders.walk(entry.path, passed_over))
             yield from ((path, entry.name) for path in paths)
@@ -490,7 +499,7 @@ def with_classes(
     if unknown and (not drop_others or len(unknown) == len(present)):
         raise UserError(
             f"{source.location} has classes that the model does not: {some(unknown)}. The model's are {some(classes)}."
-            f"{suggestion(unknown[0], classes)} Rename them, or pick classes with --class-map."
+            f"{suggestion(unknown[0], classes)} Rename them, merge them with --amend, or pick classes with --class-map."
         )
     if source.multi_label:
         labels = label_matrix(len(source), len(classes))

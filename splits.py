@@ -36,7 +36,7 @@ class Splits:
     test: Source | None
     held_out: bool  # val was cut from the training images
     duplicates: list[list[str]]  # copies in two splits, or under two labels
-    stored: dict = field(default_factory=dict)  # for checkpoints: `reading_rules`, `held_out` and `fold_of`
+    stored: dict = field(default_factory=dict)  # for checkpoints: `reading_rules`, `held_out`, `fold_of` and more
     val_leaks: list[int] = field(default_factory=list)  # rows that have a copy in training
     test_leaks: list[int] = field(default_factory=list)
     checked: str = ""  # which kinds of copy were looked for
@@ -57,6 +57,18 @@ def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, se
     if runtime.WORLD_SIZE > 1 and len(set(runtime.gather(tuple(map(fingerprint, parts))))) > 1:
         raise UserError(f"the machines of this job see different images in {cfg.data}. Give each the same copy.")
     identical, copies, checked = find_copies(parts, cfg, checks)
+    if train.unamended:
+        from extras import added_images
+
+        if "left_out" not in stored:
+            # Cut as if there were no --amend: added images never validate, and all rounds score the same images.
+            first, cut = train.unamended, {}
+            if val is None:
+                first_copies = find_copies([first, *parts[1:]], cfg, checks)[:2]
+                cut = new_split(first, cfg, READING_RULES, *first_copies, (seen or TrainedOn()).rows_in(first))
+            stored = stored | added_images.carried_over(cut, parts, copies)
+        train, copies = added_images.without(train, stored["left_out"], copies)
+        parts[0] = train
     duplicates = report_duplicates(parts, copies)
     warn_of_shared_groups(parts)
 
@@ -299,7 +311,7 @@ def choose_folds(source: Source, cfg: Config, copies: list[list[int]], seen: Any
     left = unseen(units_of(source, copies, cfg.seed), seen, needed=max(cfg.folds, len(source) / 2))
     totals = np.bincount(strata[[row for unit in left for row in unit.rows]], minlength=strata.max() + 1)
     # Each class rounds at a point of its own, or the odd images of all classes would meet in one fold.
-    rounding = np.arange(len(totals)) * 0.618 % 1
+    rounding = drawn_lots([*source.classes, None][: len(totals)], cfg.seed) % 1000 / 1000
     for fold in range(1, cfg.folds + 1):
         placed = np.bincount(strata[fold_of > 0], minlength=len(totals))
         dues = np.floor(totals * fold / cfg.folds + rounding) - placed

@@ -13,6 +13,7 @@ import label_kinds
 import runtime
 from config import Config
 from errors import by_product, optional_import
+from files import record_output
 from label_kinds import AnyScores
 from loaders import TrainLoader
 from run_folder import Progress, Run, Window, is_log_due, steps_for
@@ -83,6 +84,8 @@ class StepLog:
         self.to_board("train", {key: line[key] for key in ("loss", "lr", "images_per_s")})
 
     def end_epoch(self, scores: AnyScores | None) -> None:
+        if runtime.RANK == 0:
+            record_output(self.file, self.file.parent)
         if scores is None:
             return
         line, headline = self.progress.history[-1], scores.headline()

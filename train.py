@@ -66,7 +66,7 @@ from step_log import StepLog, announce_training
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
-        cfg = config.with_stored_options(typed, saved["config"])
+        cfg = config.with_stored_options(typed, saved["config"], saved["format_version"])
         splits = open_splits(cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT))
         run_folder.refuse_changes(cfg, saved, splits)
         return cfg, splits
@@ -379,6 +379,8 @@ def main(cfg: Config) -> None:
         by_auto = cfg.model == "auto"
         cfg, splits = resolve(cfg, saved, device)
         run, new_head = open_run(cfg, splits, saved, device)
+        if saved and saved["format_version"] < 4:
+            on_rank_0(lambda: run_folder.adopt_old_outputs(folder, splits))
         if not saved:
             run.progress.by_auto = by_auto
             warn_of_lost_content(splits.train, run.classifier.preprocess)
@@ -401,9 +403,8 @@ def main(cfg: Config) -> None:
 
         on_rank_0(lambda: run_folder.write_epoch_log(folder, run.progress))
         unfamiliar.add_to_best(run, splits)
-        if splits.test is not None:
-            score_test_set(cfg, splits, device)
-        write_report(run, splits, is_final=True)
+        test_scores = None if splits.test is None else score_test_set(cfg, splits, device)
+        write_report(run, splits, is_final=True, test_scores=test_scores)
         if not was_finished:
             run_folder.log_outcome(run, splits)
             warn_if_nothing_was_learnt(cfg, splits.train, run.best_scores)

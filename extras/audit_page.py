@@ -1,50 +1,22 @@
 """audit.html: one offline page that shows each finding, and on which the user decides what to do about it."""
 
-import hashlib
-import json
-import os
 from collections import Counter
 from html import escape
 from itertools import zip_longest
 from operator import itemgetter
-from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 
-import images
 import report
 from duplicates import Place
+from extras import decisions
 from extras.audit_report import SPLITS, Findings, summary
-from label_kinds import LEAVE_OUT
-from tables import needs_escape
 
 MOST_SHOWN, MOST_OF_GROUP = 120, 5  # findings of one kind, and images of one finding
 MOST_TO_DECIDE, MOST_TO_DECIDE_OF_GROUP = 1000, 20  # likewise, where there is a choice to make
-PICTURE_SIDE = 144
-OWN_PAGE = rb"(?s)<!doctype html>.*<title>Audit of "
-CSS = """
-.summary li { margin: 3px 0; overflow-wrap: anywhere; }
-.findings { display: flex; flex-wrap: wrap; gap: 10px; }
-.findings .gallery { display: flex; flex-wrap: wrap; gap: 6px; padding: 6px; border: 1px solid var(--rule);
-  border-radius: 8px; }
-.findings figure { width: 144px; scroll-margin: 110px; }
-.findings figure:focus { outline: 2px solid var(--blue); outline-offset: 3px; }
-.findings .out img { opacity: .3; }
-.findings .decided .wrong { color: var(--soft); }
-.findings button, .findings input { width: 100%; margin-top: 3px; font: inherit; overflow-wrap: anywhere; }
-button { padding: 2px 8px; border: 1px solid var(--rule); border-radius: 5px; background: var(--page); color: inherit;
-  cursor: pointer; }
-button[aria-pressed=true], .choices button { background: var(--blue); color: var(--card); }
-.choices { position: sticky; top: 0; z-index: 1; display: flex; flex-wrap: wrap; gap: 4px 14px; align-items: baseline;
-  padding: 10px 16px; }
-.choices button { font: inherit; }
-"""
-HOW_TO = (
-    "Click, or Tab to an image and press K (keep), S (the suggestion), X (leave out) or C (type a class); "
-    "the arrows move on. Then train with --amend corrections.csv"
-)
+CSS = ".summary li { margin: 3px 0; overflow-wrap: anywhere; }"
+NEXT_STEP = "Then train with --amend corrections.csv"
 
 
 class Gallery(NamedTuple):
@@ -90,14 +62,16 @@ def page(found: Findings, title: str) -> bytes:
     galleries = galleries_of(found)
     shown = [shown_of(found, gallery) for gallery in galleries]
     places = sorted({place for groups in shown for group in groups for place in group})  # as shards are read
-    pictures = {place: picture(found, place) for place in places}
+    pictures = {place: decisions.thumbnail(found.source(place).read(place[1])) for place in places}
     suggestions = {suspect.place: suspect.suggested for suspect in found.suspects}
 
     lines = "".join(f"<li>{escape(line)}</li>" for line in summary(found))
     sections = [report.section("Summary", f'<ul class="summary">{lines}</ul>')]
     has_choices = any(gallery.has_choices and gallery.groups for gallery in galleries)
     if has_choices:
-        sections.append(bar_of_choices(found, places))
+        train, about = found.parts["train"], [(found.whole_path(place), found.label(place)) for place in places]
+        columns = ["path", "label", "in_split", "escaped"]
+        sections.append(decisions.bar("corrections.csv", columns, train.classes, train.multi_label, about, NEXT_STEP))
     for gallery, groups in zip(galleries, shown, strict=True):
         boxes, note = [], gallery.note
         for group, whole in zip(groups, gallery.groups, strict=False):
@@ -110,60 +84,17 @@ def page(found: Findings, title: str) -> bytes:
             sections.append(report.section(gallery.title, f'<div class="findings">{"".join(boxes)}</div>', note))
     if unreadable := [(found.path(place), reason) for place, reason in found.skipped.items()]:
         sections.append(report.section("Unreadable files", report.table(["File", "Problem"], unreadable, "text")))
-    script = Path(__file__).with_suffix(".js").read_text() if has_choices else ""
-    return report.document(title, "".join(sections) + balance_and_sizes(found), CSS, script)
-
-
-def bar_of_choices(found: Findings, places: list[Place]) -> str:
-    """The browser keeps choices under a key of these findings, so another audit starts with none."""
-    about = json.dumps([(found.whole_path(place), found.label(place)) for place in places])
-    key = f"plainfit-{hashlib.sha1(about.encode()).hexdigest()}"
-    classes = "".join(f'<option value="{escape(name)}">' for name in found.parts["train"].classes)
-    return (
-        f'<section class="choices" data-key="{key}"><button>Save corrections.csv</button><output></output>'
-        f'<small>{HOW_TO}</small><datalist id="classes">{classes}</datalist></section>'
-    )
+    return decisions.page(title, "".join(sections) + balance_and_sizes(found), has_choices, CSS)
 
 
 def figure(found: Findings, place: Place, thumbnail: str, suggested: str | None, has_choices: bool) -> str:
     path, label = found.whole_path(place), found.label(place)
     split = f"{SPLITS[found.split(place)]}: " if len(found.parts) > 1 else ""
     remark = found.odd.get(place) or (f"looks like {suggested}" if suggested else "")
-    caption = (
-        f'<figcaption><span>{split}<b>{escape(label)}</b></span><span class="wrong">{escape(remark)}</span>'
-        f"<small>{escape(os.path.basename(path))}</small></figcaption>"
-    )
+    content = thumbnail + decisions.caption(path, label, remark, prefix=split)
     if not has_choices:
-        return f'<figure title="{escape(path)}">{thumbnail}{caption}</figure>'
-    offers = [
-        ("k", "Keep", label),
-        *([("s", suggested, suggested)] if suggested else []),
-        ("x", "Leave out", LEAVE_OUT),
-    ]
-    buttons = "".join(
-        f'<button tabindex="-1" data-key="{key}" value="{escape(value)}">{escape(text)}</button>'
-        for key, text, value in offers
-    )
-    box = '<input tabindex="-1" list="classes" placeholder="Another class" aria-label="Another class">'
-    is_escaped = needs_escape(path)
-    cell = quote(path, errors="surrogateescape") if is_escaped else path
-    mark = "yes" if is_escaped else ""
-    data = f'data-path="{escape(cell)}" data-split="{found.split(place)}" data-escaped="{mark}"'
-    return f'<figure tabindex="0" title="{escape(path)}" {data}>{thumbnail}{caption}{buttons}{box}</figure>'
-
-
-def picture(found: Findings, place: Place) -> str:
-    """A thumbnail that opens its file."""
-    source, (_, row) = found.source(place), place
-    try:
-        image = images.decode(source.read(row), PICTURE_SIDE)
-    except images.UnreadableImage:  # it has gone since it was checked
-        return ""
-    image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-    thumbnail = report.picture(np.asarray(image))
-    if source.store is not None:
-        return thumbnail
-    return f'<a tabindex="-1" target="_blank" href="{escape(Path(found.whole_path(place)).as_uri())}">{thumbnail}</a>'
+        return f'<figure title="{escape(path)}">{content}</figure>'
+    return decisions.figure(path, content, label, suggested, found.split(place))
 
 
 def balance_and_sizes(found: Findings) -> str:

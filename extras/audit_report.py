@@ -1,6 +1,5 @@
 """The findings of audit.py: in words, as JSON and as CSV files."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ import numpy as np
 import label_kinds
 from duplicates import Place
 from errors import some
-from files import keep_as_backup, write_atomically, write_output
+from files import write_output
 from metrics import interval
 from sources import Source
 from tables import csv_bytes, safe_path, safe_text
@@ -195,10 +194,4 @@ def write_tables(folder: Path, found: Findings) -> None:
     for number, group in enumerate(found.straddling, 1):
         tables["straddling_groups.csv"] += [[*cells(place), number] for place in group]
     for name, rows in tables.items():
-        path, content = folder / name, csv_bytes(rows)
-        # The list to leave out is made to be edited, and an audit that was given it finds none of its files again.
-        if name == "exclude.csv" and path.is_file() and path.read_bytes() != content:
-            keep_as_backup(path)
-            write_atomically(path, content)
-        else:
-            write_output(path, content, own_start=re.escape(csv_bytes(rows[:1])))
+        write_output(folder / name, csv_bytes(rows))

@@ -2,8 +2,9 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing, suppress
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -48,31 +49,38 @@ def features_of(
 
 
 def weights_digest(backbone: Classifier) -> str:
-    """Of the model's layers, and a few values of each."""
     digest = hashlib.sha1(repr(backbone.model).encode())
     for tensor in [*backbone.model.parameters(), *backbone.model.buffers()]:
-        digest.update(repr((tensor.shape, tensor.flatten()[:64].tolist())).encode())
+        digest.update(tensor.detach().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
-def connect(file: Path) -> sqlite3.Connection:
-    database = sqlite3.connect(file)
-    database.execute("CREATE TABLE IF NOT EXISTS features (content INTEGER PRIMARY KEY, vector BLOB)")
-    return database
+@contextmanager
+def opened(file: Path) -> Iterator[sqlite3.Connection]:
+    """One that is locked or cannot be written is passed over. A damaged one is deleted, and so built again."""
+    try:
+        with closing(sqlite3.connect(file)) as database, database:
+            database.execute("CREATE TABLE IF NOT EXISTS vectors (content INTEGER PRIMARY KEY, vector BLOB, crc INT)")
+            yield database
+    except sqlite3.DatabaseError as error:
+        if not isinstance(error, sqlite3.OperationalError):
+            file.unlink(missing_ok=True)
+        raise
 
 
 def stored(file: Path | None, contents: list[int]) -> dict[int, np.ndarray]:
     found = {}
     if file:
-        with suppress(sqlite3.Error), closing(connect(file)) as database:
+        with suppress(sqlite3.Error, OSError), opened(file) as database:
             for content in contents:
-                for (vector,) in database.execute("SELECT vector FROM features WHERE content = ?", [content]):
-                    found[content] = np.frombuffer(vector, np.float16)
+                for vector, crc in database.execute("SELECT vector, crc FROM vectors WHERE content = ?", [content]):
+                    if isinstance(vector, bytes) and zlib.crc32(vector) == crc:
+                        found[content] = np.frombuffer(vector, np.float16)
     return found
 
 
 def store(file: Path | None, vectors: dict[int, np.ndarray]) -> None:
     if file:
-        with suppress(sqlite3.Error), closing(connect(file)) as database, database:
-            rows = ((content, vector.tobytes()) for content, vector in vectors.items())
-            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
+        with suppress(sqlite3.Error, OSError), opened(file) as database:
+            rows = ((content, vector.tobytes(), zlib.crc32(vector.tobytes())) for content, vector in vectors.items())
+            database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", rows)

@@ -15,7 +15,6 @@ import torch
 import config
 import inference
 import label_kinds
-import report
 import run_folder
 import runtime
 from cache import Pixels
@@ -85,7 +84,15 @@ def run_fold(outer: Run, whole: Splits, fold: int, is_held_out: np.ndarray, open
     folder = outer.folder / "folds" / str(fold)
     cfg = config.updated(outer.cfg, fold=fold, output_dir=str(folder), test_path=None)
     stored = {"reading_rules": whole.stored["reading_rules"], "held_out": np.packbits(is_held_out).tobytes().hex()}
-    splits = Splits(*parted(whole.train, is_held_out), None, True, whole.duplicates, stored, checked=whole.checked)
+    train, val = parted(whole.train, is_held_out)
+    if "left_out" in whole.stored:
+        from extras import added_images
+
+        stored["left_out"] = whole.stored["left_out"] + whole.stored["left_out_of_folds"][fold - 1]
+        train = added_images.without(train, stored["left_out"])[0]
+        kept = added_images.kept_rows(whole.train, stored["left_out"])
+        stored["held_out"] = np.packbits(is_held_out[kept]).tobytes().hex()
+    splits = Splits(train, val, None, True, whole.duplicates, stored, checked=whole.checked)
     log(f"Fold {fold} of {cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
     with run_folder.lock(folder):
         saved = runtime.on_rank_0(lambda: run_folder.latest_checkpoint(folder))
@@ -140,13 +147,9 @@ def write_results(run: Run, whole: Source, folds: list[Answers], scores: AnyScor
     metric = label_kinds.main_metric(scores.headline())
     figures = scores.as_json() | {f"{metric}_by_fold": by_fold, "auto_saw_folds": run.progress.by_auto}
     table = csv_bytes([HEADER, *(rows[row] for row in sorted(rows))])
-    for name, content, own_start in (
-        ("folds.csv", table, ",".join(HEADER).encode()),
-        ("folds.json", json.dumps(figures).encode(), report.OWN_SCORES),
-    ):
-        path = run.folder / name
-        if not path.exists() or (path.read_bytes() != content and not run_folder.is_finished(run.cfg, run.progress)):
-            write_output(path, content, own_start)
+    for name, content in (("folds.csv", table), ("folds.json", json.dumps(figures).encode())):
+        if not ((run.folder / name).exists() and run_folder.is_finished(run.cfg, run.progress)):
+            write_output(run.folder / name, content)
 
 
 def answer_cells(predicted: Any, probability: Any) -> list[str]:

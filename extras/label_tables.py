@@ -1,22 +1,25 @@
 """A table of labels, as people save it, to each row's image, label, split and group."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
 from urllib.parse import unquote
 
-from config import DEFAULTS, Config, has_old_rules
+from config import DEFAULTS, READING_RULES, Config, has_old_rules, updated
 from errors import UserError, some
 from extras import table_labels
 from extras.table_cells import LABEL_COLUMNS, PATH_COLUMNS, Table, column_chosen, column_named, read_table
 from extras.table_paths import find_images
 from folders import STORED_IMAGE, label_in_name
-from label_kinds import FORMULA, JOINER, LISTING_HEADER, MISSING
+from label_kinds import FORMULA, JOINER, LEAVE_OUT, LISTING_HEADER, MISSING, loosely
 from runtime import log
 
 Labels = list  # for each row its label or, with multi_label, a tuple of all its labels
+Known = Collection[str]  # the classes of the set that a table amends, which settle how its cells are meant
+NOT_MARKED = {"", "0", "false", "no", "falsch", "faux", "falso", "onwaar"}  # a spreadsheet translates false
 PUBLISHED_TABLES = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # as Hugging Face and Roboflow name theirs
 
 
@@ -44,6 +47,26 @@ def open_table(file: str, cfg: Config) -> Table:
             if is_own_listing(table := read_table(file)):
                 return table
     return read_table(file, cfg.path_column, getattr(cfg, "label_column", None))
+
+
+def open_with_fitting_options(file: str, cfg: Config) -> tuple[Table, Config]:
+    """The options name the columns of the data's table. Another table need not have those, and may have our own."""
+    try:
+        table = open_table(file, cfg)
+    except UserError:
+        cfg = updated(cfg, path_column=None)
+        table = open_table(file, cfg)
+    has_usual_labels = column_named(table.header, LABEL_COLUMNS) is not None
+    if table.header[:2] in (["path", "label"], ["path", "labels"]) and not has_columns(table, cfg.label_column, False):
+        cfg = updated(cfg, path_column=None, label_column=None)
+        table.image_at = 0
+    absent = {key: None for key in ("label_column", "group_column") if not has_columns(table, getattr(cfg, key))}
+    return table, updated(cfg, **absent, label_pattern=None if has_usual_labels else cfg.label_pattern)
+
+
+def has_columns(table: Table, option: str | None, by_number: bool = True) -> bool:
+    names = [option] if option and column_chosen(table.header, option) is not None else (option or "").split(",")
+    return all(column_chosen(table.header, name) is not None and (by_number or not name.isdecimal()) for name in names)
 
 
 def unescaped(table: Table, cells: list[str], tidy: Callable[[str], str] = str) -> list[str]:
@@ -85,7 +108,7 @@ class Columns:
     group: int | None
 
 
-def choose_columns(table: Table, cfg: Config) -> Columns:
+def choose_columns(table: Table, cfg: Config, known: Known = ()) -> Columns:
     if not table.rows:
         raise UserError(f"{table.file} has no rows{' below its header' * table.has_header}")
     if is_own_listing(table) and not cfg.group_column:
@@ -93,10 +116,12 @@ def choose_columns(table: Table, cfg: Config) -> Columns:
     group = table.chosen(cfg.group_column, "--group-column") if cfg.group_column else None
     label = column_named(table.header, [cfg.label_column]) if cfg.label_column else None
     split, splits = table_labels.split_column(table, [at for at in (table.image_at, label) if at is not None])
+    if known and split is None and (split := column_named(table.header, ["in_split"])) is not None:
+        splits = table.column(split)  # the audit's, which keeps a test image that this run does not use out of training
     if cfg.label_pattern:
         return Columns([], split, splits, group)
     taken = [at for at in (table.image_at, split, group) if at is not None]
-    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, not has_old_rules(cfg))
+    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, not has_old_rules(cfg), known)
     if not labels:
         raise UserError(
             f"{table.file}: no image column ({some(PATH_COLUMNS, 5)}) with a label column ({some(LABEL_COLUMNS, 3)}). "
@@ -145,7 +170,7 @@ def table_of_folder(folder: str, tables: list[str], has_classes: bool, cfg: Conf
     return candidates[0] if candidates else None
 
 
-def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
+def labels_of(table: Table, columns: list[int], cfg: Config, known: Known = ()) -> Labels:
     if len(columns) > 1:
         lists = table_labels.flagged_labels(table, columns)
         if cfg.multi_label:
@@ -161,7 +186,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
     as_written = cells
     if not (exact or has_old_rules(cfg)):
         cells = [table_labels.without_choices(cell) if cell[:1] == "{" else cell for cell in cells]
-    missing = {cell for cell in set(cells) if MISSING.fullmatch(cell) or "\n" in cell}
+    missing = {cell for cell in set(cells) if MISSING.fullmatch(cell) or "\n" in cell}.difference(known)
     if exact or cfg.class_map:  # which says what is a class
         missing &= {""}
     if cfg.multi_label:
@@ -178,7 +203,8 @@ def labels_of(table: Table, columns: list[int], cfg: Config) -> Labels:
         return [tuple(filter(None, cell.split(JOINER))) for cell in cells]
     # Beside Label Studio's lists, a bare cell is one choice, whatever spaces it holds.
     has_choices = cells != as_written
-    by_cell = table_labels.label_lists(cells)
+    is_ours = table.header[0] == "path" and {"probabilities", "in_split"} & set(table.header)
+    by_cell = table_labels.label_lists(cells, JOINER if is_ours and not has_old_rules(cfg, 4) else None, known)
     if has_choices:
         by_cell |= {cell: (cell,) for cell in set(cells) if cell[:1] not in ("[", "")}
     return [by_cell[cell] for cell in cells]
@@ -205,15 +231,38 @@ def unlabelled_test_rows(table: Table, columns: Columns) -> list[bool]:
     return is_test
 
 
+def undecided_rows(table: Table, columns: Columns) -> list[bool]:
+    """As predict.py marks them, and as --sort-into sets them apart."""
+    reasons = [""] * len(table.rows)
+    for name in ("unsure", "unfamiliar"):
+        if (at := column_named(table.header, [name])) is not None and at not in columns.labels:
+            is_marked = [loosely(cell) not in NOT_MARKED for cell in table.column(at)]
+            reasons = [name if marked else reason for marked, reason in zip(is_marked, reasons, strict=True)]
+    if len(columns.labels) == 1:
+        errors = table.named_column("error")
+        for row, label in enumerate(table.column(columns.labels[0])):
+            if label in ("_unsure", "_unfamiliar") or (errors[row] and not label):
+                reasons[row] = label[1:] or "unreadable"
+    for reason, count in Counter(filter(None, reasons)).items():
+        advice = "" if reason == "unreadable" else " To use one, check its label and clear that mark."
+        log(f"{table.file}: left out {count} rows that are marked {reason}.{advice}")
+    return list(map(bool, reasons))
+
+
 def read_listing(
     file: str, cfg: Config, excluded: Callable[[str], bool] | None = None, training: bool = False
 ) -> Listing:
     """A file that is not there keeps its place, and is later named as unreadable."""
     cfg = Config(**DEFAULTS | vars(cfg))
-    table = open_table(file, cfg)
+    return listing_of(open_table(file, cfg), cfg, excluded, training)
+
+
+def listing_of(
+    table: Table, cfg: Config, excluded: Callable[[str], bool] | None, training: bool = False, known: Known = ()
+) -> Listing:
     if not training and cfg.group_column and column_chosen(table.header, cfg.group_column) is None:
-        cfg.group_column = None  # outside training, groups serve only a warning
-    columns = choose_columns(table, cfg)
+        cfg = updated(cfg, group_column=None)  # outside training, groups serve only a warning
+    file, columns = table.file, choose_columns(table, cfg, known)
 
     def leave_out(unwanted: list[bool], *others: list | None) -> None:
         """From the table, and from other lists that have an item for each row."""
@@ -223,19 +272,28 @@ def read_listing(
                 values[:] = (value for value, is_out in zip(values, unwanted, strict=True) if not is_out)
 
     leave_out(unlabelled_test_rows(table, columns))
+    if not has_old_rules(cfg, 4):
+        leave_out(undecided_rows(table, columns))
+        if len(columns.labels) == 1 and not known:  # in an amendment, such a row takes its image out of the set
+            unwanted = [cell == LEAVE_OUT for cell in table.column(columns.labels[0])]
+            leave_out(unwanted)
+            if any(unwanted):
+                log(f"{file}: left out {sum(unwanted)} rows that are labelled {LEAVE_OUT}")
     paths, stamps, folder = images_of(table, cfg, excluded)
     if excluded:
         leave_out([excluded(path) for path in paths], paths, stamps)
     if columns.labels:
-        labels = labels_of(table, columns.labels, cfg)
+        labels = labels_of(table, columns.labels, cfg, known)
     else:
         labels = [label_in_name(path, cfg.label_pattern) for path in paths]
         labels = [(label,) for label in labels] if cfg.multi_label else labels
     log(description(table, columns, folder))
-    if not is_own_listing(table):
+    if not (is_own_listing(table) or known):
         labels = respelled(table, labels, cfg)
 
-    groups = None if columns.group is None else groups_of(table, columns.group, paths, training)
+    groups = None
+    if columns.group is not None:  # an amendment needs groups only for the images that it adds
+        groups = table.column(columns.group) if known else groups_of(table, columns.group, paths, training)
     if training and not (cfg.group_column or cfg.group_pattern or cfg.val_split or columns.splits):
         classes = 1 if cfg.multi_label else len(set(labels))
         table_labels.suggest_groups(table, [table.image_at, *columns.labels], classes)
@@ -256,7 +314,7 @@ def images_of(
     is_stored = table.header[:2] == LISTING_HEADER[:2] and all(map(STORED_IMAGE.match, cells))
     if cells and is_stored and not os.path.exists(os.path.join(os.path.dirname(table.file), cells[0])):
         return cells, [], os.path.dirname(cells[0])
-    return find_images(table.file, cells, cfg.image_dir, excluded, not has_old_rules(cfg))
+    return find_images(table.file, cells, cfg.image_dir, excluded, getattr(cfg, "reading_rules", READING_RULES))
 
 
 def groups_of(table: Table, at: int, paths: list[str], training: bool) -> list[str] | None:
@@ -312,9 +370,6 @@ def listed_paths(file: str, cfg: Config) -> list[str]:
     table = open_table(file, Config(**DEFAULTS | vars(cfg)))
     if not table.rows:
         raise UserError(f"{file} lists no images")
-    cells, image_dir = image_cells(table), getattr(cfg, "image_dir", None)
-    if not image_dir and os.path.isfile(cells[0]) and not os.path.isfile(os.path.join(os.path.dirname(file), cells[0])):
-        image_dir = os.curdir  # as `find photos > elsewhere/list.txt` writes them
-    paths, _, folder = find_images(file, cells, image_dir)
+    paths, _, folder = find_images(file, image_cells(table), getattr(cfg, "image_dir", None))
     log(f"{file}: {len(paths)} rows from line {table.lines[0]}; images from {table.title(table.image_at)}, in {folder}")
     return paths

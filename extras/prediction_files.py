@@ -1,9 +1,7 @@
 """What predict.py can write beside its rows: features, heat maps, and folders of images by label."""
 
 import filecmp
-import hashlib
 import os
-import re
 import shutil
 import tempfile
 from collections import Counter
@@ -16,9 +14,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from errors import UserError
-from files import protect, save_picture, written_aside
-from label_kinds import NO_LABEL
+from errors import UserError, some
+from files import checksum, replacing_output, save_picture, written_aside
+from folders import is_folder, visible, walk
+from label_kinds import NO_LABEL, digest, folder_names
 from runtime import log
 
 Row = dict[str, Any]
@@ -40,7 +39,7 @@ def saving(
     if heat_map_folder:
         rows = saving_heat_maps(rows, Path(heat_map_folder), inputs)
     if sorted_folder:
-        rows = sorting_into(rows, Path(sorted_folder), labels)
+        rows = sorting_into(rows, Path(sorted_folder), labels, inputs)
     return rows
 
 
@@ -55,8 +54,7 @@ def saving_features(rows: Iterator[Row], path: Path) -> Iterator[Row]:
             yield row
         spool.flush()
         features = np.memmap(spool, np.float32, "r").reshape(len(names), -1) if names else np.empty((0, 0), np.float32)
-        protect(path, own_start=rb"(?s)PK.{28}paths\.npy")
-        with written_aside(path) as file:
+        with replacing_output(path), written_aside(path) as file:
             np.savez(file, paths=np.array(names, str), features=features)
 
 
@@ -69,34 +67,56 @@ def saving_heat_maps(rows: Iterator[Row], folder: Path, inputs: Sequence[str]) -
             image = Path(os.path.abspath(row["path"]))
             target = folder / f"{image.relative_to(top if image.is_relative_to(top) else image.anchor)}.heat.jpg"
             target.parent.mkdir(parents=True, exist_ok=True)
-            save_picture(Image.fromarray(pixels), target)
+            save_picture(Image.fromarray(pixels), target, folder)
         yield row
 
 
-def folder_names(labels: Sequence[str]) -> dict[str, str]:
-    """A name of its own for each label, on any file system, that cannot lead to another place."""
-    plain = {label: re.sub(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$', "_", label)[:60] or "_" for label in labels}
-    taken = Counter(name.casefold() for name in [*plain.values(), *APART.values(), NO_LABEL])
-    return {label: name if taken[name.casefold()] == 1 else f"{name}_{digest(label)}" for label, name in plain.items()}
-
-
-def digest(text: str) -> str:
-    return hashlib.sha1(os.fsencode(text)).hexdigest()[:8]
-
-
-def sorting_into(rows: Iterator[Row], folder: Path, labels: Sequence[str]) -> Iterator[Row]:
-    names, placed = folder_names(labels), 0
+def sorting_into(rows: Iterator[Row], folder: Path, labels: Sequence[str], inputs: Sequence[str] = ()) -> Iterator[Row]:
+    """Someone may have checked what is in the folder already, so those images stay where they are."""
+    names, earlier = folder_names(labels), sorted_earlier(folder, inputs)
+    placed, left_alone = [], 0
     for row in rows:
-        if row["error"] is None:
+        if row["error"] is None and is_among(row["path"], earlier):
+            left_alone += 1
+        elif row["error"] is None:
             apart = [name for column, name in APART.items() if row.get(column)][:1]
             own = [names[label] for label in (row["labels"] if "labels" in row else [row["label"]])]
             for name in apart or own or [NO_LABEL]:
                 if (folder / name).resolve().parent != folder.resolve():
                     raise UserError(f"{folder / name} is a link to another place. Choose another --sort-into.")
                 link_or_copy(Path(row["path"]), folder / name)
-            placed += 1
+            placed.append(row["path"])
         yield row
-    log(f"Sorted {placed} images into {folder}. The originals are where they were.")
+    log(f"Sorted {len(placed)} images into {folder}. The originals are where they were.")
+    if left_alone:
+        log(f"{left_alone} images were in {folder} already, and stay in the folders where they are")
+    if earlier and placed:
+        log(
+            f"Warning: {folder} held images already, and {len(placed)} unchecked guesses are now among them: "
+            f"{some(placed)}. Check those before --amend. Another --sort-into keeps each batch apart."
+        )
+
+
+Sizes = dict[
+    int, tuple[list[str], set[str]]
+]  # a size to the files of that size that are still unread, and the checksums
+
+
+def sorted_earlier(folder: Path, inputs: Sequence[str]) -> Sizes:
+    """The images in the folder's own folders, but for those that this command is given to label."""
+    given, earlier = [Path(path).resolve() for path in inputs], Sizes()
+    for own in (entry for entry in (visible(str(folder)) if folder.is_dir() else []) if is_folder(entry)):
+        if not any(path.is_relative_to(Path(own).resolve()) for path in given):
+            for path in filter(os.path.isfile, walk(own.path, Counter())):
+                earlier.setdefault(os.path.getsize(path), ([], set()))[0].append(path)
+    return earlier
+
+
+def is_among(path: str, earlier: Sizes) -> bool:
+    unread, checksums = earlier.get(os.path.getsize(path), ([], set()))
+    while unread:
+        checksums.add(checksum(Path(unread.pop())))
+    return bool(checksums) and checksum(Path(path)) in checksums
 
 
 def link_or_copy(image: Path, folder: Path) -> None:

@@ -5,7 +5,8 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 
 from errors import UserError, read_text, some, suggestion
 from images import EXTENSIONS
@@ -34,6 +35,18 @@ class Table:
 
     def column(self, at: int) -> list[str]:
         return [row[at].strip() if at < len(row) else "" for row in self.rows]
+
+    def named_column(self, name: str | None) -> list[str]:
+        """Empty cells, if there is no such column."""
+        at = column_named(self.header, [name]) if name else None
+        return self.column(len(self.header) if at is None else at)
+
+    def take(self, wanted: list[bool]) -> "Table":
+        """Moves those rows out of this table, into a new one."""
+        taken = replace(self, rows=list(compress(self.rows, wanted)), lines=list(compress(self.lines, wanted)))
+        others = [not is_wanted for is_wanted in wanted]
+        self.rows, self.lines = list(compress(self.rows, others)), list(compress(self.lines, others))
+        return taken
 
     def where(self, row: int) -> str:
         return f"{self.file}, line {self.lines[row]}"

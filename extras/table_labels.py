@@ -38,7 +38,12 @@ def split_column(table: Table, taken: list[int]) -> tuple[int | None, list[str] 
 
 
 def label_columns(
-    table: Table, chosen: str | None, multi_label: bool, taken: list[int], knows_uncertain: bool = True
+    table: Table,
+    chosen: str | None,
+    multi_label: bool,
+    taken: list[int],
+    knows_uncertain: bool = True,
+    known: Collection[str] = (),
 ) -> list[int]:
     """One column of labels, or several: one of 0 and 1 for each class. Empty if the table has only images."""
     if chosen:
@@ -47,9 +52,12 @@ def label_columns(
     named = column_named(table.header, LABEL_COLUMNS)
     if named is not None and named not in taken:
         return [named]
-    others = [at for at, name in enumerate(table.header) if at not in taken and any(table.column(at))]
+    classes = {loosely(name) for name in known if table.has_header}
+    of_classes = [at for at, name in enumerate(table.header) if loosely(name) in classes]  # perhaps left empty
+    others = [at for at in range(len(table.header)) if at not in taken and (at in of_classes or any(table.column(at)))]
     others = [at for at in others if simple(table.header[at]) not in ("", "unnamed0", "index", *PATH_COLUMNS)]
-    flags = [at for at in others if holds_flags(table.column(at), UNCERTAIN if knows_uncertain else ())]
+    uncertain = UNCERTAIN if knows_uncertain else ()
+    flags = [at for at in others if at in of_classes or holds_flags(table.column(at), uncertain)]
     if len(flags) > 1 and (table.has_header or (flags == others and all(table.column(flags[-1])))):
         if unused := [table.header[at] for at in others if at not in flags]:
             log(f"Note: {table.file}: not taken for labels, as they hold more than 0 and 1: {some(unused)}")
@@ -123,9 +131,17 @@ def written_list(cell: str) -> list[str] | None:
     return [item.strip(" '\"") for item in cell[1:-1].split("," if "," in cell else None)]
 
 
-def label_lists(cells: Iterable[str], separator: str | None = None) -> dict[str, tuple[str, ...]]:
-    """Each distinct cell's labels. One separator holds for the whole column, so 'Film Noir' beside 'a|b' is one."""
+def label_lists(
+    cells: Iterable[str], separator: str | None = None, known: Collection[str] = ()
+) -> dict[str, tuple[str, ...]]:
+    """Each distinct cell's labels. One separator holds for the whole column, so 'Film Noir' beside 'a|b' is one.
+    A few cells cannot show that, so given the `known` classes, spaces part only those."""
     lists = {cell: written_list(cell) if separator is None else None for cell in set(cells)}
+    classes = set(map(loosely, known))
+    for cell in (cell for cell, items in lists.items() if classes and items is None and not separator):
+        is_new_name = not re.search(r"[|;,]", cell) and not classes.issuperset(map(loosely, cell.split()))
+        if loosely(cell) in classes or is_new_name:
+            lists[cell] = [cell]
     plain = "".join(cell for cell, items in lists.items() if items is None)
     separator = separator or next((mark for mark in JOINER + ";," if mark in plain), None)
     lists = {cell: cell.split(separator) if items is None else items for cell, items in lists.items()}

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from urllib.parse import unquote
 
+from config import READING_RULES
 from errors import UserError, some
 from folders import walk
 
@@ -29,7 +30,7 @@ def find_images(
     cells: list[str],
     image_dir: str | None,
     excluded: Callable[[str], bool] | None = None,
-    tries_loosely: bool = True,
+    reading_rules: int = READING_RULES,
 ) -> tuple[list[str], list[tuple[int, int]], str]:
     """(each row's path, its size and time, the folder that holds them all)."""
     folder = os.path.normpath(image_dir or os.path.dirname(table))
@@ -58,11 +59,23 @@ def find_images(
             if matches:
                 paths[row], stamps[row] = os.path.normpath(matches[0]), file_stamp(matches[0])
 
+    def try_from(place: str, skipped_parts: int = 0) -> None:
+        for row in lost_rows():
+            path = os.path.normpath(os.path.join(place, cells[row].split("/", skipped_parts)[-1]))
+            if (stamp := file_stamp(path)) is not NO_FILE:
+                paths[row], stamps[row] = path, stamp
+
+    if reading_rules > 3 and len(lost_rows()) >= len(paths) / 2:
+        if image_dir:
+            try_from(image_dir, parts_above(image_dir, [cells[row] for row in lost_rows()]))
+            try_from(os.path.dirname(table))
+        try_from(os.curdir)  # as predict.py writes them, or `find photos > elsewhere/list.txt`
+
     # A table that gives whole paths means them: another file of the same name is no stand-in for a missing one.
     lost = lost_rows()
     if lost and len(lost) >= len(paths) / 2 and os.path.isdir(folder):
         look_up(lost, folded, taken=set())
-        if tries_loosely and lost_rows():
+        if reading_rules > 2 and lost_rows():
             look_up(lost, without_additions, taken=set(paths))
     missing = [paths[row] for row in lost_rows()]
     if len(missing) > len(paths) / 2:
@@ -75,6 +88,18 @@ def find_images(
     found = [path for path, stamp in zip(paths, stamps, strict=True) if stamp is not NO_FILE]
     common = os.path.commonprefix(found)  # noqa: RUF071 (commonpath is ten times as slow)
     return paths, stamps, os.path.dirname(common) or folder
+
+
+def parts_above(image_dir: str, cells: list[str]) -> int:
+    """For absolute paths of images that have moved to `image_dir`: how many of their first parts it replaces."""
+    sample = [cell for cell in cells[:: len(cells) // 100 + 1] if re.match(r"([A-Za-z]:)?/", cell)]
+    found = Counter(
+        skipped
+        for cell in sample
+        for skipped in range(1, cell.count("/") + 1)
+        if os.path.isfile(os.path.join(image_dir, cell.split("/", skipped)[-1]))
+    )
+    return max(sorted(found), key=found.__getitem__, default=0)
 
 
 def folded(name: str) -> str:

@@ -1,21 +1,24 @@
 """--amend: corrections and further images, laid over the data."""
 
 import csv
+import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import audit
 import config
 import layouts
 import train as train_script
 from errors import UserError
-from helpers import COLOURS, ROOT, TINY, draw_set, history, options, predict, train
+from helpers import COLOURS, ROOT, TINY, draw_set, evaluate, history, options, predict, saved, scene, splits_of, train
 from listings import labelled, write
 from predict import main as predict_main
 from predict import parse_args as predict_args
+from splits import splits_of_run
 
 
 @pytest.fixture
@@ -47,7 +50,7 @@ def test_later_labels_win_by_path_or_content_and_the_rest_is_added(photos, tmp_p
     assert len(found) == 12 - 1 + 4 and "green0_0.png" not in found and "renamed.png" not in found
     err = capsys.readouterr().err
     assert "2 relabelled, 0 added, 1 left out" in err and "1 relabelled, 4 added, 0 left out; new classes: pink" in err
-    assert "line 5 (gone.png)" in err and "have no label, and are not used: line 6" in err
+    assert "are not used: gone.png" in err and "have no label, and are not used: line 6" in err
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
 
 
@@ -61,11 +64,11 @@ def test_classes_are_merged_renamed_and_swapped(photos):
     ]
 
 
-def test_a_name_that_fits_two_images_relabels_neither(photos, tmp_path, capsys):
-    (tmp_path / "batch/images").mkdir(parents=True)
-    shutil.copy(photos / "blue/blue0_0.png", "batch/images/red0_0.png")
-    assert amended(write("batch/x.csv", "id,label", "red0_0,green"))["red0_0.png"] == "red"
-    assert "fit several images" in capsys.readouterr().err
+def test_a_bare_name_means_a_file_below_its_table_and_no_other(photos, tmp_path):
+    table = write("downloads/x.csv", "path,label,probability,error", "red0_0.png,green,0.9,")
+    with pytest.raises(UserError, match=r"not there \(downloads.red0_0"):
+        amended(table)
+    assert amended(table, flags="--image-dir photos")["red0_0.png"] == "green"
 
 
 def test_a_path_says_more_than_content(photos):
@@ -95,7 +98,7 @@ def test_sorted_folders_after_some_moves(photos, trained, tmp_path, capsys):
         shutil.move(f"sorted/{name}.png", f"sorted/{folder}")
     found = amended("sorted")
     assert found["red0_0.png"] == "blue" and len(found) == 13 and not {"red3_0.png", "blue0_0.png"} & found.keys()
-    assert layouts.open_parts(options("--exclude _leave_out", "sorted"))[0].classes == ["blue", "green", "red"]
+    assert layouts.open_parts(options("", "sorted"))[0].classes == ["blue", "green", "red"]
 
 
 def test_several_labels_and_groups(photos, tmp_path, capsys):
@@ -117,7 +120,7 @@ def test_an_unused_test_image_is_never_added_to_training(photos, tmp_path, capsy
     assert "fit no image of this run" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("path", "message"), [("nowhere", "neither a table"), ("x.csv", "column of images and one")])
+@pytest.mark.parametrize(("path", "message"), [("nowhere", "neither a table"), ("x.csv", "with a label column")])
 def test_refusals(photos, path, message):
     write("x.csv", "path", "photos/red/red0_0.png")
     with pytest.raises(UserError, match=message):
@@ -152,4 +155,124 @@ def test_the_commands_of_the_manuals_round(trained, tmp_path, monkeypatch, capsy
     err = capsys.readouterr().err
     assert "1 relabelled, 0 added" in err and "0 relabelled, 6 added" in err
     held_out = [set(re.findall(r"\w+\.png", Path(f"runs/{run}/val_split.csv").read_text())) for run in (1, 2)]
-    assert len(held_out[0] & held_out[1]) >= 6
+    assert held_out[0] == held_out[1] and len(held_out[0]) == 9
+
+
+def names(source):
+    return {Path(name).name for name in source.names}
+
+
+@pytest.mark.parametrize("flags", ["", "--folds 3 --fold 2"])
+def test_every_round_scores_the_same_images(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    draw_set(tmp_path / "photos", 12), draw_set(tmp_path / "new", 20, seed=3, colours=COLOURS | {"ash": (9, 9, 9)})
+    first = splits_of("photos", flags)
+    gone = first.val.names[0]
+    write("x.csv", "path,label", *(f"photos/red/red0_{i}.png,green" for i in range(6)), f"{gone},_leave_out")
+    second = splits_of("photos", f"{flags} --amend x.csv --amend new")
+    assert names(second.val) == names(first.val) - {Path(gone).name} and len(second.train) == len(first.train) + 80
+
+
+@pytest.fixture
+def patients(tmp_path, monkeypatch):
+    """Ten of them, with three images each. more/ has a fourth, under other folders."""
+    monkeypatch.chdir(tmp_path)
+    for number in range(40):
+        folder = Path("photos" if number < 30 else "later/more", "ab"[number % 2], f"p{number % 10}")
+        folder.mkdir(parents=True, exist_ok=True)
+        scene(number).save(folder / f"{number}.png")
+    return write("more.csv", "path,label", *(f"{path},{path.parts[2]}" for path in Path("later").rglob("*.png")))
+
+
+@pytest.mark.parametrize("amendment", ["more.csv", "later/more"])
+def test_added_images_of_a_held_out_group_do_not_train(patients, capsys, amendment):
+    splits = splits_of("photos", f"--group-pattern '(.+)/' --amend {amendment}")
+    trained, scored = ({Path(name).parent.name for name in part.names} for part in (splits.train, splits.val))
+    assert not trained & scored and (len(splits.train), len(splits.val)) == (32, 6)
+    assert "Left out 2 added images" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["", "--val-split later/more"])
+def test_an_added_copy_of_a_scored_image_does_not_train(patients, tmp_path, flags):
+    first = splits_of("photos", flags)
+    Path("new/a").mkdir(parents=True)
+    for name, part in (("scored", first.val), ("trained", first.train)):
+        Image.open(part.names[0]).save(f"new/a/{name}.jpg")
+    out = train("photos", tmp_path / "out", f"{TINY} --epochs 1 {flags} --amend new")
+    train("photos", out, f"{TINY} {flags}")
+    assert [line["train_images"] for line in history(out)] == [len(first.train) + 1] * 2
+
+
+def test_in_folds_added_images_train_only_where_their_group_does(patients, tmp_path):
+    flags = f"{TINY} --epochs 1 --group-pattern '(.+)/' --folds 2 --fold all --amend more.csv"
+    out = train("photos", tmp_path / "out", flags)
+    assert json.loads((out / "folds.json").read_text())["count"] == 30 and history(out)[0]["train_images"] == 40
+    assert sum(history(out / "folds" / fold)[0]["train_images"] for fold in "12") == 40
+    content = saved(out / "folds/1")
+    again = splits_of_run(content["config"] | {"split": content["split"]}, None, content["fingerprints"])
+    assert len(again.train) == history(out / "folds/1")[0]["train_images"]
+
+
+def test_guesses_that_are_marked_are_passed_over(photos, tmp_path, capsys):
+    paths = sorted(draw_set(tmp_path / "new", 1, seed=3).glob("*/*"))
+    marks = ["TRUE,false", "false,true", "FALSE,"]
+    write(
+        "x.csv",
+        "path,label,unsure,unfamiliar",
+        *(f"{path},red,{mark}" for path, mark in zip(paths, marks, strict=True)),
+    )
+    assert len(amended("x.csv")) == 13
+    assert re.findall(r"1 rows that are marked (\w+)", capsys.readouterr().err) == ["unsure", "unfamiliar"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cell", "expected"),
+    [
+        ("labels", "golden retriever", ("golden retriever",)),
+        ("labels", "fox indoor", ("fox", "indoor")),
+        ("labels", "arctic fox", ("arctic fox",)),
+        ("labels", '"{""choices"": [""fox"", ""indoor""]}"', ("fox", "indoor")),
+        ("fox,indoor,golden retriever", "x,,", ("fox",)),
+        ("fox,indoor,golden retriever", ",,", ()),
+    ],
+)
+def test_cells_with_several_labels_are_read_as_in_the_data(photos, header, cell, expected):
+    paths = sorted(photos.glob("*/*"))
+    write(
+        "set.csv",
+        "path,labels",
+        *(f"{path},{['fox|indoor', 'golden retriever'][i % 2]}" for i, path in enumerate(paths)),
+    )
+    write("x.csv", f"path,{header}", f"{paths[0]},{cell}")
+    assert amended("x.csv", data="set.csv", flags="--multi-label")[paths[0].name] == expected
+
+
+def test_labels_in_file_names_serve_an_amendment_too(photos, tmp_path):
+    shutil.copytree(draw_set(tmp_path / "new", 1, seed=3) / "red", "flat")
+    shutil.move("new/green/green3_0.png", "new/blue")
+    found = amended("new", "flat", flags="--label-pattern '^([a-z]+)'")
+    assert (found["green3_0.png"], found["red3_0.png"]) == ("blue", "red")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("Oct-19", "10-19"), ("19. Okt", "10-19"), ("0.5", "0.50"), ("greenn", "green")]
+)
+def test_a_doubtful_new_class_gets_a_warning(photos, capsys, typed, meant):
+    (photos / "red").rename(photos / "10-19"), (photos / "blue").rename(photos / "0.50")
+    amended(write("x.csv", "path,label", f"photos/green/green0_0.png,{typed}"))
+    err = capsys.readouterr().err
+    assert f"spelling, for {meant}\n" in err and "have a single image" in err
+
+
+def test_evaluation_on_merged_labels_and_moved_images(photos, tmp_path, capsys):
+    write("x.csv", "path,label", "red/,blue")
+    out = train("photos", tmp_path / "out", f"{TINY} --amend x.csv")
+    assert evaluate(capsys, out, "photos", "--amend", "x.csv")["per_class"]["blue"]["support"] == 8
+    before = evaluate(capsys, out, out / "val_split.csv")
+    photos.rename(tmp_path / "moved")
+    assert evaluate(capsys, out, out / "val_split.csv", "--image-dir", "moved") == before
+
+
+def test_a_start_with_fewer_classes_names_the_lost_ones(photos, trained, tmp_path, capsys):
+    train("photos", tmp_path / "out", f"--init-checkpoint {trained} --epochs 1 --exclude green")
+    assert re.search(r"no longer know green, .*--amend", capsys.readouterr().err)

@@ -35,15 +35,29 @@ def test_choices_become_a_file_for_amend(data, trained, tmp_path):
         figure("onerror").get_by_role("button", name="green").click()
         figure("b.png").press("x")
         figure("c.png").press("k")
+        figure("d.png").press("Shift+C")
+        page.keyboard.type("gre")
+        page.keyboard.press("Escape")
         figure("d.png").press("c")
         page.keyboard.type('=k,"s"\n')
+        assert page.locator("output").inner_text() == "3 of 4 decided" and "no class" in figure("d.png").inner_text()
+        page.keyboard.press("Enter")
+
+        other_tab = page.context.new_page()
+        other_tab.goto(page.url)
+        other_tab.locator("figure[data-path]").first.focus()
+        for _ in range(4):  # held down
+            other_tab.keyboard.down("x")
+        other_tab.keyboard.up("x")
+        assert other_tab.locator("figure.out").count() <= 2
+        other_tab.keyboard.press("u")
         page.reload()
         assert page.locator("output").inner_text() == "4 of 4 decided"
         with page.expect_download() as saving:
-            page.get_by_role("button", name="Save").click()
+            page.keyboard.press("Control+s")
         saving.value.save_as(tmp_path / saving.value.suggested_filename)
         with page.expect_popup() as opening:
-            figure("onerror").locator("img").click()
+            figure("onerror").press("o")
         opening.value.wait_for_load_state()
         assert opening.value.evaluate("document.images[0].naturalWidth") > 0 and not problems
 

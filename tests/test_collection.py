@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from helpers import ROOT, TINY, draw_set, history, run
+from helpers import ROOT, TINY, copy_of_project, draw_set, history, run
 
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
@@ -95,3 +95,14 @@ def test_a_copy_without_extras_trains_resumes_and_names_what_is_gone(tmp_path, w
     assert "as extras/near_copies.py is not there" in err and "Traceback" not in err and "failed" not in err
     named = re.findall(r"error: this needs extras/(\w+)\.py", err)
     assert named == ["multi_label_metrics", "label_tables", "prediction_files", "auto"]
+
+
+def test_one_deleted_extra_costs_only_its_own_capability(tmp_path):
+    copy_of_project(tmp_path)
+    for name in ("near_copies", "prediction_files", "table_paths"):
+        (tmp_path / f"extras/{name}.py").unlink()
+    data, new = draw_set(tmp_path / "data", 5), draw_set(tmp_path / "new", 1, seed=3)
+    (data / "README.txt").write_text("My photos")
+    flags = f"--data {data} {TINY} --amend {new} --output-dir {tmp_path / 'out'}"
+    assert "3 added" in run(tmp_path / "train.py", flags, PYTHONPATH="")[1]
+    assert run(tmp_path / "audit.py", str(data), status=1, PYTHONPATH="")[1].startswith("error: this needs extras/near")

@@ -28,3 +28,10 @@ def test_a_rename_is_retried_while_another_program_has_the_file(tmp_path, monkey
     on_call(monkeypatch, os, "replace", 1, raising(PermissionError()))
     files.write_atomically(tmp_path / "x", b"new")
     assert (tmp_path / "x").read_bytes() == b"new"
+
+
+def test_a_damaged_memory_is_built_again(data, tmp_path):
+    cfg = options(f"--cache-dir {tmp_path}", data)
+    files.remembered(cfg, "key", lambda: [1])
+    files.entry_path(cfg, "key", ".json").write_bytes(b"[\xff")
+    assert files.remembered(cfg, "key", lambda: [2]) == files.remembered(cfg, "key", lambda: [3]) == [2]

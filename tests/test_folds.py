@@ -108,3 +108,27 @@ def test_several_labels_and_groups_under_torchrun(photos, tmp_path):
 def test_refusals(flags):
     with pytest.raises(UserError, match="all"):
         options(flags)
+
+
+def test_the_report_keeps_the_pooled_score_when_the_folds_are_deleted(data, tmp_path):
+    flags = f"{TINY} --epochs 1 --folds 2 --fold all"
+    shutil.rmtree(train(data / "train", tmp_path, flags) / "folds")
+    page = (train(data / "train", tmp_path, f"{flags} --test-path {data / 'val'}") / "report.html").read_text()
+    assert f"Pooled score<b>{json.loads((tmp_path / 'folds.json').read_text())['top1']:.1f}%" in page
+
+
+def test_later_folds_start_from_a_checkpoint_that_has_moved(trained, data, tmp_path):
+    start, flags = shutil.copytree(trained, tmp_path / "start"), "--epochs 1 --folds 2 --fold all --init-checkpoint"
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        on_call(patch, folds, "run_fold", 2, raising(Killed()))
+        train(data, tmp_path / "out", f"{flags} {start}")
+    (tmp_path / "old").mkdir()
+    out = train(data, tmp_path / "out", f"{flags} {start.rename(tmp_path / 'old/start')}")
+    assert json.loads((out / "folds.json").read_text())["count"] == 45 and not list(out.rglob("*.bak"))
+
+
+def test_a_new_class_moves_no_other_image_between_folds(tmp_path):
+    draw_set(tmp_path, 7, colours={f"c{number}": (9 * number, 0, 0) for number in range(10)})
+    before = set(splits_of(tmp_path, "--folds 5 --fold 3").val.names)
+    draw_set(tmp_path, 1, colours={"aardvark": (0, 0, 200)})
+    assert len(before ^ set(splits_of(tmp_path, "--folds 5 --fold 3").val.names)) <= 1

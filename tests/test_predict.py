@@ -114,3 +114,22 @@ def test_an_input_inside_the_sorted_folder_is_labelled(trained, data, tmp_path, 
     assert len(predict(capsys, trained, inbox, data / "val/blue", "--sort-into", tmp_path / "out")[1]) == 10
     with pytest.raises(UserError, match="cannot both be searched"):
         predict(capsys, trained, tmp_path / "out", "--sort-into", tmp_path / "out")
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_edited_or_given_predictions_are_kept(trained, data, tmp_path, capsys, is_given):
+    file = tmp_path / "labels.csv"
+    predict_script.main(predict_script.parse_args([str(trained), str(data / "val"), "-o", str(file)]))
+    file.write_text(text := file.read_text().replace(",red,", ",red," if is_given else ",blue,"))
+    predict(capsys, trained, file if is_given else data / "val", "-o", file)
+    assert (tmp_path / "labels.csv.bak").read_text() == text
+
+
+def test_sorting_again_keeps_what_was_moved_and_names_new_guesses(trained, data, tmp_path, capsys):
+    words = [str(trained), "--sort-into", str(tmp_path)]
+    predict_script.main(predict_script.parse_args([*words, str(data / "val/red"), str(data / "val/blue")]))
+    shutil.move(tmp_path / "red/red1_0.png", tmp_path / "blue/checked.png")
+    assert "Warning" not in capsys.readouterr().err
+    predict_script.main(predict_script.parse_args([*words, str(data / "val")]))
+    assert [len(list(tmp_path.glob(f"{name}/*"))) for name in ("blue", "green", "red")] == [6, 5, 4]
+    assert "5 unchecked guesses are now among them" in capsys.readouterr().err

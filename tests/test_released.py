@@ -1,4 +1,4 @@
-"""What commits cb6e849 and ff8a741 wrote and offered still works. The make_format scripts describe the fixtures."""
+"""What commits cb6e849, ff8a741 and f6d4274 wrote and offered still works. See the make_format scripts."""
 
 import importlib
 import inspect
@@ -130,3 +130,17 @@ def test_a_split_of_format_2_is_not_applied_to_changed_images(format_2, tmp_path
     shutil.copy("data/red/red0_0.png", "data/blue/added.png")
     with pytest.raises(UserError, match="have changed since the run"):
         unfamiliar.main(["stopped", "--data", "data", "--device", "cpu"])
+
+
+@pytest.mark.parametrize("by_config", [False, True])
+def test_an_amended_run_of_format_3_resumes_with_its_own_labels_and_split(tmp_path, monkeypatch, by_config):
+    shutil.unpack_archive(ROOT / "tests/format_3.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    stopped, flags = tmp_path / "stopped", json.loads((tmp_path / "about.json").read_text())["flags"]
+    content = saved(stopped)
+    assert content["format_version"] == 3 and "/sorted/" in (stopped / "val_split.csv").read_text()
+    content["config"]["amend"] = [str(tmp_path / name) for name in ("sorted", "mail/x.csv")]  # as if it had run here
+    torch.save(content, stopped / "checkpoint.pth")
+    train("data", stopped, "--config stopped/config.yaml --amend sorted mail/x.csv" if by_config else flags)
+    assert_same_history(stopped, tmp_path / "whole")
+    assert held_out_names(stopped) == held_out_names(tmp_path / "whole") and not list(stopped.glob("*.bak"))

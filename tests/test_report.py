@@ -70,3 +70,12 @@ def test_it_renders_at_phone_width(trained, tmp_path):
     ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert re.findall("<title>(.*)</title>", dom) == ["0,24,24,4,0"]
+
+
+def test_with_a_test_set_the_details_are_its_own(data, tmp_path):
+    test = draw_set(tmp_path / "test", 7, seed=7)
+    for flags, where, images in (("", "validation split", 5), (f"--test-path {test}", "test set", 7)):
+        page = (train(data, tmp_path / "out", f"{TINY} {flags}") / "report.html").read_text()
+        for title in ("Most confident mistakes", "Classes", "Confusion", "Confidence"):
+            assert f"<h2>{title}, on the {where}</h2>" in page
+        assert page.count(f'<td class="count">{images}</td>') == 3

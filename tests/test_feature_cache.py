@@ -1,0 +1,33 @@
+"""Features kept by image."""
+
+import pytest
+import torch
+
+import checkpoint
+import inference
+from extras import feature_cache
+from helpers import options
+from sources import open_source
+
+
+@pytest.fixture
+def read(trained, data, tmp_path):
+    cfg, backbone = options(f"--cache-dir {tmp_path}", data), inference.backbone_of(checkpoint.load(trained))
+    source, settings = open_source(str(data / "val"), cfg), inference.default_settings(backbone, torch.device("cpu"))
+    return backbone.model, lambda: feature_cache.features_of(backbone, source, settings, cfg)[1]
+
+
+def test_any_changed_weight_gives_new_features(read):
+    model, features = read
+    before = features()
+    model.features[0].weight.data[-1] = 0
+    assert not features().equal(before)
+
+
+@pytest.mark.parametrize("damage", ["header", "vector"])
+def test_a_damaged_entry_is_built_again(read, tmp_path, damage):
+    before = read[1]()
+    (file,) = tmp_path.glob("*.features")
+    vector = before[0].half().numpy().tobytes()
+    file.write_bytes(b"x" * 5000 if damage == "header" else file.read_bytes().replace(vector, bytes(len(vector))))
+    assert read[1]().equal(before) and vector in file.read_bytes()
