@@ -56,7 +56,7 @@ from inference import Classifier
 from sources import Source
 
 with explained():  # a deleted extra is named
-    from extras import audit_features, audit_page, audit_report, feature_cache, near_copies
+    from extras import audit_features, audit_page, audit_report, feature_cache, near_copies, pile
     from extras.audit_report import Findings, Suspect
     from extras.near_copies import Thumbnails
 
@@ -159,6 +159,7 @@ def check_features(findings: Findings, backbone: Classifier | None, device: torc
     first_of = {place: group[0] for group in together for place in group}
     groups = np.unique([first_of.get(place, place) for place in places], axis=0, return_inverse=True)[1].ravel()
     obstacles = {
+        "the images have no labels": not findings.has_labels,
         "an image can have several labels": parts[0].multi_label,
         "that needs two classes and five different images or groups": len(set(labels)) < 2 or groups.max() < 4,
         f"images times classes is over {MOST_SCORES:,}": len(places) * len(classes) > MOST_SCORES,
@@ -189,7 +190,7 @@ def main(args: Config) -> None:
     device = runtime.start(args.device)
     if runtime.WORLD_SIZE > 1:
         raise UserError("audit.py uses all cores from one process. Run it without torchrun.")
-    parts = layouts.every_part(args)
+    parts = {"train": pile.open_pile(args)} if pile.is_pile(args) else layouts.every_part(args)
     if (count := sum(map(len, parts.values()))) > MOST_IMAGES:
         raise UserError(
             f"{count:,} images is over the audit's limit of {MOST_IMAGES:,}. "
@@ -206,7 +207,10 @@ def main(args: Config) -> None:
         disown(config.input_files(args), path.parent)
         audit_report.write_tables(path.parent, findings)
         write_output(path, audit_page.page(findings, f"Audit of {args.data}"))
-        runtime.log(f"Wrote {path}. Open it to decide on each finding, and save a file for train.py --amend.")
+        next_step = "decide on each finding, and save a file for train.py --amend"
+        if not findings.has_labels:
+            next_step = f"see each finding. To leave those out: train.py --exclude {path.with_name('exclude.csv')}"
+        runtime.log(f"Wrote {path}. Open it to {next_step}.")
     elif not args.json:
         runtime.log("Add --output-dir DIR to see each finding, and to correct labels for train.py --amend.")
 

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,11 @@ class Pixels:
             if has_gone(self.source, row):
                 refuse_if_many_have_gone(self.source, row)
         return self.view(self.source.read(row))  # raises again, unless the disk was away for only a moment
+
+    def with_features(self, readable: np.ndarray, features: torch.Tensor) -> "Pixels":
+        feature_rows = np.full(len(self.source), -1)
+        feature_rows[readable] = np.arange(len(readable))
+        return replace(self, features=features, feature_rows=feature_rows)
 
     def why_unreadable(self, row: int) -> str:
         try:

@@ -62,7 +62,11 @@ def for_application(weights: str | os.PathLike, device: Any, options: dict[str, 
 def for_inference(args: Config, folder_classes: list[str] | None = None) -> Classifier:
     """`args.weights` is a checkpoint, a run folder, an ONNX file, a state dict or a pretrained timm model."""
     classifier = saved_by_us(args) or from_elsewhere(args, folder_classes)
-    if args.class_map and folder_classes is None and read_class_map(args.class_map) != classifier.classes:
+    if (
+        args.class_map
+        and folder_classes is None
+        and read_class_map(args.class_map, classifier.classes) != classifier.classes
+    ):
         raise UserError(
             f"{args.weights} has {len(classifier.classes)} classes, and not these. Mend or drop --class-map."
         )

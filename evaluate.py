@@ -87,7 +87,9 @@ def open_set(args: Config, own: Classifier | None) -> Source:
             continue
         if options:
             runtime.log(f"As in the run: {', '.join(f'{key} {value}' for key, value in options.items())}")
-        return with_classes(source, read_class_map(args.class_map), drop_others=True) if args.class_map else source
+        if args.class_map:
+            return with_classes(source, read_class_map(args.class_map, source.classes), drop_others=True)
+        return source
     raise problems[0]
 
 

@@ -92,9 +92,9 @@ def checksums_in(record: Path) -> set[str]:
     return set(record.read_text(errors="replace").split()) if record.is_file() else set()
 
 
-def is_output(path: Path, folder: Path | None = None) -> bool:
-    """Whether we wrote the file, and nobody has edited it. `folder` has the record, if the file's own does not."""
-    record, found = (folder or path.parent).absolute() / RECORD, checksum(path)
+def is_output(content: bytes | Path, folder: Path) -> bool:
+    """Whether we wrote this in the folder or below it, and nobody has edited it."""
+    record, found = folder.absolute() / RECORD, checksum(content)
     if found not in checksums_in(record):
         checksums_in.cache_clear()  # it may have been written since
     return found in checksums_in(record)
@@ -107,7 +107,7 @@ def record_output(content: bytes | Path, folder: Path) -> None:
 
 def disown(inputs: Iterable[Path], folder: Path) -> None:
     """An earlier output that a command is given to read has become the user's, and is kept like any such file."""
-    given = {checksum(path) for path in inputs if path.parent == folder.resolve() and is_output(path)}
+    given = {checksum(path) for path in inputs if path.parent == folder.resolve() and is_output(path, folder)}
     if given:
         checksums_in.cache_clear()
         write_atomically(folder / RECORD, "\n".join([*checksums_in(folder / RECORD) - given, ""]).encode())
@@ -116,7 +116,7 @@ def disown(inputs: Iterable[Path], folder: Path) -> None:
 
 def protect(path: Path, folder: Path | None = None) -> None:
     """Keep the file at `path`, unless it is empty or our own output."""
-    if path.is_file() and path.stat().st_size and not is_output(path, folder):
+    if path.is_file() and path.stat().st_size and not is_output(path, folder or path.parent):
         keep_as_backup(path)
 
 

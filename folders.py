@@ -149,7 +149,7 @@ def nested_folders_warning(root: str, paths: Iterable[str]) -> str | None:
         top, *deeper = Path(os.path.relpath(folder, root)).parts
         below[top].add(folder if deeper else None)
     deep = sorted(folder for found in below.values() for folder in found if folder)
-    if len(deep) < 1.5 * len(below):
+    if not deep or len(deep) < 1.5 * len(below):
         return None
     names = Counter(os.path.basename(folder) for folder in deep)
     finding = f"their images lie in {len(deep)} folders further down, such as {some(deep, 2)}"

@@ -3,6 +3,9 @@
 One forward pass gives a good model already, and fine-tuning then starts without a random head's large gradients.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -10,6 +13,9 @@ import inference
 import label_kinds
 import runtime
 from cache import Pixels
+from config import Config
+from errors import has_extra
+from models import SIGLIP
 from run_folder import Run
 from sources import Source
 
@@ -26,14 +32,30 @@ def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:
     return np.sort(order[np.argsort(place_in_class / np.repeat(counts, counts), kind="stable")[:most]])
 
 
+def feature_reader(cfg: Config) -> Callable[..., Pixels]:
+    """SigLIP's features are slow to compute, and --model auto or an earlier round may have kept them."""
+    if not (cfg.model == SIGLIP and cfg.freeze_backbone and has_extra("feature_cache")):
+        return inference.with_features
+    from extras import feature_cache
+
+    return partial(feature_cache.with_features, cfg=cfg)
+
+
 def logistic_regression(
-    features: torch.Tensor, labels: torch.Tensor, class_weights: torch.Tensor, strength: float = 1.0, steps: int = 100
+    features: torch.Tensor,
+    labels: torch.Tensor,
+    class_weights: torch.Tensor,
+    strength: float = 1.0,
+    steps: int = 100,
+    prior: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """L2-regularised, by L-BFGS. Returns the weight and bias for the features as they came."""
+    """L2-regularised, by L-BFGS. Returns the weight and bias for the features as they came.
+    The penalty draws the weight to `prior`, or else to zero."""
     centre = features.mean(0)
     spread = (features - centre).square().mean().sqrt().clamp(min=1e-12)
     scaled = (features - centre) / spread
-    weight = torch.zeros(len(class_weights), features.shape[1], requires_grad=True)
+    start = torch.zeros(len(class_weights), features.shape[1]) if prior is None else prior * spread
+    weight = start.clone().requires_grad_()
     bias = torch.zeros(len(class_weights), requires_grad=True)
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
     penalty = strength * L2_PENALTY * features.shape[1] / 16
@@ -41,7 +63,7 @@ def logistic_regression(
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
         misfit = label_kinds.summed_loss(scaled @ weight.T + bias, labels, class_weights)
-        total = (misfit + penalty / 2 * weight.square().sum()) / len(labels)
+        total = (misfit + penalty / 2 * (weight - start).square().sum()) / len(labels)
         total.backward()
         return total
 
@@ -75,7 +97,13 @@ def fit_head(run: Run, source: Source, known: Pixels | None = None) -> bool:
         return False
     labels = torch.from_numpy(sample.labels[rows])
     class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
-    weight, bias = runtime.on_rank_0(lambda: logistic_regression(vectors, labels, class_weights, cfg.head_penalty))
+    prior = None
+    if classifier.name == SIGLIP and has_extra("class_names"):
+        from extras import class_names
+
+        prior = runtime.on_rank_0(lambda: class_names.prior(cfg, sample.subset(rows), vectors))
+    regression = partial(logistic_regression, vectors, labels, class_weights, cfg.head_penalty, prior=prior)
+    weight, bias = runtime.on_rank_0(regression)
     if cfg.bce_loss and not cfg.multi_label:  # a softmax ignores a common offset, but a sigmoid needs a class's odds
         bias -= np.log(len(bias) - 1)
     head.load_state_dict({"weight": weight.view_as(head.weight), "bias": bias})

@@ -519,10 +519,7 @@ def features_of(
 
 
 def with_features(backbone: Classifier, pixels: "Pixels", settings: Settings) -> "Pixels":
-    readable, features = features_of(backbone, pixels, settings)
-    feature_rows = np.full(len(pixels.source), -1)
-    feature_rows[readable] = np.arange(len(readable))
-    return replace(pixels, features=features, feature_rows=feature_rows)
+    return pixels.with_features(*features_of(backbone, pixels, settings))
 
 
 @torch.no_grad()

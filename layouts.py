@@ -17,6 +17,7 @@ from label_kinds import loosely
 from runtime import log
 from sources import (
     LAYOUT,
+    NO_LABELS,
     OTHER_LABELS,
     Exclusion,
     Source,
@@ -221,14 +222,15 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
         parts = given_parts(cfg, every=False)
     train = parts["train"]
     if cfg.class_map:
-        train = with_classes(train, read_class_map(cfg.class_map), True, alike)
+        train = with_classes(train, read_class_map(cfg.class_map, train.classes), True, alike)
         if train.unamended and set(train.classes) & set(train.unamended.classes):
             train.unamended = with_classes(train.unamended, train.classes, drop_others=True)
         if absent := [name for name, count in zip(train.classes, train.counts(), strict=True) if not count]:
             raise UserError(f"{cfg.class_map} lists classes that {train.location} lacks: {some(absent)}")
     if len(train.classes) < 2:
         found = f"only the class '{train.classes[0]}'" if train.classes else "no classes"
-        raise UserError(f"{train.location} has {found}, and two are needed. {LAYOUT} {OTHER_LABELS}")
+        advice = f"{LAYOUT} {OTHER_LABELS} {NO_LABELS.format(train.location)}"
+        raise UserError(f"{train.location} has {found}, and two are needed. {advice}")
     others = {name: part for name, part in parts.items() if name != "train"}
     others = {name: with_classes(part, train.classes, bool(cfg.class_map), alike) for name, part in others.items()}
     return train, others.get("val"), others.get("test")
@@ -243,7 +245,7 @@ def every_part(cfg: Config) -> dict[str, Source]:
         known = set(map(loosely, classes))
         classes += [name for name in part.classes if loosely(name) not in known]
     if cfg.class_map:
-        classes = read_class_map(cfg.class_map)
+        classes = read_class_map(cfg.class_map, classes)
     elif classes != parts["train"].classes:
         classes.sort(key=natural)
     return {name: with_classes(part, classes, drop_others=bool(cfg.class_map)) for name, part in parts.items()}

@@ -17,7 +17,7 @@ from timm.models._hub import load_model_config_from_path
 from torch import nn
 
 from config import Config
-from errors import UserError, suggestion
+from errors import UserError, has_extra, suggestion
 from inference import Classifier
 from preprocess import Preprocess
 from runtime import log
@@ -26,6 +26,13 @@ SMALL_SET = 5000  # images
 HUB_SECONDS = 20
 # extras/dinov2.py loads these
 DINOV2 = re.compile(r"(vit|grid)_(small|base)_patch14_dinov2(\.lvd142m)?|(hf-hub:)?facebook/dinov2-(small|base)")
+SIGLIP = "vit_base_patch16_siglip_224.webli"  # extras/siglip.py loads this one, and its text side
+# The recipes of model: auto leave a model too unsure of itself, by much the same on any set.
+USUAL_TEMPERATURES: list[tuple[dict[str, Any], float]] = [
+    ({"model": "grid_small_patch14_dinov2", "smoothing": 0.1}, 0.6),
+    ({"model": "grid_base_patch14_dinov2", "smoothing": 0.1}, 0.6),
+    ({"model": SIGLIP, "freeze_backbone": True, "head_penalty": 0.1, "multi_label": False}, 0.8),
+]
 
 
 def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -114,6 +121,10 @@ def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bo
         from extras import dinov2
 
         create_model = dinov2.create_model  # type: ignore[assignment]
+    elif name == SIGLIP and pretrained and has_extra("siglip"):
+        from extras import siglip
+
+        create_model = siglip.create_model  # type: ignore[assignment]
     try:
         with offline_without_hub(pretrained and is_on_hub(name)):
             model = create_model(name, pretrained=pretrained, num_classes=classes, **kwargs)
@@ -175,11 +186,11 @@ def set_training(model: nn.Module, cfg: Config, images: int) -> None:
                 module.eval()
 
 
-def set_usual_temperature(classifier: Classifier, smoothing: float) -> None:
-    """The label smoothing of model: auto's recipe leaves a model too unsure of itself, by much the same on any set.
-    This temperature serves until a validation fits one, and steadies that fit."""
-    if classifier.name.startswith("grid_") and smoothing == 0.1:
-        classifier.temperature = classifier.usual_temperature = 0.6
+def set_usual_temperature(classifier: Classifier, cfg: Config) -> None:
+    """It serves until a validation fits one, and steadies that fit."""
+    for options, temperature in USUAL_TEMPERATURES:
+        if options.items() <= vars(cfg).items():
+            classifier.temperature = classifier.usual_temperature = temperature
 
 
 def quickest_attention(model: nn.Module, name: str, device: torch.device, dtype: Any) -> AbstractContextManager:

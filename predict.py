@@ -37,6 +37,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument("--explain", metavar="DIR", help="save each image with a heat map of what decided it")
     parser.add_argument("--embeddings", metavar="FILE.npz", help="save `paths` and their `features`")
     parser.add_argument("--sort-into", metavar="DIR", help="link or copy the images into a folder for each label")
+    parser.add_argument("--review", metavar="FILE.html", help="write a page on which to check and correct the guesses")
     arguments.add_inference_flags(parser)
     config.add_flags(parser.add_argument_group("a table of paths"), ["path_column", "image_dir"])
     return arguments.parse(parser, argv)
@@ -85,6 +86,7 @@ class Columns:
     unfamiliar: bool = False
     features: bool = False
     heat_map: bool = False
+    chances: bool = False  # of every class, for the review page
 
 
 def image_paths(paths: Sequence[str], passed_over: Counter[str], args: Config | None = None) -> Iterator[str]:
@@ -131,10 +133,14 @@ def ranked_labels(probabilities: torch.Tensor, topk: int, thresholds: dict[int, 
     return probabilities.scatter(1, claim.argmax(1, keepdim=True), 2).topk(topk).indices
 
 
+def thresholds_of(classifier: Classifier, wanted: Columns) -> list[float] | None:
+    """One for each class, if an image can have several labels."""
+    return [wanted.thresholds.get(label, stored) for label, stored in enumerate(classifier.thresholds or [])] or None
+
+
 def label_columns(classifier: Classifier, probabilities: torch.Tensor, topk: int, wanted: Columns) -> dict[str, list]:
     names = classifier.label_names
-    if classifier.thresholds is not None:
-        thresholds = [wanted.thresholds.get(label, stored) for label, stored in enumerate(classifier.thresholds)]
+    if thresholds := thresholds_of(classifier, wanted):
         answers = label_kinds.answers(probabilities, names, thresholds)
         return {"labels": [labels for labels, _ in answers], "probabilities": [rounded(each) for _, each in answers]}
     ranked = ranked_labels(probabilities, min(topk, len(names)), wanted.thresholds)
@@ -178,6 +184,8 @@ def predict(
         if wanted.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
             for name, chances in zip(classifier.classes, probabilities.T.tolist(), strict=True):
                 columns[f"p_{name}"] = [float(f"{chance:.6g}") for chance in chances]
+        if wanted.chances:
+            columns["chances"] = list(probabilities.numpy())
         if wanted.features:
             columns["features"] = list(vectors.numpy())
         if wanted.heat_map:
@@ -244,7 +252,8 @@ def columns_for(args: Config, classifier: Classifier) -> Columns:
             f"with. To store them with it, run: python unfamiliar.py {args.weights}"
         )
     thresholds = {arguments.class_number(name, classifier.classes): value for name, value in args.threshold or []}
-    return Columns(thresholds, args.all_probabilities, args.unfamiliar, bool(args.embeddings), bool(args.explain))
+    for_files = map(bool, (args.embeddings, args.explain, args.review))
+    return Columns(thresholds, args.all_probabilities, args.unfamiliar, *for_files)
 
 
 def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
@@ -269,8 +278,9 @@ def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
 def main(args: Config) -> int:
     if args.output and (folders.is_image(args.output) or args.output.endswith((".pth", ".onnx", ".safetensors"))):
         raise UserError(f"-o {args.output} would write rows over an image or a model. Name a .csv or .jsonl file.")
-    if args.embeddings and not (args.embeddings.lower().endswith(".npz") and Path(args.embeddings).parent.is_dir()):
-        raise UserError(f"--embeddings must name an .npz file in a folder that exists, not {args.embeddings}")
+    for flag, file, ending in (("--embeddings", args.embeddings, ".npz"), ("--review", args.review, ".html")):
+        if file and not (file.lower().endswith(ending) and Path(file).parent.is_dir()):
+            raise UserError(f"{flag} must name an {ending} file in a folder that exists, not {file}")
     passed_over: Counter[str] = Counter()
     paths = image_paths(args.paths, passed_over, args)
     if (first := next(paths, None)) is None:
@@ -279,10 +289,15 @@ def main(args: Config) -> int:
     classifier, settings = inference.prepare(classifiers.for_inference(args), args, "predict")
     block = BATCHES_AT_A_TIME * settings.batch_size
     paths = own_share(chain([first], paths), block)
-    rows = predict(classifier, paths, settings, args.topk, args.min_probability, columns_for(args, classifier))
+    wanted = columns_for(args, classifier)
+    rows = predict(classifier, paths, settings, args.topk, args.min_probability, wanted)
     rows = from_all_ranks(rows, block) if runtime.WORLD_SIZE > 1 else rows
     if runtime.RANK > 0:
         deque(rows, maxlen=0)  # works through them, and keeps none
+    elif args.review:
+        from extras import review_page
+
+        rows = review_page.saving(rows, Path(args.review), classifier.label_names, thresholds_of(classifier, wanted))
     errors = write_all(rows, args, classifier.label_names) if runtime.RANK == 0 else 0
     runtime.finish()
     if passed_over:

@@ -315,11 +315,15 @@ def clear_for_new_run(run: Run, holds_out: bool = True) -> None:
     mark.write_text(data)
     if not (run.folder / "config.yaml").exists():  # then no run has been here
         return
-    stale = ["test.json", "report.html", "folds.json", "folds.csv", *([] if holds_out else ["val_split.csv"])]
-    own_step_logs = filter(is_output, run.folder.glob("*_*.log.json"))  # other programs name theirs as we do
-    for path in [*(run.folder / name for name in stale), *own_step_logs]:
-        if path.resolve() not in config.input_files(run.cfg):
-            remove_output(path)
+    inputs = config.input_files(run.cfg)
+    for name in ("test.json", "report.html", "folds.json", "folds.csv", *([] if holds_out else ["val_split.csv"])):
+        if (path := run.folder / name).exists() and path.resolve() not in inputs:
+            if name.endswith(".csv") or not is_output(path, run.folder):  # a list of images cannot be made again
+                keep_as_backup(path)
+            path.unlink()
+    for step_log in run.folder.glob("*_*.log.json"):  # other programs name theirs as we do
+        if is_output(step_log.name.encode(), run.folder):
+            step_log.unlink()
 
 
 def best_on_disk(run: Run) -> dict[str, Any] | None:
@@ -469,16 +473,29 @@ def describe_best(run: Run) -> str:
     return f"Best {metric} {score}, from {origin(best['epoch'])}, is in {path}"
 
 
+def why_lower_score_won(cfg: Config, progress: Progress) -> str | None:
+    assert progress.best is not None
+    metric = label_kinds.main_metric(progress.best)
+    peak = max(line.get(f"test_{metric}") or 0 for line in history_from_head_fit(progress))
+    if peak <= progress.best.get(metric, peak):
+        return None
+    if cfg.eval_metric != "steady_loss":
+        return f"another model scored {peak:.2f}%, but eval_metric is {cfg.eval_metric}"
+    return f"another model scored {peak:.2f}%, but so small a lead may be chance, and this one's loss is as low"
+
+
 def log_outcome(run: Run, splits: Splits) -> None:
     cfg, progress = run.cfg, run.progress
     if len(progress.history) < cfg.epochs:
         log(f"Stopped early: no better model in {cfg.patience} epochs")
-    if progress.best and progress.best["epoch"] == 0:
+    if progress.best and progress.best["epoch"] == 0 and not (progress.by_auto and cfg.freeze_backbone):
         next_try = "--model auto, with another --output-dir"
         if progress.by_auto or "dinov2" in cfg.model:
             next_try = "more images, a larger --img-size, or audit.py to find wrong labels"
         how = "loss, at an accuracy as good" if cfg.eval_metric == "steady_loss" else cfg.eval_metric
         log(f"No epoch beat the head fit in {how}, so that is kept. Next, try {next_try}.")
+    if progress.best and (reason := why_lower_score_won(cfg, progress)):
+        log(f"best.pth is from {origin(progress.best['epoch'])}: {reason}")
     if scores := run.best_scores:
         log_honest_scores("validation", scores.count, scores.without_leaks, scores.without_trained_on)
     if warning := loss_of_images(progress.skipped, len(splits.train) + len(splits.val)):
@@ -563,7 +580,7 @@ def write_report(run: Run, splits: Splits, is_final: bool = False, test_scores: 
             return report.headline(scores, subject)
         if run.cfg.fold == "all" and "count" in (pooled := earlier_result(run.folder / "folds.json")):
             return report.pooled_headline(pooled, subject)  # the folds' own runs have been deleted
-        is_unscored = not (len(splits.val) or test or run.cfg.fold == "all")
+        is_unscored = not (len(splits.val) or run.cfg.fold == "all")
         return f"<p>Trained on every image, so the model is {unscored(run)}.</p>" if is_unscored else ""
 
     def sections() -> dict[str, str]:

@@ -32,6 +32,10 @@ from runtime import log
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
 OTHER_LABELS = "For labels in file names, give --label-pattern, such as '^([a-z]+)' for cat.1.jpg. Or name a table."
+NO_LABELS = (
+    "For images without labels, list the classes in classes.txt, one a line, and run: "
+    "python train.py --data {} --class-map classes.txt --model auto"
+)
 TORCHVISION_SETS = {
     "torch/cifar10": datasets.CIFAR10,
     "torch/cifar100": datasets.CIFAR100,
@@ -241,7 +245,7 @@ def open_with_splits(
         problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
         raise UserError(f"{location} {problem}. {LAYOUT}")
     if not len(source):
-        advice = "Check --exclude." if exclusion.left_out else f"{LAYOUT} {OTHER_LABELS}"
+        advice = "Check --exclude." if exclusion.left_out else f"{LAYOUT} {OTHER_LABELS} {NO_LABELS.format(location)}"
         raise UserError(f"{location} holds no labelled images. {advice}")
     if source.store is None and not source.stamps.any():
         raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(source.names[0])}")
@@ -476,8 +480,17 @@ def from_torchvision(name: str, cfg: Config, training: bool) -> Source:
     return Source(location, names, np.asarray(dataset.targets, np.int64), list(dataset.classes), stamps, images)
 
 
-def read_class_map(file: str) -> list[str]:
-    classes = [composed(line.strip()) for line in read_text(file).split("\n") if line.strip()]
+def class_lines(file: str, known: Collection[str] | None) -> list[tuple[str, str]]:
+    """(name, description). A line may be 'name: description', unless it is the name of one of the `known` classes.
+    Without those there is no telling, and every line is a name."""
+    lines = [composed(line.strip()) for line in read_text(file).split("\n") if line.strip()]
+    whole = set(map(loosely, lines if known is None else known))
+    parts = [(line, "", "") if loosely(line) in whole else line.partition(":") for line in lines]
+    return [(name.strip(), description.strip()) for name, _, description in parts]
+
+
+def read_class_map(file: str, known: Collection[str] | None = None) -> list[str]:
+    classes = [name for name, _ in class_lines(file, known)]
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{file} lists {some(repeated)} more than once")
     if not classes:

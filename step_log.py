@@ -16,7 +16,7 @@ from errors import by_product, optional_import
 from files import record_output
 from label_kinds import AnyScores
 from loaders import TrainLoader
-from run_folder import Progress, Run, Window, is_log_due, steps_for
+from run_folder import Progress, Run, Window, is_log_due, steps_for, why_lower_score_won
 from spans import announce
 
 
@@ -44,6 +44,8 @@ class StepLog:
         self.steps_per_epoch = steps_for(cfg, epoch_images)
         self.file = Path(cfg.output_dir, progress.step_log)
         self.board: Any = None
+        if runtime.RANK == 0 and not self.file.exists():
+            record_output(self.file.name.encode(), self.file.parent)  # by its name, since it grows
         if runtime.RANK == 0 and self.file.exists() and self.file.stat().st_size > progress.step_log_bytes:
             with by_product("the step log"):  # steps after the checkpoint are about to be repeated
                 os.truncate(self.file, progress.step_log_bytes)
@@ -72,10 +74,11 @@ class StepLog:
         if runtime.RANK != 0:
             return
         steps_left = (self.cfg.epochs - line["epoch"] + 1) * self.steps_per_epoch - line["iter"]
+        digits = 0 if line["images_per_s"] >= 10 else 2
         runtime.log(
             f"Epoch [{line['epoch']}][{line['iter']}/{self.steps_per_epoch}]  lr: {line['lr']:.1e}, "
             f"eta: {timedelta(seconds=round(steps_left * line['time']))}, step time: {line['time']:.3f}, "
-            f"data time: {line['data_time']:.3f}, {line['images_per_s']:.0f} img/s, loss: {line['loss']:.4f}, "
+            f"data time: {line['data_time']:.3f}, {line['images_per_s']:.{digits}f} img/s, loss: {line['loss']:.4f}, "
             f"memory: {line['memory']} MiB"
         )
         with by_product("the step log"), self.file.open("ab") as file:
@@ -84,14 +87,14 @@ class StepLog:
         self.to_board("train", {key: line[key] for key in ("loss", "lr", "images_per_s")})
 
     def end_epoch(self, scores: AnyScores | None) -> None:
-        if runtime.RANK == 0:
-            record_output(self.file, self.file.parent)
         if scores is None:
             return
         line, headline = self.progress.history[-1], scores.headline()
         best = ""
-        if line["best_epoch"] == line["epoch"]:  # steady_loss may take a later epoch that is level within chance
+        if line["best_epoch"] == line["epoch"]:
             best = "  (saved as best.pth)" if self.cfg.eval_metric == "steady_loss" else "  (best so far)"
+            if reason := why_lower_score_won(self.cfg, self.progress):
+                best = f"  (saved as best.pth: {reason})"
         average = " (EMA)" if self.cfg.ema else ""
         runtime.log(f"Epoch [{line['epoch']}] validation{average}  {label_kinds.in_words(headline)}{best}")
         self.to_board("validation", headline)

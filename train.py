@@ -48,8 +48,8 @@ import run_folder
 import runtime
 import unfamiliar
 from cache import Pixels
-from errors import some, suggestion
-from head_fit import fit_head
+from errors import has_extra, some, suggestion
+from head_fit import feature_reader, fit_head
 from inference import evaluate
 from label_kinds import AnyScores
 from loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
@@ -176,7 +176,9 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     dtype = runtime.amp_dtype(cfg.amp, device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimizer = build_optimizer(cfg, model, device, scaler.is_enabled())
-    return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress)
+    return Run(
+        cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, with_features=feature_reader(cfg)
+    )
 
 
 def wrap(run: Run, loader: TrainLoader | None = None) -> nn.Module:
@@ -356,7 +358,7 @@ def open_run(cfg: Config, splits: Splits, saved: dict | None, device: torch.devi
         classifier, new_head = checkpoint.restore(saved, cfg.output_dir), False
     else:
         classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
-    models.set_usual_temperature(classifier, cfg.smoothing)
+    models.set_usual_temperature(classifier, cfg)
     classifier.trained_on = classifier.trained_on.and_also(splits.train)  # so that no later score counts these images
     run = build_run(cfg, classifier, Progress(splits.fingerprints), device)
     run.split = splits.stored
@@ -371,6 +373,13 @@ def main(cfg: Config) -> None:
     log("Options: " + ", ".join(f"{key}: {value}" for key, value in config.changed(cfg).items()))
     for note in config.idle_options(cfg):
         log(f"Note: {note}")
+    if cfg.model == "auto" and cfg.class_map and has_extra("pile"):
+        from extras import pile
+
+        if pile.is_pile(cfg) and cfg.amend:
+            cfg = pile.with_amendment_as_data(cfg)
+        elif pile.is_pile(cfg):
+            return pile.train(cfg, device)
     if cfg.preview:
         return save_preview(*resolve(cfg, None, device))
 

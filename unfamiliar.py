@@ -8,7 +8,7 @@ An image is unfamiliar if even the nearest training image is further away than i
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import inference
 import runtime
 from cache import Pixels
 from errors import UserError, by_product, explained
-from head_fit import sample_rows
+from head_fit import feature_reader, sample_rows
 from inference import Classifier
 from run_folder import Run
 from sources import Source
@@ -33,7 +33,13 @@ MOST_IMAGES, FEWEST_IMAGES = 2500, 100  # training and validation images togethe
 TRAINING_SHARE = 0.03  # of the run's arithmetic; more of its time, since this is float32 and training may be bf16
 
 
-def measure(classifier: Classifier, splits: Splits, images: int, device: torch.device) -> dict[str, Any] | None:
+def measure(
+    classifier: Classifier,
+    splits: Splits,
+    images: int,
+    device: torch.device,
+    with_features: Callable[..., Pixels] = inference.with_features,
+) -> dict[str, Any] | None:
     """No image is measured against its own copy, or the threshold would ask every image to be one."""
     backbone = inference.backbone_of(classifier)
     if backbone is None:
@@ -44,12 +50,12 @@ def measure(classifier: Classifier, splits: Splits, images: int, device: torch.d
 
     def sample_of(part: Source, count: int) -> tuple[np.ndarray, torch.Tensor]:
         rows = sample_rows(part, count, seed=0)
-        pixels = Pixels(part.subset(rows), classifier.preprocess.evaluation_view)
-        readable, features = inference.features_of(backbone, pixels, settings)
-        return rows[readable], features
+        pixels = with_features(backbone, Pixels(part.subset(rows), classifier.preprocess.evaluation_view), settings)
+        assert pixels.features is not None
+        return rows[pixels.feature_rows >= 0], pixels.features
 
     rows, train_features = sample_of(splits.train, images - val_images)
-    val_features = sample_of(val, val_images)[1]
+    val_features = sample_of(val, val_images)[1] if val_images else torch.empty(0)
     reference = functional.normalize(train_features).half()
     if len(val_features):
         cosines = inference.cosines(reference, val_features)
@@ -76,7 +82,9 @@ def add_to_best(run: Run, splits: Splits) -> None:
             return
         passes = sum(line["train_images"] for line in run.progress.history) * (1 if run.cfg.freeze_backbone else 3)
         images = min(MOST_IMAGES, max(FEWEST_IMAGES, round(TRAINING_SHARE * passes)))
-        best["familiar"] = measure(checkpoint.restore(best, run.folder), splits, images, run.device)
+        best["familiar"] = measure(
+            checkpoint.restore(best, run.folder), splits, images, run.device, feature_reader(run.cfg)
+        )
         runtime.on_rank_0(lambda: checkpoint.save(best, run.folder / "best.pth"))
 
 

@@ -92,7 +92,7 @@ def tests(args: argparse.Namespace) -> Figures:
 def training(args: argparse.Namespace, compiled: bool = False) -> Figures:
     flags = f"--data {args.work}/data --pretrained false --compile {compiled} --cache-dir {args.work}/cache"
     rate = python(args, f"train.py {shared_flags(args)} {flags} --output-dir {args.work}/{compiled}").last(
-        r"(\d+) img/s"
+        r"([\d.]+) img/s"
     )
     args.rates[compiled] = rate
     limit = python(args, f"{__file__} --synthetic {int(compiled)} {'--toy' * args.toy}").last(r"([\d.]+) img/s")
@@ -104,7 +104,7 @@ def scaling(args: argparse.Namespace) -> Figures:
     processes = 2 if args.toy else torch.cuda.device_count()
     flags = f"--data {args.work}/data --pretrained false --cache-dir {args.work}/cache --epoch-repeats {processes}"
     run = python(args, f"{TORCHRUN} {processes} train.py {shared_flags(args)} {flags} --output-dir {args.work}/all")
-    rate = run.last(r"(\d+) img/s")
+    rate = run.last(r"([\d.]+) img/s")
     efficiency = rate / processes / args.rates[False] if False in args.rates else None
     return {"processes": processes, "images_per_s": rate, "share_of_linear_scaling": efficiency}
 

@@ -46,7 +46,7 @@ def train(args: argparse.Namespace, name: str, recipe: str) -> None:
     else:
         own_score = f"held out {json.loads((out / 'log.txt').read_text().splitlines()[-1])['best_top1']:.1f}%"
     scores = f"test {test['top1']:.1f}%, calibration error {test['ece']:.1f}, {own_score}"
-    print(f"{name}, {recipe}: {scores}, in {run.duration}; {model}", flush=True)
+    print(f"{name}, {recipe}: {scores}, in {run.duration} and {run.peak_mib:.0f} MiB; {model}", flush=True)
 
 
 def int8(args: argparse.Namespace, name: str, recipe: str) -> None:

@@ -33,7 +33,12 @@ def galleries_of(found: Findings) -> list[Gallery]:
     return [
         Gallery("Suspect labels", "The most suspect first.", [[suspect.place] for suspect in found.suspects], True),
         Gallery("Conflicts", "Copies under different labels.", found.conflicts, True),
-        Gallery("Odd ones", "Blanks, masks and images of something else.", [[at] for at in in_turn(by_reason)], True),
+        Gallery(
+            "Odd ones",
+            "Blanks, masks and images of something else.",
+            [[at] for at in in_turn(by_reason)],
+            found.has_labels,
+        ),
         Gallery("Leaks", "Copies in training and in another split.", found.leaking),
         Gallery("Groups in two splits", "By --group-column or --group-pattern.", found.straddling),
         Gallery("Other copies", "Under one label, and no leak.", other_copies),
@@ -91,7 +96,7 @@ def figure(found: Findings, place: Place, thumbnail: str, suggested: str | None,
     path, label = found.whole_path(place), found.label(place)
     split = f"{SPLITS[found.split(place)]}: " if len(found.parts) > 1 else ""
     remark = found.odd.get(place) or (f"looks like {suggested}" if suggested else "")
-    content = thumbnail + decisions.caption(path, label, remark, prefix=split)
+    content = thumbnail + decisions.caption(path, label if found.has_labels else "", remark, prefix=split)
     if not has_choices:
         return f'<figure title="{escape(path)}">{content}</figure>'
     return decisions.figure(path, content, label, suggested, found.split(place))
@@ -105,6 +110,6 @@ def balance_and_sizes(found: Findings) -> str:
     header = ["Class", *(SPLITS[name].capitalize() if len(found.parts) > 1 else "Images" for name in found.parts), "%"]
     commonest = Counter(map(tuple, found.sizes.tolist())).most_common(10)
     sizes = [(f"{width} x {height}", count, 100 * count / len(found.sizes)) for (width, height), count in commonest]
-    balance = report.section("Classes", report.table(header, classes))
+    balance = report.section("Classes", report.table(header, classes)) if found.has_labels else ""
     shapes = report.section("Commonest sizes", report.table(["Width x height", "Images", "%"], sizes))
     return f'<div class="columns">{balance}{shapes}</div>'

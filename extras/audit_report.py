@@ -50,6 +50,10 @@ class Findings:
     notes: list[str] = field(default_factory=list)  # on how far the findings can be trusted
 
     @property
+    def has_labels(self) -> bool:
+        return self.parts["train"].classes != [label_kinds.NO_LABEL]
+
+    @property
     def leaking(self) -> list[list[Place]]:
         return [group for group in self.copies if is_training(group[0]) and not is_training(group[-1])]
 
@@ -122,7 +126,7 @@ def describe_set(found: Findings) -> list[str]:
     totals = np.sum([part.counts() for part in found.parts.values()], axis=0)
     splits = ", ".join(f"{len(part):,} {SPLITS[name]}" for name, part in found.parts.items())
     lines = [f"Images: {splits if len(found.parts) > 1 else f'{len(train):,}, not yet split'}."]
-    if len(totals):
+    if len(totals) and found.has_labels:
         largest, smallest = (f"{train.classes[at]} ({totals[at]:,})" for at in (totals.argmax(), totals.argmin()))
         balance = f"from {largest} down to {smallest}" if np.ptp(totals) else f"with {totals[0]:,} images each"
         lines.append(f"Classes: {len(totals):,}, {balance}.")
@@ -151,7 +155,8 @@ def summary(found: Findings) -> list[str]:
         add("Leaks", leaked, f"{shares} images have a copy in training, so a score on them is too high")
     if len(found.parts) > 1 and found.parts["train"].groups is not None:
         add("Groups in two splits", found.straddling, f"{len(found.straddling):,}")
-    add("Conflicts", found.conflicts, f"{counted(len(found.conflicts), 'group')} of copies with different labels")
+    if found.has_labels:
+        add("Conflicts", found.conflicts, f"{counted(len(found.conflicts), 'group')} of copies with different labels")
     kinds = "; ".join(f"{count:,} {kind}" for kind, count in Counter(found.odd.values()).most_common())
     add("Odd ones", found.odd, kinds)
     add("Unreadable", found.skipped, f"{len(found.skipped):,} ({some(map(found.path, found.skipped), 3)})")

@@ -1,7 +1,7 @@
 """--model auto: compare a few pretrained models on a sample of the training images, and choose a recipe for the best.
 
-A least-squares head on frozen features has leave-one-out scores in closed form, so each question costs one pass
-over the sample: which model, which crop, and whether flips and colour changes keep an image's class.
+Each question costs one pass over the sample: which model, which crop, and whether flips and colour changes keep an
+image's class. DINOv2 is then fine-tuned. SigLIP stays frozen, and has the class names as a hint.
 Validation and test images are never opened.
 """
 
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 import classifiers
@@ -20,17 +21,17 @@ import inference
 import label_kinds
 import runtime
 from config import Config
-from errors import UserError
-from extras import feature_cache
+from errors import UserError, has_extra, some
+from extras import feature_cache, ridge
 from head_fit import sample_rows
 from images import UnreadableImage, decode
 from inference import Classifier, Settings
+from models import SIGLIP
 from runtime import log
 from sources import Source
 
 SAMPLE_IMAGES = (200, 1000)  # the least and the most; between them, ten a class
 CHANGED_IMAGES = 80  # of the sample are also looked at flipped and grey
-PENALTY = 0.1  # on the squared weights, for features of unit length
 # On a CPU, a run may cost this many passes of the smallest model over its images, or over a tiny set's worth.
 PASSES, TINY_SET = 8, 160
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 15
@@ -43,9 +44,8 @@ TRANSFORMER_RECIPE = {
 }
 FEW_IMAGES = 500
 SMALLER_STEPS = {"batch_size": 8, "lr": 3e-5}  # few images cannot teach back what large steps undo
-# Where the base model is this good already, a few epochs on a few images do it more harm than good.
-GOOD_FROZEN_SCORE = 90
-FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "smoothing": 0.1}
+FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "eval_metric": "steady_loss"}
+FROZEN_RECIPE["head_penalty"] = 0.1  # the default suits a head that fine-tuning goes on to sharpen
 # An option that the user gives, and those of the recipe that would clash with it or have no effect.
 RULED_OUT_BY = {
     "freeze_backbone": ["lr", "layer_decay"],
@@ -65,12 +65,20 @@ class Candidate(NamedTuple):
 
 
 SMALL, BASE = "grid_small_patch14_dinov2", "grid_base_patch14_dinov2"
-CANDIDATES = [
-    Candidate(SMALL, 126, 1),
+# SigLIP is not fine-tuned, so its handicap stands for what fine-tuning will gain for the others.
+CANDIDATES = [Candidate(SMALL, 126, 1), Candidate(SIGLIP, 224, 9, 1.5)]
+# On a CPU, fine-tuning these would take too long, or too much of a laptop's memory.
+GPU_CANDIDATES = [
     Candidate(SMALL, 224, 3.3, 1.2, needs_side=168),
     Candidate(BASE, 126, 3.7, 1.35),
+    Candidate(SMALL, 336, 8, 1.3, needs_side=280),
+    Candidate(BASE, 224, 12, 1.4, needs_side=168),
 ]
-GPU_CANDIDATES = [Candidate(SMALL, 336, 8, 1.3, needs_side=280), Candidate(BASE, 224, 12, 1.4, needs_side=168)]
+DOWNLOADS = {  # the repository, and its size in MB
+    SMALL: ("facebook/dinov2-small", 88),
+    BASE: ("facebook/dinov2-base", 346),
+    SIGLIP: ("google/siglip-base-patch16-224", 815),
+}
 FALLBACK = Candidate(config.DEFAULTS["model"], 224, 1)  # if none of the others can be had
 
 
@@ -95,11 +103,12 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     trials = compare(cfg, given, sample, device)
     best = min(trials, key=lambda trial: trial.loss * trial.candidate.handicap)
 
-    options = best.options | recipe(best.candidate, given, len(train), device)
-    if suits_a_frozen_run(cfg, given, best, len(train), device):
-        options = best.options | without_clashes(FROZEN_RECIPE | {"eval_metric": "steady_loss"}, given)
-    elif not cfg.no_aug:
-        options |= augmentation(cfg, trials[0], undecided={"hflip", "vflip", *options} - given.keys())
+    if best.candidate.model == SIGLIP:
+        options = best.options | without_clashes(FROZEN_RECIPE, given)
+    else:
+        options = best.options | recipe(best.candidate, given, len(train), device)
+        if not cfg.no_aug:
+            options |= augmentation(cfg, trials[0], undecided={"hflip", "vflip", *options} - given.keys())
     log("Chosen: " + ", ".join(f"{key}: {value}" for key, value in options.items() if key not in given))
     chosen = config.updated(cfg, **options | given)
     log_duration(chosen, best, len(train))
@@ -112,29 +121,44 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
     if "img_size" in given:  # then each model is tried once
         names = [candidate.model for candidate in candidates]
         candidates = [at_size(candidates[names.index(name)], given["img_size"]) for name in dict.fromkeys(names)]
+    if clashing := options_of_fine_tuning(cfg, given):
+        log(f"Note: SigLIP is not tried, as it would stay frozen, and that leaves no part for {some(clashing)}")
+        candidates = [candidate for candidate in candidates if candidate.model != SIGLIP]
     side, stretch = usual_shape(sample)
     candidates = [candidate for candidate in candidates if side >= candidate.needs_side]
     crop_modes = ["squash", "center"] if stretch > 1.2 else ["squash"]
     if "crop_mode" in given:
         crop_modes = [given["crop_mode"]]
 
+    announce_downloads([candidate.model for candidate in candidates])
     log(f"Comparing models by leave-one-out head fits on {len(sample)} training images")
-    log(f"  {'model':26} size crop    file, MB  relative cost {'mAP' if cfg.multi_label else 'top-1':>6}   loss")
+    log(f"  {'model':33} size crop    file, MB  relative cost {'mAP' if cfg.multi_label else 'top-1':>6}   loss")
     trials: list[Trial] = []
     for candidate in [*candidates, FALLBACK]:
         if candidate is FALLBACK and trials:
             break
-        for crop_mode in crop_modes:
-            options = {"model": candidate.model, "img_size": given.get("img_size", [candidate.size])}
-            if trial := run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device):
-                trials.append(trial)
-        if trials:  # the cheapest settles the crop for the others
-            crop_modes = [min(trials, key=lambda trial: trial.loss).options["crop_mode"]]
+        keeps_own_crop = candidate.model == SIGLIP and "crop_mode" not in given  # it was trained on squashed images
+        options = {"model": candidate.model, "img_size": given.get("img_size", [candidate.size])}
+        by_crop = (
+            run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device)
+            for crop_mode in (["squash"] if keeps_own_crop else crop_modes)
+        )
+        if best := min(filter(None, by_crop), key=lambda trial: trial.loss, default=None):
+            trials.append(best)
+            crop_modes = [trials[0].options["crop_mode"]]  # the cheapest settles the crop for the others
     if not trials:
         raise UserError(
             "model: auto could try none of its models. Check the connection to huggingface.co, or name one."
         )
-    return [trial for trial in trials if trial.options["crop_mode"] in crop_modes]
+    return trials
+
+
+def announce_downloads(names: list[str]) -> None:
+    needed = [DOWNLOADS[name] for name in dict.fromkeys(names) if name in DOWNLOADS]
+    missing = {place: size for place, size in needed if not try_to_load_from_cache(place, "model.safetensors")}
+    if missing:
+        each = some(f"{place} ({size} MB)" for place, size in missing.items())
+        log(f"{sum(missing.values()):,} MB will be downloaded from huggingface.co, once: {each}")
 
 
 def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
@@ -166,50 +190,33 @@ def run_trial(
     megabytes = sum(weight.nbytes for weight in classifier.model.parameters()) / 1e6
     classifier.model.reset_classifier(0)  # type: ignore[operator]
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-    settings.dtype = runtime.amp_dtype(cfg.amp, device)
+    if candidate.model != SIGLIP:  # whose features the run goes on to use
+        settings.dtype = runtime.amp_dtype(cfg.amp, device)
     rows, features = feature_cache.features_of(classifier, sample, settings, cfg)
     if not len(rows):
         raise UserError(f"no training image in {sample.location} could be read")
 
     trial = Trial(candidate, options, classifier, settings, sample.subset(rows), features)
-    labels = torch.from_numpy(trial.sample.labels)
-    scores = runtime.on_rank_0(lambda: held_out_scores(trial, features))
-    trial.score = label_kinds.quick_score(scores, labels)
-    trial.loss = runtime.on_rank_0(lambda: float(losses_by_confidence(scores, labels).min()))
+    trial.score, trial.loss = runtime.on_rank_0(lambda: held_out_figures(cfg, trial))
     log(
-        f"  {candidate.model:26} {options['img_size'][0]:4} {options['crop_mode']:7} {megabytes:8.0f} "
+        f"  {candidate.model:33} {options['img_size'][0]:4} {options['crop_mode']:7} {megabytes:8.0f} "
         f"{candidate.cost:14.1f} {trial.score:6.1f} {trial.loss:6.3f}"
     )
     return trial
 
 
-def held_out_scores(trial: Trial, asked: Tensor) -> Tensor:
-    """Each row of `asked` is one view of the sample's image of that row. It is scored by a ridge regression on the
-    sample without that image and its group: above 0 for a class that fits, and below for one that does not."""
-    sample, centre = trial.sample, trial.features.mean(0)
-    seen, asked = (trial.features - centre).double(), (asked - centre).double()
-    spread = seen.square().sum(1).mean().clamp(min=1e-12)
-    targets = label_kinds.targets(torch.from_numpy(sample.labels), len(sample.classes), smoothing=0).double()
-    # The 1 gives the head a bias.
-    inverse = torch.linalg.inv(seen @ seen.T / spread + 1 + PENALTY * torch.eye(len(seen)))
-    influence = (asked @ seen.T / spread + 1) @ inverse  # of each image's label on each answer
-    targets -= targets.mean(0)
-    scores, misfits = influence @ targets, inverse @ targets
-    group_of = np.arange(len(sample)) if sample.groups is None else sample.groups
-    for group in np.unique(group_of):
-        rows = torch.from_numpy(np.flatnonzero(group_of == group))
-        scores[rows] -= influence[rows][:, rows] @ torch.linalg.solve(inverse[rows][:, rows], misfits[rows])
-    return scores.float()
+def held_out_figures(cfg: Config, trial: Trial) -> tuple[float, float]:
+    """(score, loss)"""
+    labels, features = torch.from_numpy(trial.sample.labels), trial.features
+    scores, hints = ridge.held_out_scores(trial.sample, features, features), torch.zeros(())
+    if trial.candidate.model == SIGLIP and has_extra("class_names"):
+        from extras import class_names
 
-
-def losses_by_confidence(scores: Tensor, labels: Tensor) -> Tensor:
-    """The loss as the scores are trusted more and more. The first is that of guessing by the classes' shares."""
-    classes = scores.shape[1]
-    shares = label_kinds.targets(labels, classes, smoothing=1 / len(labels)).mean(0)
-    guess = shares.logit() if labels.ndim == 2 else shares.log()
-    trusts = [0, *(2 ** (step / 4) for step in range(21))]
-    losses = [label_kinds.summed_loss(guess + trust * scores, labels, torch.ones(classes)) for trust in trusts]
-    return torch.stack(losses) / len(labels)
+        if (prior := class_names.prior(cfg, trial.sample, features)) is not None:
+            hints = (features - features.mean(0)) @ prior.T
+    losses = ridge.losses_by_trust(scores, labels, hints)
+    trust = min(losses, key=losses.__getitem__)
+    return label_kinds.quick_score(hints + max(trust, 1e-3) * scores, labels), losses[trust]
 
 
 def mirrored(pixels: np.ndarray) -> np.ndarray:
@@ -259,8 +266,8 @@ def kept_skill(cfg: Config, trial: Trial, change: feature_cache.Change) -> float
     labels = torch.from_numpy(trial.sample.labels[rows])
 
     def lead_over_guessing(views: Tensor) -> float:
-        losses = losses_by_confidence(held_out_scores(trial, views)[rows], labels)
-        return float(losses[0] - losses.min())
+        losses = ridge.losses_by_trust(ridge.held_out_scores(trial.sample, trial.features, views)[rows], labels)
+        return losses[0] - min(losses.values())
 
     return runtime.on_rank_0(lambda: lead_over_guessing(changed) / max(lead_over_guessing(trial.features), 1e-6))
 
@@ -277,13 +284,12 @@ def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: tor
     return without_clashes(options, given)
 
 
-def suits_a_frozen_run(cfg: Config, given: dict[str, Any], trial: Trial, images: int, device: torch.device) -> bool:
-    """Never if the user has given an option of fine-tuning or augmentation."""
-    is_costly = trial.candidate.model == BASE and device.type != "cuda"
-    gains_little = images <= FEW_IMAGES and trial.score >= GOOD_FROZEN_SCORE
-    would_be_idle = config.idle_options(config.updated(cfg, **FROZEN_RECIPE))
-    would_clash = given.keys() & {*FROZEN_RECIPE, "layer_decay", "drop", "drop_path"}
-    return is_costly and gains_little and not (would_be_idle or would_clash)
+def options_of_fine_tuning(cfg: Config, given: dict[str, Any]) -> list[str]:
+    """Those that the user gave, and that a frozen model without augmentation would ignore or undo."""
+    frozen = config.updated(cfg, freeze_backbone=True, no_aug=True)
+    idle = [note.split()[0] for note in config.idle_options(frozen) if note not in config.idle_options(cfg)]
+    turned_off = [key for key in ("freeze_backbone", "no_aug", "head_fit_images") if key in given and not given[key]]
+    return idle + turned_off + [key for key in ("layer_decay", "drop", "drop_path") if given.get(key)]
 
 
 def without_clashes(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -295,15 +301,17 @@ def without_clashes(options: dict[str, Any], given: dict[str, Any]) -> dict[str,
 def log_duration(cfg: Config, trial: Trial, images: int) -> None:
     """From the time of one batch."""
     classifier, settings = inference.optimized(trial.backbone, trial.settings.device, True), trial.settings
-    shape = (settings.batch_size, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
+    batch_size = min(4, settings.batch_size) if settings.device.type == "cpu" else settings.batch_size
+    shape = (batch_size, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
     for _ in range(2):  # the first warms up
         began = time.perf_counter()
         inference.logits_of(classifier, torch.zeros(shape, dtype=torch.uint8, device=settings.device), settings).cpu()
-    minutes_an_image = (time.perf_counter() - began) / settings.batch_size / runtime.WORLD_SIZE / 60
-    first = minutes_an_image * min(images, cfg.head_fit_images or images) * 2  # with validation, in float32
-    passes = cfg.epochs * (1.5 if cfg.freeze_backbone else TRAINING_COST + 0.5)
-    if cfg.freeze_backbone and cfg.no_aug:  # features are computed once
-        passes = 0
-    whole = first + minutes_an_image * images * passes
+    minutes_an_image = (time.perf_counter() - began) / batch_size / runtime.WORLD_SIZE / 60
+    if cfg.freeze_backbone and cfg.no_aug:  # features are computed once, for validation too
+        known = len(trial.sample) if cfg.model == SIGLIP and cfg.cache else 0
+        first = whole = minutes_an_image * (1.25 * images - known)
+    else:
+        first = minutes_an_image * min(images, cfg.head_fit_images or images) * 2  # with validation, in float32
+        whole = first + minutes_an_image * images * cfg.epochs * (1.5 if cfg.freeze_backbone else TRAINING_COST + 0.5)
     first, whole = (max(minutes, 0.1) for minutes in (first, whole))
     log(f"A first model should be on disk in about {first:.1f} min, and the run should end in about {whole:.1f} min")

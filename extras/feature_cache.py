@@ -19,6 +19,7 @@ from inference import Classifier, Settings
 from sources import Source
 
 Change = Callable[[np.ndarray], np.ndarray]  # of an image's pixels, such as a flip
+MOST_EXACT = 1024  # values; longer vectors are kept in half precision
 
 
 def unchanged(pixels: np.ndarray) -> np.ndarray:
@@ -39,13 +40,18 @@ def features_of(
     missing = np.flatnonzero([content not in known for content in contents])
     pixels = Pixels(source.subset(missing), lambda encoded: change(backbone.preprocess.evaluation_view(encoded)))
     readable, vectors = inference.features_of(backbone, pixels, settings)
-    # Rounded at once, so that a first and a second run see the same numbers.
-    new = {contents[row]: vector for row, vector in zip(missing[readable], vectors.half().numpy(), strict=True)}
+    vectors = vectors.half() if vectors.shape[1] > MOST_EXACT else vectors  # at once, so that all runs see the same
+    new = {contents[row]: vector for row, vector in zip(missing[readable], vectors.numpy(), strict=True)}
     runtime.on_rank_0(lambda: store(file, new))
 
     known |= new
     rows = np.flatnonzero([content in known for content in contents])
     return rows, torch.from_numpy(np.array([known[contents[row]] for row in rows], np.float32))
+
+
+def with_features(backbone: Classifier, pixels: Pixels, settings: Settings, cfg: Config) -> Pixels:
+    """As `inference.with_features`."""
+    return pixels.with_features(*features_of(backbone, pixels.source, settings, cfg))
 
 
 def weights_digest(backbone: Classifier) -> str:
@@ -75,12 +81,13 @@ def stored(file: Path | None, contents: list[int]) -> dict[int, np.ndarray]:
             for content in contents:
                 for vector, crc in database.execute("SELECT vector, crc FROM vectors WHERE content = ?", [content]):
                     if isinstance(vector, bytes) and zlib.crc32(vector) == crc:
-                        found[content] = np.frombuffer(vector, np.float16)
+                        found[content] = np.frombuffer(vector[1:], chr(vector[0]))
     return found
 
 
 def store(file: Path | None, vectors: dict[int, np.ndarray]) -> None:
     if file:
         with suppress(sqlite3.Error, OSError), opened(file) as database:
-            rows = ((content, vector.tobytes(), zlib.crc32(vector.tobytes())) for content, vector in vectors.items())
+            blobs = (vector.dtype.char.encode() + vector.tobytes() for vector in vectors.values())
+            rows = ((content, blob, zlib.crc32(blob)) for content, blob in zip(vectors, blobs, strict=True))
             database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", rows)

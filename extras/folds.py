@@ -46,13 +46,13 @@ class Answers(NamedTuple):
 class SharedFeatures:
     """Stands in for `inference.with_features`. A frozen backbone is the same in every fold, and reads the set once."""
 
-    def __init__(self, whole: Source) -> None:
-        self.whole = whole
+    def __init__(self, whole: Source, with_features: Callable[..., Pixels]) -> None:
+        self.whole, self.with_features = whole, with_features
         self.known: Pixels | None = None
 
     def __call__(self, backbone: Classifier, pixels: Pixels, settings: Settings) -> Pixels:
         if self.known is None:
-            self.known = inference.with_features(backbone, Pixels(self.whole, pixels.view), settings)
+            self.known = self.with_features(backbone, Pixels(self.whole, pixels.view), settings)
         row_of = dict(zip(self.whole.names, self.known.feature_rows, strict=True))
         feature_rows = np.array([row_of[name] for name in pixels.source.names], np.int64)
         return replace(pixels, features=self.known.features, feature_rows=feature_rows)
@@ -65,7 +65,7 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
         return  # the user has cleared the folds away, and their scores stand
     if not run.progress.step:  # this pins the options and the folds, so that a resume does not choose again
         runtime.on_rank_0(lambda: run_folder.save_state(run))
-    run.with_features = SharedFeatures(whole)
+    run.with_features = SharedFeatures(whole, run.with_features)
     fold_of = np.frombuffer(bytes.fromhex(splits.stored["fold_of"]), np.uint8)
     folds = [run_fold(run, splits, fold, fold_of == fold, open_run, fit) for fold in range(1, cfg.folds + 1)]
 

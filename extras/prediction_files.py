@@ -106,7 +106,7 @@ def sorted_earlier(folder: Path, inputs: Sequence[str]) -> Sizes:
     """The images in the folder's own folders, but for those that this command is given to label."""
     given, earlier = [Path(path).resolve() for path in inputs], Sizes()
     for own in (entry for entry in (visible(str(folder)) if folder.is_dir() else []) if is_folder(entry)):
-        if not any(path.is_relative_to(Path(own).resolve()) for path in given):
+        if not (own.is_symlink() or any(path.is_relative_to(Path(own).resolve()) for path in given)):
             for path in filter(os.path.isfile, walk(own.path, Counter())):
                 earlier.setdefault(os.path.getsize(path), ([], set()))[0].append(path)
     return earlier

@@ -1,6 +1,9 @@
 import pytest
+import torch
 
-from helpers import EVENTFUL, TINY, draw_set, train
+import models
+from extras import auto, class_names, siglip
+from helpers import COLOURS, EVENTFUL, TINY, draw_set, train
 from listings import ROWS, touch
 
 
@@ -43,3 +46,30 @@ def unbroken(data, tmp_path_factory):
 def in_folder_with_images(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     touch(*(f"images/{i}.jpg" for i, _ in ROWS))
+
+
+@pytest.fixture
+def tiny_siglip(monkeypatch):
+    """Stands in for SigLIP, as auto's candidate beside a blind one. A text's vector is that of the colour that it
+    names. Gives the real text side."""
+    build, embed_texts = models.build, siglip.embed_texts
+
+    def offline(name, kwargs, classes, pretrained=False):
+        torch.manual_seed(0)
+        model = build(name, kwargs | {"embed_dim": 48, "depth": 1}, 0)
+        model.reset_classifier(classes)
+        if name != models.SIGLIP:
+            torch.nn.init.zeros_(model.patch_embed.proj.weight)
+        return model
+
+    def by_colour(texts):
+        pixels = torch.tensor([COLOURS[text.split()[-1]] for text in texts]) / 127.5 - 1
+        with torch.no_grad():
+            vectors = offline(models.SIGLIP, {}, 0).eval()(pixels[..., None, None].expand(-1, -1, 224, 224))
+        return torch.nn.functional.normalize(vectors - vectors.mean(0))
+
+    monkeypatch.setattr(models, "build", offline)
+    monkeypatch.setattr(siglip, "embed_texts", by_colour)
+    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate("test_vit3", 32, 1), auto.CANDIDATES[-1]])
+    class_names.say_once.cache_clear()
+    return embed_texts

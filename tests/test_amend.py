@@ -50,7 +50,7 @@ def test_later_labels_win_by_path_or_content_and_the_rest_is_added(photos, tmp_p
     assert len(found) == 12 - 1 + 4 and "green0_0.png" not in found and "renamed.png" not in found
     err = capsys.readouterr().err
     assert "2 relabelled, 0 added, 1 left out" in err and "1 relabelled, 4 added, 0 left out; new classes: pink" in err
-    assert "are not used: gone.png" in err and "have no label, and are not used: line 6" in err
+    assert re.search(r"not used: \S+gone.png", err) and "have no label, and are not used: line 6" in err
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
 
 
@@ -66,7 +66,7 @@ def test_classes_are_merged_renamed_and_swapped(photos):
 
 def test_a_bare_name_means_a_file_below_its_table_and_no_other(photos, tmp_path):
     table = write("downloads/x.csv", "path,label,probability,error", "red0_0.png,green,0.9,")
-    with pytest.raises(UserError, match=r"not there \(downloads.red0_0"):
+    with pytest.raises(UserError, match=r"not there \(\S+downloads.red0_0"):
         amended(table)
     assert amended(table, flags="--image-dir photos")["red0_0.png"] == "green"
 

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from types import SimpleNamespace
+import sys
 
 import numpy as np
 import pytest
@@ -16,8 +16,21 @@ import inference
 import models
 import train as train_script
 from errors import UserError
-from extras import auto
-from helpers import SHARED, assert_same_run, draw_set, evaluate, history, listed, options, predict, run, saved, train
+from extras import auto, ridge, siglip
+from helpers import (
+    COLOURS,
+    SHARED,
+    assert_same_run,
+    draw_set,
+    evaluate,
+    history,
+    listed,
+    options,
+    predict,
+    run,
+    saved,
+    train,
+)
 
 AUTO = "--model auto --device cpu --amp false --epochs 2"
 
@@ -117,13 +130,32 @@ def test_given_options_bound_the_candidates_also_with_folds(tiny, data, tmp_path
     assert json.loads((tmp_path / "folds.json").read_text())["auto_saw_folds"]
 
 
-@pytest.mark.parametrize(("flags", "is_frozen"), [("", True), ("--mixup 0.2", False), ("--epochs 1", False)])
-def test_the_base_model_stays_frozen_on_a_small_set_unless_options_say_otherwise(
-    tiny, data, monkeypatch, flags, is_frozen
-):
-    monkeypatch.setattr(auto, "BASE", auto.SMALL)
+@pytest.mark.parametrize(("flags", "is_tried"), [("", True), ("--epochs 3", True), ("--mixup 0.2", False)])
+def test_siglip_stays_frozen_or_is_not_tried(tiny_siglip, data, capsys, flags, is_tried):
     cfg = train_script.resolve(options(f"--model auto --amp false {flags}", data), None, torch.device("cpu"))[0]
-    assert cfg.freeze_backbone == cfg.no_aug == is_frozen == (cfg.layer_decay is None)
+    assert (cfg.model == models.SIGLIP) == cfg.freeze_backbone == cfg.no_aug == is_tried
+    err = capsys.readouterr().err
+    assert ("815 MB will be downloaded" in err) == is_tried != ("no part for mixup" in err)
+
+
+def test_names_settle_what_one_image_a_class_cannot(tiny_siglip, data, tmp_path, capsys):
+    few = draw_set(tmp_path / "few", 1, seed=4)
+    out = train(few, tmp_path / "out", "--model auto --val-fraction 0")
+    assert "with the weight 0," not in capsys.readouterr().err and evaluate(capsys, out, data)["top1"] == 100
+    assert_same_run(out, train(few, tmp_path / "again", f"--config {out / 'config.yaml'}"))
+
+
+def test_misleading_names_get_no_weight(tiny_siglip, tmp_path, capsys):
+    swapped = draw_set(tmp_path / "set", 8, colours=dict(zip(["red", "blue", "green"], COLOURS.values(), strict=True)))
+    assert history(train(swapped, tmp_path / "out", "--model auto"))[0]["best_top1"] == 100
+    assert "with the weight 0," in capsys.readouterr().err
+
+
+def test_without_the_text_side_it_says_so_and_goes_on(tiny_siglip, data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(siglip, "embed_texts", tiny_siglip)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert history(train(data, tmp_path, "--model auto --cache false"))[0]["best_top1"] == 100
+    assert capsys.readouterr().err.count("pip install transformers") == 1
 
 
 def test_without_any_candidate_it_says_so(tiny, data, tmp_path, monkeypatch):
@@ -137,21 +169,22 @@ def test_held_out_scores_are_those_of_fits_without_the_group():
     rng = np.random.default_rng(0)
     features, views = rng.normal(size=(2, 30, 50))
     labels, groups = rng.integers(3, size=30), np.arange(30) // 4
-    trial = SimpleNamespace(sample=listed(labels, groups), features=torch.tensor(features))
-    scores = auto.held_out_scores(trial, torch.tensor(views))
+    scores = ridge.held_out_scores(listed(labels, groups), torch.tensor(features), torch.tensor(views))
     centre = features.mean(0)
     spread = np.sqrt(((features - centre) ** 2).sum(1).mean())
     inputs, asked = (np.column_stack([(rows - centre) / spread, np.ones(30)]) for rows in (features, views))
     targets = np.eye(3)[labels] - np.eye(3)[labels].mean(0)
     for group in np.unique(groups):
         seen = inputs[groups != group]
-        weights = np.linalg.solve(seen.T @ seen + auto.PENALTY * np.eye(51), seen.T @ targets[groups != group])
+        weights = np.linalg.solve(seen.T @ seen + ridge.PENALTY * np.eye(51), seen.T @ targets[groups != group])
         np.testing.assert_allclose(scores[groups == group], asked[groups == group] @ weights, atol=1e-5)
 
 
 def test_small_sets_get_more_epochs_and_costly_models_fewer():
     def epochs(candidate, images):
-        return auto.recipe(auto.CANDIDATES[candidate], {}, images, torch.device("cpu"))["epochs"]
+        return auto.recipe([*auto.CANDIDATES[:1], *auto.GPU_CANDIDATES][candidate], {}, images, torch.device("cpu"))[
+            "epochs"
+        ]
 
     assert epochs(0, 50) > epochs(0, 500) == epochs(0, 50_000) > epochs(2, 500) == auto.FEWEST_EPOCHS
 

@@ -28,6 +28,6 @@ def test_any_changed_weight_gives_new_features(read):
 def test_a_damaged_entry_is_built_again(read, tmp_path, damage):
     before = read[1]()
     (file,) = tmp_path.glob("*.features")
-    vector = before[0].half().numpy().tobytes()
+    vector = before[0].numpy().tobytes()
     file.write_bytes(b"x" * 5000 if damage == "header" else file.read_bytes().replace(vector, bytes(len(vector))))
     assert read[1]().equal(before) and vector in file.read_bytes()

@@ -7,6 +7,7 @@ import files
 from helpers import (
     TINY,
     on_call,
+    options,
     raising,
     train,
 )

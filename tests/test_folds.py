@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 from collections import Counter
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import inference
 import train as train_script
 from errors import UserError
+from extras import folds
 from helpers import (
     TINY,
     Killed,
@@ -22,6 +24,7 @@ from helpers import (
     raising,
     run,
     saved,
+    splits_of,
     train,
 )
 
@@ -130,5 +133,5 @@ def test_later_folds_start_from_a_checkpoint_that_has_moved(trained, data, tmp_p
 def test_a_new_class_moves_no_other_image_between_folds(tmp_path):
     draw_set(tmp_path, 7, colours={f"c{number}": (9 * number, 0, 0) for number in range(10)})
     before = set(splits_of(tmp_path, "--folds 5 --fold 3").val.names)
-    draw_set(tmp_path, 1, colours={"aardvark": (0, 0, 200)})
+    draw_set(tmp_path, 1, seed=5, colours={"aardvark": (0, 0, 200)})
     assert len(before ^ set(splits_of(tmp_path, "--folds 5 --fold 3").val.names)) <= 1

@@ -11,7 +11,7 @@ import torch
 
 import metrics
 import report
-from helpers import history
+from helpers import TINY, draw_set, history, train
 
 HOSTILE = '<img src=x onerror="alert(1)">&'
 
