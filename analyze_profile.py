@@ -837,7 +837,6 @@ def write_chrome_trace(log: Log, out: IO[str]) -> None:
 KERNEL_CATEGORIES = {"kernel", "Kernel"}
 GPU_CATEGORIES = KERNEL_CATEGORIES | {"gpu_memcpy", "gpu_memset", "Memcpy", "Memset"}
 CPU_CATEGORIES = {"cpu_op", "user_annotation", "cuda_runtime", "cuda_driver", "Operator", "Runtime"}
-PYTHON_CATEGORY = "python_function"
 TOP_ROWS = 10
 LAUNCH_GAP_US = 200  # a GPU's shorter rests are waits for the next launch, and longer ones for data or a peer
 LAUNCH_GAP_LIMIT = 0.30  # their share of the GPU's span
@@ -892,7 +891,8 @@ def select_events(trace: Trace, categories: set[str]) -> list[TraceEvent]:
 def summarize_trace(trace: Trace, top: int | None = TOP_ROWS) -> TraceFigures:
     """Summarize what load_trace returns. With top=None, list every kernel and operator."""
     gpu_work = select_events(trace, GPU_CATEGORIES)
-    cpu_work = select_events(trace, CPU_CATEGORIES | {PYTHON_CATEGORY})
+    # Without Python frames (with_stack=True), so that their time stays with the operator or label around them.
+    cpu_work = select_events(trace, CPU_CATEGORIES)
     rank = trace.get("distributedInfo", {}).get("rank")
     steps = sorted(
         (event["ts"], event["name"], event["dur"]) for event in cpu_work if event["name"].startswith("ProfilerStep#")
@@ -958,9 +958,7 @@ def rank_cpu_ops(events: list[TraceEvent]) -> list[dict[str, Any]]:
                 stack[-1][2].append(name)
             self_us[name] += duration
             stack.append((begin + duration, name, []))
-    # Python frames (with_stack=True) take time from their parents, but are not operators.
-    frames = {event["name"] for event in events if event["cat"] == PYTHON_CATEGORY}
-    ranked = sorted(calls.keys() - frames, key=lambda name: (-self_us[name], name))
+    ranked = sorted(calls.keys(), key=lambda name: (-self_us[name], name))
     return [{"name": name, "self_us": round(self_us[name], 3), "count": calls[name]} for name in ranked]
 
 

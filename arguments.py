@@ -1,12 +1,12 @@
 """The command-line options that evaluate.py, predict.py and export.py share. Never imports torch."""
 
 import argparse
-import unicodedata
 from collections.abc import Sequence
 
 import config
 from config import Config, as_argument
 from errors import UserError, some, suggestion
+from folders import folded
 
 MODEL_OPTIONS = ["model_kwargs", "class_map", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode"]
 MODEL_OPTIONS += ["interpolation", "pixel_range"]
@@ -60,7 +60,7 @@ def class_and_number(rule: config.Rule) -> config.Rule:
 
 
 def class_number(name: str, classes: list[str]) -> int:
-    name = unicodedata.normalize("NFC", name)
-    if name not in classes:
+    spelt_alike = [number for number, known in enumerate(classes) if folded(known) == folded(name)]
+    if name not in classes and len(spelt_alike) != 1:
         raise UserError(f"the model has no class '{name}'. Its classes are {some(classes)}.{suggestion(name, classes)}")
-    return classes.index(name)
+    return classes.index(name) if name in classes else spelt_alike[0]

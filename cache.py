@@ -10,7 +10,9 @@ import argparse
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,12 @@ from typing import Any
 import numpy as np
 import PIL
 import torch
-from filelock import FileLock
-from torch.utils.data import DataLoader
 
 import images
 import runtime
 from config import Config
 from errors import UserError, explained
-from files import cache_folder, download_lock, entry_path, remembered, written_aside  # noqa: F401 (released here)
+from files import cache_folder, download_lock, entry_path, remembered, waiting_for_lock, written_aside  # noqa: F401 (released here)
 from shards import Shards
 from sources import Source
 
@@ -145,7 +145,7 @@ def cached(source: Source, view: Callable[[images.Encoded], np.ndarray], cfg: Co
     code = decoding_code()
     try:
         file = entry_path(cfg, (source.version(), view, code, PIL.__version__, images.FORMATS), ".pixels")
-        with FileLock(f"{file}.lock"):  # on each machine one rank builds, and the others wait here
+        with waiting_for_lock(f"{file}.lock"):  # on each machine one rank builds, and the others wait here
             if not is_whole(file, len(source)):
                 build(pixels, file, share=FREE_DISK_SHARE if cfg.cache == "auto" else 1)
             return Pixels(source, view, file, mapped(file, len(source)))  # a map outlives `cache.py --clear`
@@ -154,6 +154,18 @@ def cached(source: Source, view: Callable[[images.Encoded], np.ndarray], cfg: Co
             raise UserError(f"cannot build the cache: {error}. Choose another --cache-dir, or --cache false.") from None
         runtime.log(f"Decoding {source.location} afresh in every epoch, with no cache: {error}")
         return pixels
+
+
+def in_threads(work: Callable[[Any], Any], items: list) -> Iterator:
+    """In order, and only a few ahead. Decoding releases the GIL, and a spawned process would first import torch."""
+    threads = min(runtime.MACHINE_CORES, 16)
+    with ThreadPoolExecutor(threads, initializer=runtime.compute_on_one_core) as pool:
+        pending: deque[Future] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def build(pixels: Pixels, file: Path, share: float) -> None:
@@ -166,12 +178,8 @@ def build(pixels: Pixels, file: Path, share: float) -> None:
         raise OSError(f"it needs {needed / 2**30:.1f} GiB, over {share:.0%} of the {free / 2**30:.1f} GiB free")
     runtime.log(f"Caching {count} decoded images ({needed / 2**20:.0f} MiB) in {file.parent}")
     chunk = int(np.clip(2**22 * count / max(needed, 1), 1, 512))  # about 4 MiB
-    chunks: Any = [range(start, min(start + chunk, count)) for start in range(0, count, chunk)]
-    # Shards are one sequence, which several workers would each have to read in full.
-    workers = min(runtime.MACHINE_CORES, 16) if len(chunks) > 4 and pixels.source.store is None else 0
-    decoded = DataLoader(
-        chunks, None, collate_fn=pixels.flattened, num_workers=workers, worker_init_fn=runtime.shelter_worker
-    )
+    chunks = [range(start, min(start + chunk, count)) for start in range(0, count, chunk)]
+    decoded = in_threads(pixels.flattened, chunks) if pixels.source.store is None else map(pixels.flattened, chunks)
     shapes = np.zeros((count, 3), np.int64)
     with written_aside(file) as out, runtime.progress_bar("Caching", count, unit="img") as bar:
         for rows, (content, chunk_shapes) in zip(chunks, decoded, strict=True):
@@ -191,11 +199,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     folder = cache_folder(args.cache_dir)
     entries = [path for path in folder.glob("*") if ENTRY.fullmatch(path.name)]
-    size = sum(path.stat().st_size for path in entries)
-    if args.clear:
-        for path in entries:
+    sizes, in_use = {path: path.stat().st_size for path in entries}, []
+    for path in entries if args.clear else []:
+        try:
             path.unlink()
-    print(f"{folder}: {size / 2**20:.0f} MiB{' cleared' if args.clear else ''}")
+        except PermissionError:  # Windows deletes no file that a run has open
+            in_use.append(sizes.pop(path))
+    print(f"{folder}: {sum(sizes.values()) / 2**20:.0f} MiB{' cleared' if args.clear else ''}")
+    if in_use:
+        print(f"{len(in_use)} files of {sum(in_use) / 2**20:.0f} MiB are in use or protected, and stay")
 
 
 if __name__ == "__main__":

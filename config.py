@@ -41,6 +41,10 @@ HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraPat
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 READING_RULES = 4  # the version of the rules that find a set's parts and labels; a run keeps its own
 OPEN_LISTS = ("exclude", "amend")  # of any length, so such a flag given twice adds up
+NO_RESUME = (
+    "there is no option resume, because the same command resumes a run by itself. Drop it, and name the run's folder "
+    "with --output-dir. To start a new run from a model, use --init-checkpoint."
+)
 NULLS = ("", "~", "null", "none")
 
 
@@ -227,6 +231,8 @@ def rule_like(default: Any) -> Rule:
 
 
 def convert(key: str, raw: Any, where: str) -> Any:
+    if key == "resume":
+        raise UserError(f"{where}: {NO_RESUME}")
     if key not in DEFAULTS:
         raise UserError(f"{where}: unknown option '{key}'.{suggestion(key, [*DEFAULTS, *HEADINGS.values()])}")
     if DEFAULTS[key] is None and str(raw).lower() in NULLS:
@@ -383,6 +389,8 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
     for section, keys in SECTIONS.items():
         add_flags(parser.add_argument_group(section), keys)
     args, unknown = parser.parse_known_args(with_dashes(argv))
+    if any(word.split("=")[0] == "--resume" for word in unknown):
+        raise UserError(NO_RESUME)
     if unknown:
         hint = suggestion(unknown[0].split("=")[0], map(flag, DEFAULTS)) if unknown[0].startswith("-") else ""
         raise UserError(f"unknown option '{unknown[0]}'.{hint or ' --help lists the options; data goes after --data.'}")

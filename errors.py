@@ -100,6 +100,22 @@ def by_product(name: str) -> Iterator[None]:
             sys.stderr.write(f"Warning: {name} failed, and the run goes on: {type(error).__name__}: {error}\n")
 
 
+def conversion_advice(location: str) -> str:
+    """If this is, or holds, a form of download that no script reads, such as a zip archive."""
+    if not has_extra("downloads"):
+        return ""
+    from extras import downloads
+
+    return downloads.advice(location) or ""
+
+
+def root_cause(error: BaseException) -> str:
+    """The hub's client wraps a refused connection or a bad certificate in advice of its own."""
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -73,6 +73,7 @@ FEWEST_CALIBRATION_IMAGES, MOST_CALIBRATION_IMAGES = 128, 512  # between these, 
 MOST_PERCENTILE_IMAGES = 32  # that method holds every activation of every image
 MOST_COMPARED_IMAGES = 1000
 MOST_LOST_POINTS = 2
+OPSET, OLDEST_RUNTIME = 18, "1.14"  # the oldest that torch's exporter writes, and the first release that runs it
 TOLERANCE = 1e-3  # of the largest logit
 CPU = torch.device("cpu")
 
@@ -86,7 +87,8 @@ class Deployed(nn.Module):
         self.std = nn.Buffer(255 * torch.tensor(classifier.preprocess.std).view(-1, 1, 1))
 
     def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logits = self.model((pixels.permute(0, 3, 1, 2).contiguous().float() - self.mean) / self.std)
+        channels_first = pixels.float().permute(0, 3, 1, 2).contiguous()  # TensorRT takes uint8 only as an input
+        logits = self.model((channels_first - self.mean) / self.std)
         return logits, label_kinds.probabilities(logits / self.temperature, self.multi_label)
 
 
@@ -104,6 +106,7 @@ def export_float(classifier: Classifier, path: Path) -> None:
             output_names=["logits", "probabilities"],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
+            opset_version=OPSET,
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
@@ -111,6 +114,20 @@ def export_float(classifier: Classifier, path: Path) -> None:
     assert program is not None
     program.model.metadata_props.update(onnx_model.metadata(classifier))
     program.save(path, external_data=False)
+
+
+def mark_oldest_version(path: Path) -> str:
+    """torch marks every file as IR 10, which older runtimes refuse. Returns what the file needs, in words."""
+    onnx = optional_import("onnx", onnx_model.PACKAGES)
+    model = onnx.load(path)
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")  # the exporter's notes, and all that it uses of IR 10
+    opset = next(entry for entry in model.opset_import if not entry.domain)
+    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
+    onnx.save(model, path)
+    runtime_needed = f"ONNX Runtime {OLDEST_RUNTIME} or later" if opset.version <= OPSET else "a runtime that has it"
+    return f"It is ONNX IR {model.ir_version} with opset {opset.version}, and needs {runtime_needed}."
 
 
 @torch.no_grad()
@@ -299,9 +316,10 @@ def main(args: Config) -> None:
             if not is_dynamic:
                 quantise_gently(classifier, calibration, comparison, float_path, final_path)
             print_comparison(float_path, final_path, comparison, labelled)
+        needs = mark_oldest_version(final_path)
         disown(config.input_files(args), Path(args.output).parent)
         write_output(Path(args.output), final_path.read_bytes())
-    print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB)")
+    print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB). {needs}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from PIL import Image
 
 from config import Config
@@ -22,6 +22,8 @@ from errors import UserError
 from runtime import log
 
 RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 2)  # seconds
+DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}  # as Google Drive is mounted
+LOCK_NOTE_SECONDS, LOCK_IDLE_SECONDS = 10, 600
 RECORD = ".plainfit"  # in each folder that we write to: a checksum for each output, which tells it from a user's file
 
 
@@ -32,6 +34,22 @@ def replace(source: Path, target: Path) -> None:
             return os.replace(source, target)
         time.sleep(pause)
     os.replace(source, target)
+
+
+def set_aside_on_drive(path: Path) -> Path:
+    return path.with_name(f".{path.name}.old")
+
+
+def replace_without_waste(source: Path, target: Path) -> None:
+    """Google Drive keeps a replaced file in its bin, where it counts against the quota. So there the old file is
+    emptied first, once the new one is in its place."""
+    if not (DRIVE_FOLDERS.intersection(target.resolve().parts) and target.exists()):
+        return replace(source, target)
+    old = set_aside_on_drive(target)
+    replace(target, old)
+    replace(source, target)
+    os.truncate(old, 0)
+    old.unlink()
 
 
 def aside_of(path: Path) -> Path:
@@ -48,8 +66,8 @@ def written_aside(path: Path, keep_old_as: Path | None = None) -> Iterator[Binar
             file.flush()
             os.fsync(file.fileno())
         if keep_old_as and path.exists():
-            replace(path, keep_old_as)
-        replace(aside, path)
+            replace_without_waste(path, keep_old_as)
+        replace_without_waste(aside, path)
     finally:
         with suppress(OSError):
             aside.unlink()
@@ -203,9 +221,29 @@ def entry_path(cfg: Config, key: object, suffix: str) -> Path:
     return folder / (hashlib.sha1(ascii(key).encode()).hexdigest() + suffix)
 
 
+@contextmanager
+def waiting_for_lock(file: str | Path) -> Iterator[None]:
+    """Waits for as long as someone is writing in the lock's folder. Some cluster disks keep a dead machine's lock."""
+    lock, began = FileLock(file), time.time()
+    for attempt in count():
+        with suppress(Timeout):
+            lock.acquire(LOCK_NOTE_SECONDS)
+            break
+        if attempt == 0:
+            log(f"Waiting for another process, which holds {file}", every_rank=True)
+        with suppress(FileNotFoundError):  # a file that has just been renamed is work too
+            changes = [path.stat().st_mtime for path in Path(file).parent.rglob("*") if not path.match("*.lock")]
+            if time.time() - max([began, *changes]) > LOCK_IDLE_SECONDS:
+                raise TimeoutError(f"{file} is locked, but nothing is being written. If its holder has died, delete it")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def download_lock(cfg: Config) -> AbstractContextManager:
     """The ranks of a machine take turns, so that one downloads and the others find it there."""
-    return FileLock(os.path.join(cfg.data_root, ".lock")) if cfg.data_download else nullcontext()
+    return waiting_for_lock(os.path.join(cfg.data_root, ".lock")) if cfg.data_download else nullcontext()
 
 
 def remembered(cfg: Config, key: object, compute: Callable[[], Any]) -> Any:
@@ -213,7 +251,7 @@ def remembered(cfg: Config, key: object, compute: Callable[[], Any]) -> Any:
     with suppress(OSError):  # without a usable cache folder, the pass is simply made again
         if cfg.cache:
             path = entry_path(cfg, key, ".json")
-            with FileLock(f"{path}.lock"):
+            with waiting_for_lock(f"{path}.lock"):
                 with suppress(FileNotFoundError, ValueError):  # a damaged entry is built again
                     return json.loads(path.read_bytes())
                 with written_aside(path) as file:

@@ -1,9 +1,13 @@
 """Find the images below a folder."""
 
+import glob
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -18,6 +22,34 @@ TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson"
 STORED_IMAGE = re.compile(r"(torch/\w+)/(train|test)/\d+$|(.+?\.(?:tar|tar\.gz|tgz))/", re.IGNORECASE)
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+OLD_SEPARATOR: ContextVar[str | None] = ContextVar("old_separator", default=None)  # see `sorted_as_before`
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter; others store them as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def folded(name: str) -> str:
+    """The rule for comparing a typed name with a file's, a class's or a column's. As on Windows and macOS, neither
+    letter case nor the form of an accent counts."""
+    return composed(name).casefold()
+
+
+def sort_key(path: str) -> str:
+    """Gives the same order on every system."""
+    separator = OLD_SEPARATOR.get()
+    return path.replace(os.sep, separator) if separator else composed(path).replace(os.sep, "/")
+
+
+@contextmanager
+def sorted_as_before(separator: str | None) -> Iterator[None]:
+    """Runs up to format 3 sorted paths as their system wrote them, so class1 and class10 came in either order."""
+    token = OLD_SEPARATOR.set(separator)
+    try:
+        yield
+    finally:
+        OLD_SEPARATOR.reset(token)
 
 
 class UnreadableFolder(UserError, PermissionError):
@@ -33,7 +65,7 @@ def visible(folder: str) -> list[os.DirEntry]:
         raise UnreadableFolder(
             f"no permission to read the folder {folder}. Allow it (chmod +rx), or move the folder out of the data."
         ) from None
-    return sorted(kept, key=lambda entry: entry.name + os.sep * is_folder(entry))
+    return sorted(kept, key=lambda entry: sort_key(entry.name + os.sep * is_folder(entry)))
 
 
 def is_folder(entry: os.DirEntry) -> bool:
@@ -44,12 +76,12 @@ def is_file_or_broken_link(entry: os.DirEntry) -> bool:
     return (os.path.isfile(entry) or not os.path.exists(entry)) if entry.is_symlink() else entry.is_file()
 
 
-def identity(folder: str | Path | os.DirEntry) -> tuple[int, int]:
-    status = os.stat(folder)
-    return status.st_dev, status.st_ino
+def identity(folder: str | Path | os.DirEntry) -> str:
+    """Not by inode number, which some network drives give as the same for all."""
+    return os.path.normcase(os.path.realpath(folder))
 
 
-def walk(folder: str, passed_over: Counter[str], seen: set[tuple[int, int]] | None = None) -> Iterator[str]:
+def walk(folder: str, passed_over: Counter[str], seen: set[str] | None = None) -> Iterator[str]:
     """Image paths in sorted order, following links. Other files are counted by extension in `passed_over`."""
     if seen is None:  # a link to any folder above is a loop too, and would pull in other classes and splits
         above = {
@@ -149,6 +181,14 @@ def nested_folders_warning(root: str, paths: Iterable[str]) -> str | None:
         top, *deeper = Path(os.path.relpath(folder, root)).parts
         below[top].add(folder if deeper else None)
     deep = sorted(folder for found in below.values() for folder in found if folder)
+    for top, found in below.items():
+        inner = {os.path.basename(folder) for folder in found if folder}
+        if len(inner) >= len(below) - 1 > 1 and below.keys() - {top} <= inner:
+            copy = os.path.abspath(os.path.join(root, top))
+            return (
+                f"Warning: {copy} holds the same class folders as the folder above it, so it seems to repeat the set. "
+                f'It is taken as a class. To leave it out, add --exclude "{glob.escape(copy)}"'
+            )
     if not deep or len(deep) < 1.5 * len(below):
         return None
     names = Counter(os.path.basename(folder) for folder in deep)

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from errors import UnreadableImage
+from errors import UnreadableImage, conversion_advice
 
 Encoded = str | os.PathLike | bytes | IO[bytes] | np.ndarray | Image.Image  # a file in any form, or decoded pixels
 RangeOf = Callable[[np.ndarray], Sequence[float]]  # gives the black and the white of 16-bit or float values
@@ -180,6 +180,8 @@ def why_unidentified(file: str | bytes) -> str:
     head = first_bytes(file)
     if head[4:] in HEIC_BRANDS and "HEIF" not in FORMATS:
         return "HEIC needs an optional package: pip install pillow-heif"
+    if isinstance(file, str) and (advice := conversion_advice(file)):
+        return advice.replace(file, "it", 1)
     return "not an image in a known format" if head else "the file is empty"
 
 

@@ -17,6 +17,7 @@ from timm.data.mixup import one_hot
 from torch.nn import functional
 
 import metrics
+from folders import folded
 from metrics import Scores, Tally
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def without_zero_fraction(cell: str) -> str:
 
 def loosely(name: str) -> str:
     """The same for spellings that people take for one name."""
-    return without_zero_fraction(name.strip()).casefold()
+    return folded(without_zero_fraction(name.strip()))
 
 
 def digest(text: str) -> str:

@@ -10,17 +10,17 @@ from functools import partial
 import numpy as np
 
 import folders
-from config import DEFAULTS, READING_RULES, Config
+from config import DEFAULTS, READING_RULES, Config, has_old_rules
 from errors import UserError, some
 from folders import SPLIT_NAMES, is_table
 from label_kinds import loosely
 from runtime import log
 from sources import (
     LAYOUT,
-    NO_LABELS,
     OTHER_LABELS,
     Exclusion,
     Source,
+    how_to_label,
     natural,
     open_with_splits,
     own_table,
@@ -48,7 +48,7 @@ def find_part(
     data: str, names: list[str], avoid: str | None = None, labelled: Callable[[str], bool] = has_labels
 ) -> str | None:
     """The first of the named folders in `data` that has labels. Kaggle's test/ has none."""
-    found = {entry.name.lower(): entry.path for entry in folders.visible(data)} if os.path.isdir(data) else {}
+    found = {folders.folded(entry.name): entry.path for entry in folders.visible(data)} if os.path.isdir(data) else {}
     for path in (found[name] for name in names if os.path.isdir(found.get(name, ""))):
         if avoid and os.path.realpath(path) == os.path.realpath(avoid):
             continue
@@ -65,7 +65,7 @@ def named_part(data: str, part: str, labelled: Callable[[str], bool] = has_label
         return inside if os.path.exists(inside) else part
     if "{" in part or "*" in part:  # shards
         return part if os.path.isdir(os.path.dirname(part)) else inside
-    return find_part(folder, [part.lower()], labelled=labelled) or inside
+    return find_part(folder, [folders.folded(part)], labelled=labelled) or inside
 
 
 def locate(cfg: Config, val_names: list[str], labelled: Callable[[str], bool]) -> tuple[str | None, str | None]:
@@ -135,7 +135,7 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
     a missing validation part. With `every`, it stays what it is, and test/ is opened even beside val/."""
     labelled = partial(has_labels, cfg=cfg)
     train_at = val_at = None
-    with Exclusion(cfg.exclude) as exclusion:
+    with Exclusion(cfg.exclude, is_exact=has_old_rules(cfg, 4)) as exclusion:
         # Of a table, train_split and val_split may name values of the split column, and not other files.
         rows = {}
         if is_table(cfg.data) and not is_table(cfg.train_split or ""):
@@ -188,7 +188,7 @@ def chosen_rows(rows: dict[str, Source], cfg: Config, every: bool, has_val: bool
 
 
 def note_other_folders(data: str, used: list[str | None]) -> None:
-    inside = {os.path.relpath(path, data).split(os.sep)[0] for path in used if path}
+    inside = {folders.path_below([data])(path).split("/")[0] for path in used if path}
     others = [entry.name for entry in folders.visible(data) if folders.is_folder(entry) and entry.name not in inside]
     if others:
         log(f"Note: not used in {data}: {some(f'{name}/' for name in others)}. See --val-split and --test-path.")
@@ -229,8 +229,7 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
             raise UserError(f"{cfg.class_map} lists classes that {train.location} lacks: {some(absent)}")
     if len(train.classes) < 2:
         found = f"only the class '{train.classes[0]}'" if train.classes else "no classes"
-        advice = f"{LAYOUT} {OTHER_LABELS} {NO_LABELS.format(train.location)}"
-        raise UserError(f"{train.location} has {found}, and two are needed. {advice}")
+        raise UserError(f"{train.location} has {found}, and two are needed. {how_to_label(train.location)}")
     others = {name: part for name, part in parts.items() if name != "train"}
     others = {name: with_classes(part, train.classes, bool(cfg.class_map), alike) for name, part in others.items()}
     return train, others.get("val"), others.get("test")

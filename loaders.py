@@ -1,6 +1,7 @@
 """A source to ordered uint8 training batches. The order is a function of (seed, epoch)."""
 
 import math
+import multiprocessing
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,7 @@ from sources import Source
 from spans import Spans
 
 SHARED_MEMORY = "/dev/shm"
+MOST_SPAWNED_WORKERS = 4  # by default; each takes seconds and hundreds of MB to import torch
 MOST_STORED_FEATURES = 2**29  # numbers, or 2 GiB
 
 
@@ -168,6 +170,9 @@ class TrainLoader:
             self.workers = 0 if pixels.file and not transform.colour else min(8, runtime.CORES // 4)
         elif self.workers is None:
             self.workers = min(16, max(1, runtime.CORES - 1))
+        start_method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        if cfg.workers is None and start_method != "fork":
+            self.workers = min(self.workers, MOST_SPAWNED_WORKERS)
         self.workers = workers_that_fit(self.workers, cfg, preprocess)
         self.streams_shards = pixels.is_streamed
         self.requests = Requests()

@@ -17,7 +17,7 @@ from timm.models._hub import load_model_config_from_path
 from torch import nn
 
 from config import Config
-from errors import UserError, has_extra, suggestion
+from errors import UserError, has_extra, root_cause, suggestion
 from inference import Classifier
 from preprocess import Preprocess
 from runtime import log
@@ -55,7 +55,7 @@ def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
             found = timm.models.get_pretrained_cfg(identifier)
             return identifier, found.to_dict() if found else {}, {}
     except Exception as error:  # an unknown tag, or any of the hub's errors
-        raise UserError(f"cannot look up the model '{name}': {error}") from None
+        raise UserError(f"cannot look up the model '{name}': {root_cause(error)}") from None
     raise UserError(f"unknown model '{name}'.{suggestion(identifier, timm.list_models())} timm.list_models() has all.")
 
 
@@ -86,19 +86,20 @@ def is_on_hub(name: str) -> bool:
 
 @cache
 def hub_answers() -> bool:
-    answered = threading.Event()
+    """Only silence counts. A refused or dropped connection is quick, and the hub's client retries it."""
 
     def ask() -> None:
         with suppress(Exception):  # the client raises many kinds
-            get_session().head(hub_constants.ENDPOINT, timeout=HUB_SECONDS)
-            answered.set()
+            get_session().head(hub_constants.ENDPOINT, timeout=2 * HUB_SECONDS)
 
-    asking = threading.Thread(target=ask, daemon=True)  # looking up the name has no timeout of its own
-    asking.start()
-    asking.join(HUB_SECONDS)
-    if not answered.is_set():
-        log(f"Note: {hub_constants.ENDPOINT} does not answer, so only weights that were downloaded before are used")
-    return answered.is_set()
+    for _ in range(2):
+        asking = threading.Thread(target=ask, daemon=True)  # looking up the name has no timeout of its own
+        asking.start()
+        asking.join(HUB_SECONDS / 2)
+        if not asking.is_alive():
+            return True
+    log(f"Note: {hub_constants.ENDPOINT} does not answer, so only weights that were downloaded before are used")
+    return False
 
 
 @contextmanager
@@ -135,7 +136,7 @@ def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bo
         if not pretrained:
             raise
         raise UserError(
-            f"cannot fetch pretrained weights for {name}: {str(error).strip().splitlines()[0]}\n"
+            f"cannot fetch pretrained weights for {name}: {root_cause(error)}\n"
             "Check the connection to huggingface.co, give downloaded weights with --init-checkpoint FILE, "
             "or train from scratch with --pretrained false."
         ) from None

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import arguments
 import config
 from config import Config
-from errors import UserError, explained
+from errors import UserError, conversion_advice, explained
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -99,12 +99,12 @@ def image_paths(paths: Sequence[str], passed_over: Counter[str], args: Config | 
         if args and folders.is_table(path):
             from extras import label_tables
 
-            return iter(sorted(label_tables.listed_paths(path, args)))
+            return iter(sorted(label_tables.listed_paths(path, args), key=folders.sort_key))
         return iter([path])
 
     if missing := [path for path in paths if not os.path.lexists(path)]:
         raise UserError(f"{missing[0]} does not exist")
-    return (path for path, _ in groupby(heapq.merge(*map(paths_in, paths))))
+    return (path for path, _ in groupby(heapq.merge(*map(paths_in, paths), key=folders.sort_key)))
 
 
 def outside_of(outputs: list[str], folder: str, paths: Iterator[str]) -> Iterator[str]:
@@ -285,7 +285,7 @@ def main(args: Config) -> int:
     paths = image_paths(args.paths, passed_over, args)
     if (first := next(paths, None)) is None:
         outside = " outside the folders that this command writes to" if args.explain or args.sort_into else ""
-        raise UserError(f"found no images in {', '.join(args.paths)}{outside}")
+        raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
     classifier, settings = inference.prepare(classifiers.for_inference(args), args, "predict")
     block = BATCHES_AT_A_TIME * settings.batch_size
     paths = own_share(chain([first], paths), block)
@@ -309,5 +309,6 @@ def main(args: Config) -> int:
 
 if __name__ == "__main__":
     with explained():
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+        if hasattr(sys.stdout, "reconfigure"):  # a notebook's has none
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         sys.exit(main(ARGS))

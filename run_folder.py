@@ -27,7 +27,7 @@ import runtime
 from cache import Pixels
 from config import FREE_OPTIONS, Config
 from errors import UserError, by_product, has_extra, loss_of_images, some
-from files import RECORD, Writer, disown, is_output, keep_as_backup, remove_output, write_output
+from files import RECORD, Writer, disown, is_output, keep_as_backup, remove_output, set_aside_on_drive, write_output
 from inference import Classifier
 from label_kinds import AnyScores
 from runtime import log
@@ -179,7 +179,10 @@ def lock(folder: Path) -> Iterator[None]:
         try:
             held.enter_context(FileLock(folder / ".lock", timeout=LOCK_WAIT_SECONDS))
         except Timeout:
-            raise UserError(f"another run is using {folder}. Stop it, or choose another --output-dir.") from None
+            raise UserError(
+                f"another run is using {folder}. Stop it, or choose another --output-dir. If its machine has died "
+                f"and the disk has kept the lock, delete {folder / '.lock'}."
+            ) from None
 
     def remove_if_unused() -> None:
         with suppress(OSError):
@@ -194,6 +197,8 @@ def lock(folder: Path) -> Iterator[None]:
 
 def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
     """The newest intact state, or None for a new run."""
+    if set_aside_on_drive(folder / "best.pth").exists() and not (folder / "best.pth").exists():
+        set_aside_on_drive(folder / "best.pth").rename(folder / "best.pth")  # the run died between two renames
     numbered = sorted(folder.glob("checkpoint[0-9][0-9][0-9][0-9]*.pth"), reverse=True)
     damaged: list[Path] = []
     for path in filter(Path.exists, [folder / "checkpoint.pth", folder / "checkpoint.prev.pth", *numbered]):
@@ -282,7 +287,8 @@ def begin(run: Run, splits: Splits) -> None:
             keep_as_backup(run.folder / "best.pth")
         write_output(run.folder / "config.yaml", config.to_yaml(run.cfg).encode())
         if splits.held_out and len(splits.val):
-            write_output(run.folder / "val_split.csv", listing_of(splits.val))
+            with by_product("writing val_split.csv"):  # it may be open in a spreadsheet
+                write_output(run.folder / "val_split.csv", listing_of(splits.val))
 
     runtime.on_rank_0(write_setup)
     if run.progress.step:

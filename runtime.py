@@ -59,8 +59,9 @@ CORES = max(1, MACHINE_CORES // LOCAL_WORLD_SIZE)  # this process's share
 PEER_TIMEOUT = timedelta(hours=1)  # another machine may be building its cache
 LINE_SECONDS = 20  # between the lines that stand in for a progress bar
 FITTING_TORCH = (
-    "Install a torch that fits the driver and the GPU, such as: pip install --force-reinstall torch torchvision "
-    "--index-url https://download.pytorch.org/whl/cu126"
+    "Install a torch that fits the driver and the GPU: pip install --force-reinstall torch torchvision --index-url "
+    "https://download.pytorch.org/whl/cu130. For a GPU older than the RTX 20 series, or a driver older than 580, take "
+    "cu126 instead. That has no kernels for the RTX 50 series, where the driver must be updated."
 )
 PROCESS_SETTINGS = threading.Lock()  # held while one is changed and put back
 
@@ -101,10 +102,14 @@ def cuda_problem() -> str | None:
         if complaints:
             return f"{about} needs a driver for CUDA {torch.version.cuda}: {complaints[0]}"
         return f"{about} was built without CUDA" if not torch.version.cuda and shutil.which("nvidia-smi") else None
-    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     major, minor = torch.cuda.get_device_capability(min(LOCAL_RANK, torch.cuda.device_count() - 1))
-    if 10 * major + minor < min(built_for, default=0):
-        return f"{about} needs a GPU of sm_{min(built_for)} or later, and this one is sm_{major}{minor}"
+    builds = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs on later GPUs of its own generation, and PTX (compute_) on all later ones.
+    fits = (
+        int(arch) <= 10 * major + minor and (kind == "compute" or int(arch) // 10 == major) for kind, arch in builds
+    )
+    if builds and not any(fits):
+        return f"{about} has kernels for {', '.join(torch.cuda.get_arch_list())}, and this one is sm_{major}{minor}"
     return None
 
 
@@ -232,7 +237,9 @@ def peak_memory_mib(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) // 2**20
     if sys.platform == "win32":
-        return 0
+        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS; the second is the peak working set
+        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+        return counters[1] // 2**20
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)

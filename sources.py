@@ -7,7 +7,6 @@ import fnmatch
 import hashlib
 import os
 import re
-import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -24,18 +23,14 @@ import files
 import folders
 import shards
 from config import DEFAULTS, Config, has_old_rules
-from errors import UserError, has_extra, read_text, some, suggestion
-from folders import STORED_IMAGE, is_table, label_in_name
+from errors import UserError, conversion_advice, has_extra, read_text, some, suggestion
+from folders import STORED_IMAGE, composed, folded, is_table, label_in_name
 from images import Encoded, is_image
 from label_kinds import JOINER, LEAVE_OUT, SET_APART, loosely
 from runtime import log
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
 OTHER_LABELS = "For labels in file names, give --label-pattern, such as '^([a-z]+)' for cat.1.jpg. Or name a table."
-NO_LABELS = (
-    "For images without labels, list the classes in classes.txt, one a line, and run: "
-    "python train.py --data {} --class-map classes.txt --model auto"
-)
 TORCHVISION_SETS = {
     "torch/cifar10": datasets.CIFAR10,
     "torch/cifar100": datasets.CIFAR100,
@@ -152,13 +147,15 @@ class Exclusion:
     Use it in a `with` block around all parts of a set. At its end it says what was left out.
     """
 
-    def __init__(self, entries: Iterable[str]) -> None:
+    def __init__(self, entries: Iterable[str], is_exact: bool = False) -> None:
         self.entries = list(entries)
+        self.spelt: Callable[[str], str] = str if is_exact else folded  # older runs compared names as they stood
         self.listed: dict[str, str] = {}  # a real path, or the end of a path, to the entry that gives it
         self.patterns: list[tuple[str, re.Pattern, bool]] = []  # entry, expression, whether it is for whole paths
         self.left_out: set[str] = set()
         self.used: set[str] = set()
         self.real_folder = cache(os.path.realpath)
+        self.names_in = cache(lambda folder: set(os.listdir(folder)))
         for entry in self.entries:
             if os.path.isfile(entry) and is_image(entry):  # as the shell expands a pattern without quotes
                 self.listed[self.real(entry)] = entry
@@ -178,9 +175,13 @@ class Exclusion:
 
         for path in label_tables.image_cells(label_tables.read_table(file)):
             places = [place for place in (os.path.join(os.path.dirname(file), path), path) if os.path.lexists(place)]
-            self.listed[self.real(places[0] if places else path)] = file
-            if not places:
-                self.listed[os.path.normpath(path).replace(os.sep, "/")] = file
+            if places:  # where names ignore letter case, it may be there under another spelling
+                is_exact = os.path.basename(places[0]) in self.names_in(os.path.dirname(places[0]) or os.curdir)
+                self.listed[self.real(places[0]) if is_exact else self.spelt(self.real(places[0]))] = file
+            else:
+                beside_list = os.path.join(os.path.dirname(file), path)
+                forms = [self.real(path), self.real(beside_list), os.path.normpath(path).replace(os.sep, "/")]
+                self.listed |= dict.fromkeys(map(self.spelt, forms), file)
 
     def add_pattern(self, entry: str) -> None:
         """It matches the end of a path, or of a folder on the way."""
@@ -189,16 +190,17 @@ class Exclusion:
         if pattern[0] not in "*?":  # it may also begin at the root, or in the current folder
             forms.append((os.path.abspath(pattern).replace(os.sep, "/"), True))
         for form, whole in forms:
+            form = self.spelt(form)
             expression = f"{fnmatch.translate(form)}|{fnmatch.translate(form + '/*')}"
             self.patterns.append((entry, re.compile(expression, re.IGNORECASE), whole))
 
     def leaves_out(self, path: str, below_data: str) -> bool:
-        whole_path = os.path.abspath(path).replace(os.sep, "/")
+        whole_path, below_data = self.spelt(os.path.abspath(path).replace(os.sep, "/")), self.spelt(below_data)
         hits = [entry for entry, rule, whole in self.patterns if rule.match(whole_path if whole else "/" + below_data)]
         if self.listed:
             parts = below_data.split("/")
             names = [self.real(path), os.path.splitext(parts[-1])[0], *("/".join(parts[i:]) for i in range(len(parts)))]
-            hits += [self.listed[name] for name in names if name in self.listed]
+            hits += [self.listed[name] for name in [*names, self.spelt(names[0])] if name in self.listed]
         if hits:
             self.used.update(hits)
             self.left_out.add(path)
@@ -235,7 +237,10 @@ def open_with_splits(
     elif shards.is_shards(location):
         source = filtered(from_shards(location, cfg), cfg, excluded)
     elif table := location if is_table(location) else own_table(location, cfg):
-        source, splits, groups = from_table(table, cfg, excluded, training)
+        try:
+            source, splits, groups = from_table(table, cfg, excluded, training)
+        except UserError as error:
+            raise UserError(conversion_advice(table) or str(error)) from None
         source.location = location
         if table != location:
             note_unlisted(source, table, excluded)
@@ -243,9 +248,9 @@ def open_with_splits(
         source = from_folder(location, cfg, excluded, training)
     else:
         problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
-        raise UserError(f"{location} {problem}. {LAYOUT}")
+        raise UserError(conversion_advice(location) or f"{location} {problem}. {LAYOUT}")
     if not len(source):
-        advice = "Check --exclude." if exclusion.left_out else f"{LAYOUT} {OTHER_LABELS} {NO_LABELS.format(location)}"
+        advice = "Check --exclude." if exclusion.left_out else how_to_label(location)
         raise UserError(f"{location} holds no labelled images. {advice}")
     if source.store is None and not source.stamps.any():
         raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(source.names[0])}")
@@ -255,7 +260,7 @@ def open_with_splits(
         source.labels = matrix
     try:
         if cfg.group_pattern:
-            groups = [group_in_path(below(name), cfg.group_pattern) for name in source.names]
+            groups = [group_in_path(composed(below(name)), cfg.group_pattern) for name in source.names]
         if cfg.group_column and not groups:
             raise UserError(f"--group-column needs a table, and {location} is none. Use --group-pattern for paths.")
     except UserError:
@@ -267,8 +272,16 @@ def open_with_splits(
     return source, splits
 
 
+def how_to_label(location: str) -> str:
+    from_names = (
+        "For images without labels, list the classes in classes.txt, one a line, and run: "
+        f"python train.py --data {location} --class-map classes.txt --model auto"
+    )
+    return " ".join(filter(None, [conversion_advice(location), LAYOUT, OTHER_LABELS, from_names]))
+
+
 def group_number(name: str) -> int:
-    return shards.content_stamp(os.fsencode(composed(loosely(name))))[1]
+    return shards.content_stamp(os.fsencode(loosely(name)))[1]
 
 
 def group_in_path(path: str, pattern: str) -> str:
@@ -319,7 +332,8 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, 
         set_apart = SET_APART if has_old_rules(cfg, 4) else (*SET_APART, LEAVE_OUT)
         found = class_folder_images(root, () if has_old_rules(cfg) else set_apart)
     kept = ((path, label) for path, label in found if not (excluded and excluded(path)))
-    source = from_files(root, ((path, label or label_in_name(path, cfg.label_pattern)) for path, label in kept))
+    spelt = str if has_old_rules(cfg, 4) else composed
+    source = from_files(root, ((path, label or label_in_name(spelt(path), cfg.label_pattern)) for path, label in kept))
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
     if masks := folders.likely_masks(zip(source.names, source.labels.tolist(), strict=True)):
@@ -396,11 +410,6 @@ def class_folder_images(root: str, set_apart: Collection[str] = ()) -> Iterator[
 def natural(name: str) -> tuple[list[int | str], str]:
     """A sort key that puts 2 before 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))], name
-
-
-def composed(name: str) -> str:
-    """macOS stores an accent apart from its letter; others store them as one."""
-    return unicodedata.normalize("NFC", name)
 
 
 def numbered(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:

@@ -18,6 +18,7 @@ import runtime
 from config import DEFAULTS, READING_RULES, Config
 from duplicates import Place, identical_images, joined_groups, report_duplicates
 from errors import UserError, has_extra, some
+from folders import sorted_as_before
 from inference import TrainedOn
 from layouts import TRAIN_NAMES, VAL_NAMES, find_part, named_part, open_for_evaluation, open_parts  # noqa: F401 (released here)
 from runtime import log
@@ -51,7 +52,8 @@ def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, se
     """Given what a run has `stored` of its split, this gives that split again, even without the slow `checks`.
     `seen` is what the model has trained on before this run."""
     stored = stored or {"reading_rules": READING_RULES}
-    train, val, test = open_parts(cfg, stored["reading_rules"])
+    with sorted_as_before(stored.get("separator")):
+        train, val, test = open_parts(cfg, stored["reading_rules"])
     val = validation_part(val, cfg)
     parts = [part for part in (train, val, test) if part is not None]
     if runtime.WORLD_SIZE > 1 and len(set(runtime.gather(tuple(map(fingerprint, parts))))) > 1:
@@ -92,6 +94,16 @@ def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, se
         splits.copies = rows_in_training(copies)
     describe(splits, describe_cut(cfg) if val is None else f"from {val.location}")
     return splits
+
+
+def reopen_splits(cfg: Config, stored: dict, fingerprints: list[str] | None, checks: bool = True) -> Splits:
+    """A run's own. An older run did not store how its system sorted the files, but its `fingerprints` tell."""
+    if stored["reading_rules"] > 3 or "separator" in stored:
+        return open_splits(cfg, stored, checks)
+    splits = open_splits(cfg, stored | {"separator": os.sep}, checks)
+    if fingerprints in (None, splits.fingerprints):
+        return splits
+    return open_splits(cfg, stored | {"separator": "/" if os.sep == "\\" else "\\"}, checks)
 
 
 def validation_part(val: Source | None, cfg: Config) -> Source | None:
@@ -135,7 +147,7 @@ def splits_of_run(
     if not cfg.data or any(":" in os.path.splitdrive(part or "")[1] for part in parts):
         raise UserError("the model names no training images on this machine")
     stored = trained_with.get("split")
-    splits = open_splits(cfg, stored, checks=checks or not stored)
+    splits = reopen_splits(cfg, stored, fingerprints, checks) if stored else open_splits(cfg)
     if fingerprints is None:
         log(f"Warning: this checkpoint cannot tell whether the images in {cfg.data} are still those of its run")
     elif splits.fingerprints != fingerprints:

@@ -59,7 +59,7 @@ from preview import save_preview, warn_if_nothing_was_learnt, warn_of_lost_conte
 from run_folder import Progress, Run, is_finished, score_test_set, write_report
 from runtime import RANK, WORLD_SIZE, log, on_rank_0
 from spans import Spans, trace_window
-from splits import Splits, open_splits
+from splits import Splits, open_splits, reopen_splits
 from step_log import StepLog, announce_training
 
 
@@ -67,7 +67,9 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
         cfg = config.with_stored_options(typed, saved["config"], saved["format_version"])
-        splits = open_splits(cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT))
+        splits = reopen_splits(
+            cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT), saved["training"]["progress"]["data"]
+        )
         run_folder.refuse_changes(cfg, saved, splits)
         return cfg, splits
     splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))

@@ -18,7 +18,7 @@ from errors import UserError, some
 from extras.catalogue import Amendment, Catalogue, Entry, Labels, Row, Spellings
 from label_kinds import LEAVE_OUT, MISSING, NO_LABEL, SET_APART, folder_names
 from runtime import log
-from sources import Source
+from sources import Source, composed
 
 MOST_CHECKED_CLASSES = 100  # new ones, for their spelling
 DATE = re.compile(r"\d+[-/. ]+[^\W\d]{3,4}\.?([-/. ]\d+)?|[^\W\d]{3,4}\.?[-/ ]\d+|\d+([-/.])\d+\2\d+")  # 19-Oct, Oct-19
@@ -135,7 +135,7 @@ def group_of(row: Row, cfg: Config, known: set[int | None]) -> int | None:
     if cfg.group_pattern:
         parts = Path(row.path).absolute().parts
         ends = [folders.path_below(cfg.amend)(row.path), *("/".join(parts[first:]) for first in range(1, len(parts)))]
-        names = [found[1] for end in ends if (found := re.search(cfg.group_pattern, end)) and found[1]]
+        names = [found[1] for end in ends if (found := re.search(cfg.group_pattern, composed(end))) and found[1]]
     numbers = list(map(sources.group_number, names))
     return next((number for number in numbers if number in known), numbers[0] if numbers else None)
 

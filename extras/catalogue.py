@@ -53,7 +53,7 @@ class Spellings:
 
     @staticmethod
     def key(label: str) -> str:
-        return re.sub(r"^0+(?=\d+$)", "", loosely(composed(label)))
+        return re.sub(r"^0+(?=\d+$)", "", loosely(label))
 
     def __call__(self, label: str) -> str:
         return label if label in self.exact else self.by_key.setdefault(self.key(label), composed(label))

@@ -232,7 +232,7 @@ def unlabelled_test_rows(table: Table, columns: Columns) -> list[bool]:
 
 
 def undecided_rows(table: Table, columns: Columns) -> list[bool]:
-    """As predict.py marks them, and as --sort-into sets them apart."""
+    """Those that predict.py has marked, and the tasks that nobody has answered in Label Studio."""
     reasons = [""] * len(table.rows)
     for name in ("unsure", "unfamiliar"):
         if (at := column_named(table.header, [name])) is not None and at not in columns.labels:
@@ -240,11 +240,15 @@ def undecided_rows(table: Table, columns: Columns) -> list[bool]:
             reasons = [name if marked else reason for marked, reason in zip(is_marked, reasons, strict=True)]
     if len(columns.labels) == 1:
         errors = table.named_column("error")
+        annotations = table.named_column("annotation_id")
+        is_label_studio = "annotation_id" in table.header or table.header[columns.labels[0]] == "choice"
         for row, label in enumerate(table.column(columns.labels[0])):
+            if is_label_studio and not (label or annotations[row]):
+                reasons[row] = "unanswered"
             if label in ("_unsure", "_unfamiliar") or (errors[row] and not label):
                 reasons[row] = label[1:] or "unreadable"
     for reason, count in Counter(filter(None, reasons)).items():
-        advice = "" if reason == "unreadable" else " To use one, check its label and clear that mark."
+        advice = "" if reason in ("unreadable", "unanswered") else " To use one, check its label and clear that mark."
         log(f"{table.file}: left out {count} rows that are marked {reason}.{advice}")
     return list(map(bool, reasons))
 

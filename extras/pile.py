@@ -59,7 +59,7 @@ def is_pile(cfg: Config) -> bool:
     if cfg.label_pattern or cfg.train_split or not os.path.isdir(cfg.data) or sources.own_table(cfg.data, cfg):
         return False
     own = [entry for entry in folders.visible(cfg.data) if folders.is_folder(entry)]
-    names = {loosely(sources.composed(entry.name)) for entry in own if any(folders.walk(entry.path, Counter()))}
+    names = {loosely(entry.name) for entry in own if any(folders.walk(entry.path, Counter()))}
     if cfg.class_map:
         listed = [*sources.read_class_map(cfg.class_map), *sources.read_class_map(cfg.class_map, known=[])]
         names &= {*map(loosely, listed), *folders.SPLIT_NAMES}

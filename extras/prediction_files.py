@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -61,11 +62,12 @@ def saving_features(rows: Iterator[Row], path: Path) -> Iterator[Row]:
 def saving_heat_maps(rows: Iterator[Row], folder: Path, inputs: Sequence[str]) -> Iterator[Row]:
     """Takes `heat_map` out of each row, and saves it under the image's path below its input folder."""
     tops = [os.path.abspath(path if os.path.isdir(path) else os.path.dirname(path)) for path in inputs]
-    top = Path(os.path.commonpath(tops))
+    top = Path(os.path.commonpath([path for path in tops if Path(path).anchor == Path(tops[0]).anchor]))
     for row in rows:
         if (pixels := row.pop("heat_map")) is not None:
             image = Path(os.path.abspath(row["path"]))
-            target = folder / f"{image.relative_to(top if image.is_relative_to(top) else image.anchor)}.heat.jpg"
+            elsewhere = Path(re.sub(r"\W", "", image.drive), *image.parts[1:])
+            target = folder / f"{image.relative_to(top) if image.is_relative_to(top) else elsewhere}.heat.jpg"
             target.parent.mkdir(parents=True, exist_ok=True)
             save_picture(Image.fromarray(pixels), target, folder)
         yield row

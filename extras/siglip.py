@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import runtime
-from errors import UserError, optional_import
+from errors import UserError, optional_import, root_cause
 
 REPOSITORY = "google/siglip-base-patch16-224"  # one file holds both sides
 TOKENS = 64  # it was trained on texts of this length, padded with the end mark
@@ -67,7 +67,7 @@ def embed_texts(texts: list[str]) -> torch.Tensor:
         tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
         model = transformers.SiglipTextModel.from_pretrained(REPOSITORY).eval()
     except Exception as error:  # the hub's client raises many kinds
-        raise UserError(f"cannot fetch the text side of {REPOSITORY}: {error}") from None
+        raise UserError(f"cannot fetch the text side of {REPOSITORY}: {root_cause(error)}") from None
     tokenizer.enable_truncation(TOKENS)
     tokenizer.enable_padding(pad_id=tokenizer.token_to_id("</s>"), length=TOKENS)
     batches = torch.tensor([tokenizer.encode(text).ids for text in texts]).split(16)

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import compress
 
 from errors import UserError, read_text, some, suggestion
+from folders import folded
 from images import EXTENSIONS
 
 PATH_COLUMNS = ["path", "filepath", "imagepath", "filename", "file", "image", "imagename", "img", "imageid", "id"]
 PATH_COLUMNS += ["filepaths", "filenames", "imgpath", "imgname", "imagefile", "fname"]
 LABEL_COLUMNS = ["label", "class", "classname", "category", "target", "labels", "species", "breed"]
-LABEL_COLUMNS += ["classes", "labelname", "classid", "tags"]
+LABEL_COLUMNS += ["classes", "labelname", "classid", "tags", "choice"]
 JSON_LINES = (".jsonl", ".ndjson")
 SEPARATORS = ",;\t|"
 SPACES = " "
@@ -64,7 +65,7 @@ class Table:
 
 
 def simple(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold()
+    return re.sub(r"[\W_]", "", folded(name))
 
 
 def column_named(cells: list[str], names: list[str]) -> int | None:

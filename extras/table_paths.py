@@ -3,14 +3,15 @@
 import os
 import re
 import stat
-import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
 from urllib.parse import unquote
 
 from config import READING_RULES
 from errors import UserError, some
-from folders import walk
+from folders import composed, folded, walk
 
 NO_FILE = (0, 0)
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)", re.IGNORECASE)
@@ -61,10 +62,13 @@ def find_images(
 
     def try_from(place: str, skipped_parts: int = 0) -> None:
         for row in lost_rows():
-            path = os.path.normpath(os.path.join(place, cells[row].split("/", skipped_parts)[-1]))
+            path = as_on_disk(os.path.normpath(os.path.join(place, cells[row].split("/", skipped_parts)[-1])), names_in)
             if (stamp := file_stamp(path)) is not NO_FILE:
                 paths[row], stamps[row] = path, stamp
 
+    names_in = cache(spellings_in)
+    if reading_rules > 3:
+        try_from(folder)
     if reading_rules > 3 and len(lost_rows()) >= len(paths) / 2:
         if image_dir:
             try_from(image_dir, parts_above(image_dir, [cells[row] for row in lost_rows()]))
@@ -77,6 +81,8 @@ def find_images(
         look_up(lost, folded, taken=set())
         if reading_rules > 2 and lost_rows():
             look_up(lost, without_additions, taken=set(paths))
+        if reading_rules > 3 and (uploads := [row for row in lost_rows() if "/data/upload/" in cells[row]]):
+            look_up(uploads, as_uploaded, taken=set(paths))
     missing = [paths[row] for row in lost_rows()]
     if len(missing) > len(paths) / 2:
         example = next(walk(folder, Counter()), None) if os.path.isdir(folder) else None
@@ -102,9 +108,28 @@ def parts_above(image_dir: str, cells: list[str]) -> int:
     return max(sorted(found), key=found.__getitem__, default=0)
 
 
-def folded(name: str) -> str:
-    """Windows and macOS find a file in any letter case, so tables made there may use any."""
-    return unicodedata.normalize("NFC", name).casefold()
+def as_on_disk(path: str, names_in: Callable[[str], dict[str, list[str]]]) -> str:
+    """With each part of the path in the disk's own letter case and accents, where only one spelling is there."""
+    folder, name = os.path.split(path)
+    if not name or os.path.lexists(path):
+        return path
+    folder = as_on_disk(folder, names_in)
+    spellings = names_in(folder).get(folded(name), [])
+    return os.path.join(folder, spellings[0] if len(spellings) == 1 else name)
+
+
+def spellings_in(folder: str) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    with suppress(OSError, ValueError):
+        for name in os.listdir(folder or os.curdir):
+            found[folded(name)].append(name)
+    return found
+
+
+def as_uploaded(path: str) -> str:
+    """Label Studio also turns an upload's spaces into underscores, and drops its brackets and the like."""
+    folder, name = os.path.split(without_additions(path))
+    return os.path.join(folder, re.sub(r"[^-\w.]", "", composed(name).strip().replace(" ", "_")))
 
 
 def without_additions(path: str) -> str:

@@ -14,7 +14,8 @@ from errors import UserError
 from extras import label_tables, table_labels
 from extras.catalogue import Amendment, Catalogue, Labels, Row, Spellings, content_of
 from extras.table_cells import Table, column_named, read_table, simple
-from extras.table_paths import files_ending_in, folded
+from extras.table_paths import files_ending_in
+from folders import folded
 from images import is_image
 from label_kinds import JOINER, MISSING, NO_LABEL, SET_APART, folder_names
 

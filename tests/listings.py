@@ -30,7 +30,7 @@ def table(header, row, name="x.csv"):
     return write(name, *([header] if header else []), *(row(i, label) for i, label in ROWS))
 
 
-def parts(data, flags="", version=3):
+def parts(data, flags="", version=4):
     return layouts.open_parts(options(flags, data), version)
 
 

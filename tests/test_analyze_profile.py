@@ -781,9 +781,20 @@ def test_self_times_agree_with_torch(tmp_path, with_stack):
     assert {op["name"] for op in summary["top_cpu_ops"]} == theirs.keys()
     for op in summary["top_cpu_ops"]:
         assert op["count"] == theirs[op["name"]].count, op
-        assert op["self_us"] == pytest.approx(theirs[op["name"]].self_cpu_time_total, abs=0.1), op
+        if not with_stack or op["name"].startswith("aten::"):  # torch gives a label's time to its Python frames
+            assert op["self_us"] == pytest.approx(theirs[op["name"]].self_cpu_time_total, abs=0.1), op
     assert len(summary["steps"]) == 3
     assert ap.analyze([tmp_path / "trace.json"])["traces"][0]["top_cpu_ops"] == summary["top_cpu_ops"][: ap.TOP_ROWS]
+
+
+def test_time_in_python_frames_stays_with_the_label_around_them():
+    spans = [("user_annotation", "DataLoader", 0, 150), ("python_function", "poll", 1, 148), ("cpu_op", "conv", 151, 5)]
+    events = [{"ph": "X", "cat": kind, "name": name, "ts": begin, "dur": length} for kind, name, begin, length in spans]
+    assert ap.summarize_trace({"traceEvents": events})["top_cpu_ops"][0] == {
+        "name": "DataLoader",
+        "self_us": 150,
+        "count": 1,
+    }
 
 
 # ---- The command ----

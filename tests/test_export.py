@@ -1,6 +1,7 @@
 import json
 import sys
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -18,6 +19,9 @@ def run_export(*words):
 def test_an_export_answers_like_its_checkpoint(data, tmp_path, capsys, model):
     out, file = train(data, tmp_path / "run", f"{TINY} {model}"), tmp_path / "model.onnx"
     run_export(out, file)
+    graph = onnx.load(file).graph
+    assert onnx.load(file).ir_version == 8 and "ONNX Runtime 1.14" in capsys.readouterr().out
+    assert [node.op_type for node in graph.node if "pixels" in node.input and node.op_type != "Shape"] == ["Cast"]
     for ours, theirs in zip(predict(capsys, out, data / "val")[1], predict(capsys, file, data / "val")[1], strict=True):
         assert theirs == pytest.approx(ours, abs=1e-4)
     assert evaluate(capsys, file, data)["loss"] == pytest.approx(evaluate(capsys, out, data)["loss"], abs=1e-4)

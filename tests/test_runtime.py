@@ -99,7 +99,9 @@ def test_deterministic_reaches_torch(data, tmp_path, request):
     assert torch.are_deterministic_algorithms_enabled()
 
 
-@pytest.mark.parametrize(("fault", "said"), [("driver", "needs a driver for CUDA"), ("card", "this one is sm_61")])
+@pytest.mark.parametrize(
+    ("fault", "said"), [("driver", "needs a driver for CUDA"), ((6, 1), "this one is sm_61"), ((12, 0), "is sm_120")]
+)
 def test_a_torch_that_does_not_fit_the_gpu_is_explained(monkeypatch, capsys, request, fault, said):
     def is_available():
         if fault == "driver":
@@ -108,8 +110,8 @@ def test_a_torch_that_does_not_fit_the_gpu_is_explained(monkeypatch, capsys, req
 
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_120", "compute_120"])
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: fault)
     runtime.cuda_problem.cache_clear()
     request.addfinalizer(runtime.cuda_problem.cache_clear)
     with pytest.raises(UserError, match=f"{said}.*pip install"):
