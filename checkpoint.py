@@ -4,7 +4,6 @@ import io
 import pickle
 import re
 import zipfile
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,11 @@ import safetensors.torch
 import timm
 import torch
 
-import config
 import models
 import onnx_model
 from errors import OUT_OF_MEMORY, UserError, some
 from files import write_atomically
-from inference import Classifier, TrainedOn
+from models import Classifier, TrainedOn
 from preprocess import Preprocess
 
 FORMAT_VERSION = 4
@@ -60,19 +58,6 @@ def trained_on_in(content: dict[str, Any]) -> TrainedOn:
         return TrainedOn(is_complete=True)
     stored = content.get("trained_on")
     return TrainedOn(stored["contents"].numpy(), stored["is_complete"]) if stored else TrainedOn()
-
-
-def fingerprints_of_run(path: str | Path) -> list[str] | None:
-    """Of the training and validation images. A best.pth of format 1 or 2 has none, but the state beside it has."""
-    file = file_of_model(Path(path))
-    content, state = read(file), file.with_name("checkpoint.pth")
-    if "fingerprints" in content:
-        return content["fingerprints"]
-    if "training" not in content and state.exists():
-        with suppress(UserError):
-            beside = read(state)
-            content = beside if config.is_same_run(content.get("config", {}), beside.get("config", {})) else content
-    return content["training"]["progress"]["data"] if "training" in content else None
 
 
 def save(content: dict[str, Any], path: Path, keep_old_as: Path | None = None) -> None:

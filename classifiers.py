@@ -22,10 +22,11 @@ import onnx_model
 import runtime
 from config import Config
 from errors import UserError, read_text, some, suggestion
-from inference import Classifier, TrainedOn
+from models import Classifier, TrainedOn
 from preprocess import Preprocess
 from runtime import log, seed_all
 from sources import read_class_map
+from spans import announce
 
 
 class OwnGenerator(TorchFunctionMode):
@@ -56,7 +57,7 @@ def for_application(weights: str | os.PathLike, device: Any, options: dict[str, 
         classifier = for_inference(Config(weights=os.fspath(weights), **given))
     if classifier.is_exported and str(device) not in ("auto", "cpu"):
         raise UserError("an ONNX file runs on the CPU, as it was exported. Drop the device.")
-    return classifier if classifier.is_exported else inference.optimized(classifier, runtime.pick_device(str(device)))
+    return classifier if classifier.is_exported else models.optimized(classifier, runtime.pick_device(str(device)))
 
 
 def for_inference(args: Config, folder_classes: list[str] | None = None) -> Classifier:
@@ -272,7 +273,22 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     if not classifier.trained_on.is_complete:
         log(
             f"Warning: {cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from minimal/, "
-            f"format 1 or 2, or over {inference.MOST_REMEMBERED:,} images. Scoring any of them flatters."
+            f"format 1 or 2, or over {models.MOST_REMEMBERED:,} images. Scoring any of them flatters."
         )
     models.check_runs(classifier)
     return classifier, new_head and bool(start or cfg.pretrained)
+
+
+def prepare(classifier: Classifier, args: Config, script: str) -> tuple[Classifier, inference.Settings]:
+    """Start the process for evaluate.py or predict.py, as their flags ask."""
+    if classifier.is_exported and (args.amp or args.device not in ("auto", "cpu")):
+        raise UserError("an ONNX file runs on the CPU, as it was exported. Drop --device and --amp.")
+    device = runtime.start("cpu" if classifier.is_exported else args.device)
+    settings = inference.default_settings(classifier, device, args.batch_size)
+    settings.flip, settings.dtype = args.flip, runtime.amp_dtype(args.amp, device)
+    if args.workers is not None:
+        settings.threads = max(1, args.workers)
+    if args.profile:
+        settings.profile = script
+        announce(script, settings.batch_size, settings.threads, device, amp=bool(settings.dtype))
+    return models.optimized(classifier, device), settings

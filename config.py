@@ -209,15 +209,6 @@ RULE_OF_TYPE: dict[type, Rule] = {
 }
 
 
-# A resume takes these from its own command. Where the data lies is among them, because its content is compared.
-LOCAL_OPTIONS = {
-    *("output_dir", "device", "compile", "deterministic", "workers", "pin_memory", "cache", "cache_dir"),
-    *("log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "profile", "trace_steps", "preview"),
-    *("data", "train_split", "val_split", "class_map", "image_dir", "data_root", "data_download", "test_path"),
-    "validation_batch_size",
-}
-# These may differ on a resume. Those that are not local keep the run's value until the command gives another.
-FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "exclude", "amend"}
 # For these, null means "choose for me". For the others it is a value like any other, and means "off".
 CHOSEN_IF_NULL = {"lr", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode", "interpolation", "pixel_range"}
 
@@ -436,6 +427,11 @@ def updated(cfg: Config, **options: Any) -> Config:
     return Config(**vars(cfg) | options)
 
 
+def completed(cfg: Config, **options: Any) -> Config:
+    """Likewise, with defaults for the options that another script's, or a program's, `cfg` lacks."""
+    return Config(**DEFAULTS | vars(cfg) | options)
+
+
 def mixes(cfg: Config) -> bool:
     return bool(cfg.mixup or cfg.cutmix or cfg.cutmix_minmax) and not cfg.no_aug
 
@@ -447,46 +443,47 @@ def has_old_rules(cfg: Config, before: int = 3) -> bool:
 
 def check_combinations(cfg: Config) -> None:
     has_weights = cfg.pretrained or cfg.init_checkpoint
+    if not cfg.data:
+        raise UserError("no data was given. Pass --data DIR, with one folder of images for each class")
+    if cfg.in_chans == 2:
+        raise UserError("in_chans must be 1 (grey) or 3 (colour)")
+    if cfg.aug_splits == 1:
+        raise UserError("aug_splits must be 0, or at least 2")
+    if cfg.aug_splits and (cfg.no_aug or not (cfg.aa or cfg.color_jitter or cfg.reprob)):
+        raise UserError("aug_splits needs views that differ: set aa, color_jitter or reprob, and not no_aug")
+    if cfg.aug_splits and (mixes(cfg) or cfg.bce_loss or cfg.balance == "weights"):
+        raise UserError("aug_splits has a loss of its own: turn off mixup, cutmix, bce_loss and balance: weights")
+    if mixes(cfg) and cfg.batch_size < 2:
+        raise UserError("mixup and cutmix need a batch_size of at least 2")
+    if (cfg.freeze_backbone or cfg.freeze_bn_stats is True) and not has_weights:
+        raise UserError("there are only random weights to freeze: set pretrained or init_checkpoint")
+    if cfg.freeze_backbone and cfg.layer_decay:
+        raise UserError("layer_decay has no layers to act on with freeze_backbone: drop one")
     folds_needed = 2 if cfg.fold == "all" else cfg.fold
-    refusals = {
-        "no data was given. Pass --data DIR, with one folder of images for each class": not cfg.data,
-        "in_chans must be 1 (grey) or 3 (colour)": cfg.in_chans == 2,
-        "aug_splits must be 0, or at least 2": cfg.aug_splits == 1,
-        "aug_splits needs views that differ: set aa, color_jitter or reprob, and not no_aug": (
-            cfg.aug_splits and (cfg.no_aug or not (cfg.aa or cfg.color_jitter or cfg.reprob))
-        ),
-        "aug_splits has a loss of its own: turn off mixup, cutmix, bce_loss and balance: weights": (
-            cfg.aug_splits and (mixes(cfg) or cfg.bce_loss or cfg.balance == "weights")
-        ),
-        "mixup and cutmix need a batch_size of at least 2": mixes(cfg) and cfg.batch_size < 2,
-        "there are only random weights to freeze: set pretrained or init_checkpoint": (
-            (cfg.freeze_backbone or cfg.freeze_bn_stats is True) and not has_weights
-        ),
-        "layer_decay has no layers to act on with freeze_backbone: drop one": cfg.freeze_backbone and cfg.layer_decay,
-        "folds must be at least 2, and fold one of 1 to folds, or all": cfg.folds == 1
-        or folds_needed > max(1, cfg.folds),
-        "patience needs a validation split, and the last model of fold: all has none": cfg.patience
-        and cfg.fold == "all",
-        "folds and val_fraction: 0 exclude each other": cfg.folds and not cfg.val_fraction,
-        "patience needs a validation split, and val_fraction is 0": cfg.patience and not cfg.val_fraction,
-        "give group_column or group_pattern, not both": cfg.group_column and cfg.group_pattern,
-        "pixel_range needs two different values": cfg.pixel_range and len(set(cfg.pixel_range)) == 1,
-        "model: auto compares pretrained models: drop pretrained: false, init_checkpoint and model_kwargs": (
-            cfg.model == "auto" and (not cfg.pretrained or cfg.init_checkpoint or cfg.model_kwargs)
-        ),
-        "multi_label does not work with aug_splits or balance: sampling. Use balance: weights": (
-            cfg.multi_label and (cfg.aug_splits or cfg.balance == "sampling")
-        ),
-        "with multi_label, eval_metric is one of map, micro_f1, macro_f1, loss and steady_loss": (
-            cfg.multi_label and chosen_by_user(cfg).get("eval_metric") in ("top1", "balanced_accuracy")
-        ),
-        f"eval_metric: {cfg.eval_metric} needs multi_label": cfg.eval_metric in ("map", "micro_f1")
-        and not cfg.multi_label,
-        "min_lr needs an lr that is at least as high": cfg.min_lr > (cfg.lr or 0),
-    }
-    for message, refused in refusals.items():
-        if refused:
-            raise UserError(message)
+    if cfg.folds == 1 or folds_needed > max(1, cfg.folds):
+        raise UserError("folds must be at least 2, and fold one of 1 to folds, or all")
+    if cfg.patience and cfg.fold == "all":
+        raise UserError("patience needs a validation split, and the last model of fold: all has none")
+    if cfg.folds and not cfg.val_fraction:
+        raise UserError("folds and val_fraction: 0 exclude each other")
+    if cfg.patience and not cfg.val_fraction:
+        raise UserError("patience needs a validation split, and val_fraction is 0")
+    if cfg.group_column and cfg.group_pattern:
+        raise UserError("give group_column or group_pattern, not both")
+    if cfg.pixel_range and len(set(cfg.pixel_range)) == 1:
+        raise UserError("pixel_range needs two different values")
+    if cfg.model == "auto" and (not cfg.pretrained or cfg.init_checkpoint or cfg.model_kwargs):
+        raise UserError(
+            "model: auto compares pretrained models: drop pretrained: false, init_checkpoint and model_kwargs"
+        )
+    if cfg.multi_label and (cfg.aug_splits or cfg.balance == "sampling"):
+        raise UserError("multi_label does not work with aug_splits or balance: sampling. Use balance: weights")
+    if cfg.multi_label and chosen_by_user(cfg).get("eval_metric") in ("top1", "balanced_accuracy"):
+        raise UserError("with multi_label, eval_metric is one of map, micro_f1, macro_f1, loss and steady_loss")
+    if cfg.eval_metric in ("map", "micro_f1") and not cfg.multi_label:
+        raise UserError(f"eval_metric: {cfg.eval_metric} needs multi_label")
+    if cfg.min_lr > (cfg.lr or 0):
+        raise UserError("min_lr needs an lr that is at least as high")
 
 
 def changed(cfg: Config) -> dict[str, Any]:
@@ -496,29 +493,26 @@ def changed(cfg: Config) -> dict[str, Any]:
 def idle_options(cfg: Config) -> list[str]:
     """Notes on options that were set but that another option switches off."""
     crops = ["scale", "ratio", "translate", "hflip", "vflip", "train_interpolation", "decode_scale"]
-    switched_off = {
-        "with no_aug": (cfg.no_aug, [*crops, "color_jitter", "aa", "reprob", "mixup", "cutmix", "cutmix_minmax"]),
-        "with aa, as in timm": (cfg.aa and "3a" not in cfg.aa, ["color_jitter"]),
-        "without reprob": (not cfg.reprob, ["remode", "recount", "resplit"]),
-        "without mixup or cutmix": (not mixes(cfg), ["mixup_prob", "mixup_switch_prob", "mixup_mode"]),
-        "without sched: step": (cfg.sched != "step", ["decay_epochs", "decay_rate"]),
-        "without sched: cosine": (cfg.sched != "cosine", ["min_lr"]),
-        "with freeze_backbone": (cfg.freeze_backbone, ["freeze_bn_stats"]),
-        "without pretrained or init_checkpoint": (not (cfg.pretrained or cfg.init_checkpoint), ["head_fit_images"]),
-        "without a head fit": (not (cfg.head_fit_images and (cfg.pretrained or cfg.init_checkpoint)), ["head_penalty"]),
-        "with folds": (cfg.folds, ["val_fraction"]),
-        "without a validation split": (not cfg.val_fraction or cfg.fold == "all", ["eval_metric"]),
-        "with multi_label, which always uses it": (cfg.multi_label, ["bce_loss"]),
-        "without ema": (not cfg.ema, ["ema_decay"]),
-        "without bce_loss": (not (cfg.bce_loss or cfg.multi_label), ["bce_target_thresh"]),
-        "without mixing or smoothing": (cfg.bce_loss and not (mixes(cfg) or cfg.smoothing), ["bce_target_thresh"]),
-    }
+    switched_off = [  # when, which options, and why
+        (cfg.no_aug, [*crops, "color_jitter", "aa", "reprob", "mixup", "cutmix", "cutmix_minmax"], "with no_aug"),
+        (cfg.aa and "3a" not in cfg.aa, ["color_jitter"], "with aa, as in timm"),
+        (not cfg.reprob, ["remode", "recount", "resplit"], "without reprob"),
+        (not mixes(cfg), ["mixup_prob", "mixup_switch_prob", "mixup_mode"], "without mixup or cutmix"),
+        (cfg.sched != "step", ["decay_epochs", "decay_rate"], "without sched: step"),
+        (cfg.sched != "cosine", ["min_lr"], "without sched: cosine"),
+        (cfg.freeze_backbone, ["freeze_bn_stats"], "with freeze_backbone"),
+        (not (cfg.pretrained or cfg.init_checkpoint), ["head_fit_images"], "without pretrained or init_checkpoint"),
+        (not (cfg.head_fit_images and (cfg.pretrained or cfg.init_checkpoint)), ["head_penalty"], "without a head fit"),
+        (cfg.folds, ["val_fraction"], "with folds"),
+        (not cfg.val_fraction or cfg.fold == "all", ["eval_metric"], "without a validation split"),
+        (cfg.multi_label, ["bce_loss"], "with multi_label, which always uses it"),
+        (not cfg.ema, ["ema_decay"], "without ema"),
+        (not (cfg.bce_loss or cfg.multi_label), ["bce_target_thresh"], "without bce_loss"),
+        (cfg.bce_loss and not (mixes(cfg) or cfg.smoothing), ["bce_target_thresh"], "without mixing or smoothing"),
+    ]
     given = changed(cfg)
     return [
-        f"{key} has no effect {why}"
-        for why, (off, keys) in switched_off.items()
-        for key in keys
-        if off and key in given
+        f"{key} has no effect {why}" for is_off, keys, why in switched_off for key in keys if is_off and key in given
     ]
 
 
@@ -531,36 +525,3 @@ def to_yaml(cfg: Config) -> str:
     sections = {section: {key: getattr(cfg, key) for key in keys} for section, keys in SECTIONS.items()}
     whole = {"ExtraPath": cfg.ExtraPath, "ExtraEnv": cfg.ExtraEnv, **sections}
     return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True)
-
-
-def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_version: float = math.inf) -> Config:
-    """What the run resolved at its start, under what this command gives. No default of today plays a part."""
-    given = chosen_by_user(cfg)
-    kept = {
-        key: stored
-        for key, stored in stored_options.items()
-        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, format_version))
-    }
-    return updated(cfg, **kept)
-
-
-def stands_for(key: str, given: Any, stored: Any, format_version: float = math.inf) -> bool:
-    """Whether `stored` is what `given` was resolved to."""
-    if key in ("model", "freeze_bn_stats"):
-        return given == "auto"
-    if key in ("img_size", "mean", "std"):  # one number stands for all
-        return len(given) == 1 and set(stored) == set(given)
-    if key in OPEN_LISTS and format_version < 4:  # of a flag that was given twice, only the second counted
-        return given[-len(stored) :] == stored
-    return False
-
-
-def differs(key: str, value: Any, other: Any) -> bool:
-    if key == "init_checkpoint":  # it may have moved, and once training has begun it may be gone
-        return Path(value or "").name != Path(other or "").name
-    return value != other
-
-
-def is_same_run(options: dict[str, Any], others: dict[str, Any]) -> bool:
-    fixed = options.keys() & others.keys() - FREE_OPTIONS - {"epochs", "batch_size", "grad_accum_steps"}
-    return bool(others) and not any(differs(key, options[key], others[key]) for key in fixed)

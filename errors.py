@@ -6,13 +6,13 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
 from traceback import format_exception
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 LOST_WORKER = re.compile(r"DataLoader worker.*(killed by signal|exited unexpectedly)|Pin memory thread exited")
@@ -146,6 +146,18 @@ def optional_import(module: str, packages: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"this needs an optional package ({error}). Install it: pip install {packages}") from None
+
+
+def moved_names(homes: dict[str, str]) -> Callable[[str], Any]:
+    """A module's `__getattr__`, for released names that now live elsewhere. `homes` gives each module's names."""
+
+    def find(name: str) -> Any:
+        for module, names in homes.items():
+            if name in names.split():
+                return getattr(__import__(module, fromlist=[name]), name)
+        raise AttributeError(name)
+
+    return find
 
 
 def read_text(path: str | Path) -> str:

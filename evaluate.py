@@ -45,7 +45,6 @@ from pathlib import Path
 from typing import Any
 
 import classifiers
-import inference
 import metrics
 import report
 import runtime
@@ -53,9 +52,10 @@ from cache import Pixels
 from duplicates import identical_images, report_duplicates
 from errors import UserError, loss_of_images
 from files import disown, write_output
-from inference import Classifier, evaluate
 from label_kinds import AnyScores, trained_on_in_words
 from layouts import open_for_evaluation
+from models import Classifier
+from scoring import evaluate
 from sources import Source, read_class_map, with_classes
 from tables import csv_bytes, safe_path, safe_text
 
@@ -178,7 +178,9 @@ def write_folder(args: Config, classifier: Classifier, source: Source, scores: A
 def main(args: Config) -> None:
     own = classifiers.saved_by_us(args)
     source = open_set(args, own)
-    classifier, settings = inference.prepare(own or classifiers.from_elsewhere(args, source.classes), args, "evaluate")
+    classifier, settings = classifiers.prepare(
+        own or classifiers.from_elsewhere(args, source.classes), args, "evaluate"
+    )
     if args.multi_label and not classifier.multi_label:
         raise UserError(f"{args.weights} gives one label an image. Drop --multi-label, or train a model with it.")
     if args.target_recall and classifier.multi_label:

@@ -1,14 +1,12 @@
 """Find the images below a folder."""
 
-import glob
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import islice, pairwise
 from pathlib import Path
 
 from errors import UserError, some
@@ -16,7 +14,6 @@ from images import is_image
 
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "system volume information"}
 CLUTTER |= {"lost+found"}
-MASK_WORD = re.compile(r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)
 TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson")
 # The name of an image in a torchvision set (groups: the set, its half) or in a shard (the third group)
 STORED_IMAGE = re.compile(r"(torch/\w+)/(train|test)/\d+$|(.+?\.(?:tar|tar\.gz|tgz))/", re.IGNORECASE)
@@ -130,35 +127,6 @@ def path_below(places: Iterable[str | None]) -> Callable[[str], str]:
     return below
 
 
-def likely_masks(labelled_paths: Iterable[tuple[str, int]], sample: int = 20_000) -> tuple[str, str, str] | None:
-    """(a pattern for them, one of them, its photo), if many images have a namesake in their class: 1.png beside
-    1.jpg, 1_mask.png, or masks/1.png."""
-    namesakes = defaultdict(list)
-    for path, label in islice(labelled_paths, sample):
-        namesakes[label, MASK_WORD.sub("", os.path.splitext(os.path.basename(path))[0])].append(path)
-    found = defaultdict(list)
-    for paths in namesakes.values():
-        for pair in pairwise(paths):
-            for mask, photo in (pair, pair[::-1]):
-                if pattern := mask_pattern(mask, photo):
-                    found[pattern].append((pattern, mask, photo))
-                    break
-    commonest: list = max(found.values(), key=len, default=[])
-    return commonest[0] if len(commonest) > len(namesakes) / 20 else None
-
-
-def mask_pattern(mask: str, photo: str) -> str | None:
-    (folder, name), (photo_folder, photo_name) = os.path.split(mask), os.path.split(photo)
-    if (word := MASK_WORD.search(name)) and not MASK_WORD.search(photo_name):
-        return f"*{word[0]}*"
-    if folder != photo_folder:
-        return f"{os.path.basename(folder)}/*" if MASK_WORD.search(os.path.basename(folder)) else None
-    (stem, extension), (photo_stem, photo_extension) = os.path.splitext(name), os.path.splitext(photo_name)
-    mask_formats = [".tif", ".tiff", ".bmp", ".png", ".gif"]  # the later, the likelier
-    ranks = [mask_formats.index(e.lower()) if e.lower() in mask_formats else -1 for e in (extension, photo_extension)]
-    return f"*{extension}" if stem == photo_stem and ranks[0] > ranks[1] else None
-
-
 def label_match(path: str, pattern: str) -> re.Match | None:
     """In the file's name. A pattern with a slash may also match its path."""
     found = re.search(pattern, os.path.basename(path))
@@ -172,33 +140,3 @@ def label_in_name(path: str, pattern: str) -> str:
             f"--label-pattern '{pattern}' finds no label in the name of {path}. Mend it, or --exclude such files."
         )
     return found[1]
-
-
-def nested_folders_warning(root: str, paths: Iterable[str]) -> str | None:
-    """If the class folders hold folders of their own, those may be the classes that were meant."""
-    below = defaultdict(set)
-    for folder in {os.path.dirname(path) for path in paths}:
-        top, *deeper = Path(os.path.relpath(folder, root)).parts
-        below[top].add(folder if deeper else None)
-    deep = sorted(folder for found in below.values() for folder in found if folder)
-    for top, found in below.items():
-        inner = {os.path.basename(folder) for folder in found if folder}
-        if len(inner) >= len(below) - 1 > 1 and below.keys() - {top} <= inner:
-            copy = os.path.abspath(os.path.join(root, top))
-            return (
-                f"Warning: {copy} holds the same class folders as the folder above it, so it seems to repeat the set. "
-                f'It is taken as a class. To leave it out, add --exclude "{glob.escape(copy)}"'
-            )
-    if not deep or len(deep) < 1.5 * len(below):
-        return None
-    names = Counter(os.path.basename(folder) for folder in deep)
-    finding = f"their images lie in {len(deep)} folders further down, such as {some(deep, 2)}"
-    one_of_them = ""
-    if len(below) > 1 and set(names.values()) == {len(below)}:
-        finding = f"each holds the same folders ({some(sorted(names), 5)})"
-        one_of_them = f", or take one with --data {os.path.dirname(deep[0])}"
-    return (
-        f"Warning: the {len(below)} top folders of {root} are taken as its classes, but {finding}. If those are the "
-        f"classes, add --label-pattern '([^/]+)/[^/]+$'{one_of_them}. If they are subjects, such as patients, add "
-        "--group-pattern '(.+)/'"
-    )

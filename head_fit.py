@@ -11,7 +11,9 @@ import torch
 
 import inference
 import label_kinds
+import models
 import runtime
+import scoring
 from cache import Pixels
 from config import Config
 from errors import has_extra
@@ -35,7 +37,7 @@ def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:
 def feature_reader(cfg: Config) -> Callable[..., Pixels]:
     """SigLIP's features are slow to compute, and --model auto or an earlier round may have kept them."""
     if not (cfg.model == SIGLIP and cfg.freeze_backbone and has_extra("feature_cache")):
-        return inference.with_features
+        return scoring.with_features
     from extras import feature_cache
 
     return partial(feature_cache.with_features, cfg=cfg)
@@ -75,9 +77,9 @@ def fit_head(run: Run, source: Source, known: Pixels | None = None) -> bool:
     """Sets the head's weights on every rank. Returns False, and says why, where that cannot be done.
     `known` may bring the features of `source`."""
     cfg, classifier = run.cfg, run.classifier
-    head, backbone = inference.linear_head(classifier.model), inference.backbone_of(classifier)
+    head, backbone = models.linear_head(classifier.model), models.backbone_of(classifier)
     if head is None or backbone is None:
-        runtime.log(f"No head fit: {inference.NO_FEATURES.format(classifier.name)}")
+        runtime.log(f"No head fit: {models.NO_FEATURES.format(classifier.name)}")
         return False
     if len(source) > cfg.head_fit_images and cfg.head_fit_images < IMAGES_PER_CLASS * len(source.classes):
         runtime.log(f"No head fit: head_fit_images is too few for {len(source.classes)} classes")
@@ -91,7 +93,7 @@ def fit_head(run: Run, source: Source, known: Pixels | None = None) -> bool:
         settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
         settings.dtype = run.dtype
         pixels = Pixels(sample, classifier.preprocess.evaluation_view)
-        rows, vectors = inference.features_of(backbone, pixels, settings, "Fitting the head")
+        rows, vectors = scoring.features_of(backbone, pixels, settings, "Fitting the head")
     if not len(rows):
         runtime.log("No head fit: it needs readable images")
         return False

@@ -4,8 +4,8 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import IO, Any
@@ -249,38 +249,3 @@ def with_low_bytes(image: Image.Image, file: str | bytes, range_of: RangeOf = gu
         again.tile = tiles  # type: ignore[attr-defined]
         values = high.astype(np.uint16) * 256 + np.asarray(ImageOps.exif_transpose(again))
     return from_array(values, range_of)
-
-
-def warn_of_mixed_ranges(sample: Iterable[Encoded]) -> str | None:
-    """A warning if the guessed ranges give one value different brightness in different files. Of an ordinary file,
-    only the header is read."""
-    examples: dict[tuple[float, ...], str] = {}
-
-    def noting_range(values: np.ndarray) -> Sequence[float]:
-        limits = tuple(guessed_range(values))
-        examples.setdefault(limits, f"{limits[0]:g} to {limits[1]:g}{name}")
-        return limits
-
-    for encoded in sample:
-        name = f" ({os.fspath(encoded)})" if isinstance(encoded, str | os.PathLike) else ""
-        with suppress(UnreadableImage, MemoryError):  # it is named when its turn comes
-            if may_be_deep(encoded):
-                decode_with(encoded, None, noting_range)
-    if len(examples) < 2:
-        return None
-    low, high = min(low for low, _ in examples), max(high for _, high in examples)
-    return (
-        f"Warning: 16-bit and float images are scaled file by file, here from {' and '.join([*examples.values()][:2])}"
-        f", so equal values differ in brightness. Give one range for all, such as --pixel-range {low:g} {high:g}"
-    )
-
-
-def may_be_deep(encoded: Encoded) -> bool:
-    if not isinstance(encoded, str | os.PathLike | bytes):
-        return not isinstance(encoded, np.ndarray) or encoded.dtype != np.uint8
-    try:
-        with open_file(encoded if isinstance(encoded, bytes) else os.fspath(encoded)) as image:
-            bits = np.max(getattr(image, "tag_v2", {}).get(TIFF_BITS, 8))
-            return bool(bits > 8) or image.mode.startswith(("I", "F")) or ";16" in str(getattr(image, "tile", ""))
-    except Exception:
-        return True  # perhaps one for tifffile

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import folders
-from config import DEFAULTS, READING_RULES, Config, has_old_rules
+from config import DEFAULTS, READING_RULES, Config, completed
 from errors import UserError, some
 from folders import SPLIT_NAMES, is_table
 from label_kinds import loosely
@@ -20,6 +20,7 @@ from sources import (
     OTHER_LABELS,
     Exclusion,
     Source,
+    exclusion_of,
     how_to_label,
     natural,
     open_with_splits,
@@ -112,12 +113,12 @@ def open_part(location: str, cfg: Config, exclusion: Exclusion, wanted: list[str
 
 def open_for_evaluation(data: str, cfg: Config) -> Source:
     """Given a set with a training and a validation part, this takes the second."""
-    cfg = Config(**DEFAULTS | vars(cfg) | {"data": data})
+    cfg = completed(cfg, data=data)
     labelled = partial(has_labels, cfg=cfg)
     location = find_part(data, VAL_NAMES, None, labelled) if find_part(data, TRAIN_NAMES, None, labelled) else None
     if location:
         log(f"Taking {location}")
-    with Exclusion(cfg.exclude) as exclusion:
+    with exclusion_of(cfg) as exclusion:
         return amended({"val": open_part(location or data, cfg, exclusion, ["val", "test"])}, cfg, exclusion)["val"]
 
 
@@ -127,7 +128,7 @@ def amended(parts: dict[str, Source], cfg: Config, exclusion: Exclusion) -> dict
     from extras import amend
 
     below = folders.path_below(cfg.amend)
-    return amend.amended(parts, cfg, lambda path: exclusion.leaves_out(path, below(path)))
+    return amend.amended(parts, cfg, lambda path: bool(exclusion and exclusion.leaves_out(path, below(path))))
 
 
 def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
@@ -135,7 +136,7 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
     a missing validation part. With `every`, it stays what it is, and test/ is opened even beside val/."""
     labelled = partial(has_labels, cfg=cfg)
     train_at = val_at = None
-    with Exclusion(cfg.exclude, is_exact=has_old_rules(cfg, 4)) as exclusion:
+    with exclusion_of(cfg) as exclusion:
         # Of a table, train_split and val_split may name values of the split column, and not other files.
         rows = {}
         if is_table(cfg.data) and not is_table(cfg.train_split or ""):
@@ -209,7 +210,7 @@ def refuse_splits_as_classes(source: Source) -> None:
 def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
     """(training, validation, test), all numbered by the training part's classes. An older run gives the
     `reading_rules` that it began with, and goes on with what those gave it."""
-    cfg = Config(**DEFAULTS | vars(cfg) | {"reading_rules": reading_rules})
+    cfg = completed(cfg, reading_rules=reading_rules)
     alike: Callable[[str], str] = loosely
     if reading_rules == 1:
         from extras import first_format
@@ -237,7 +238,7 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
 
 def every_part(cfg: Config) -> dict[str, Source]:
     """Every labelled split that is there, under 'train', 'val' and 'test', numbered by the classes of them all."""
-    cfg = Config(**DEFAULTS | vars(cfg))
+    cfg = completed(cfg)
     parts = given_parts(cfg, every=True)
     classes: list[str] = []
     for part in parts.values():

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,13 @@ import cache
 import config
 import inference
 import label_kinds
+import models
 import runtime
+import scoring
 from config import Config
 from errors import WORKER_KILLED, UserError
 from images import UnreadableImage
-from inference import Classifier
+from models import Classifier
 from preprocess import Preprocess
 from runtime import RANK, WORLD_SIZE
 from shards import Shards
@@ -253,7 +255,7 @@ class FeatureLoader(TrainLoader):
 
     def head_of(self, model: torch.nn.Module) -> tuple[torch.nn.Module, torch.Tensor]:
         """What the loop trains, and an input for it."""
-        return inference.HeadAlone(model), self.features[:2].to(self.device)
+        return models.HeadAlone(model), self.features[:2].to(self.device)
 
     def loaded(self) -> Iterator[Batch]:
         place, names = self.pixels.feature_rows, self.source.names
@@ -274,15 +276,15 @@ def open_inputs(
     val: Source,
     classifier: Classifier,
     device: torch.device,
-    with_features: Callable[..., cache.Pixels] = inference.with_features,
+    with_features: Callable[..., cache.Pixels] = scoring.with_features,
 ) -> tuple[TrainLoader, cache.Pixels]:
     """The training batches, and the validation images."""
     val_pixels = cache.cached(val, classifier.preprocess.evaluation_view, cfg)
-    head = inference.linear_head(classifier.model)
+    head = models.linear_head(classifier.model)
     drops = any(key.endswith("rate") and "drop" in key for key in classifier.kwargs)
     is_fixed = cfg.freeze_backbone and cfg.no_aug and not drops
     fits = head is not None and head.weight.shape[1] * (len(train) + len(val)) <= MOST_STORED_FEATURES
-    backbone = inference.backbone_of(classifier) if is_fixed and fits else None
+    backbone = models.backbone_of(classifier) if is_fixed and fits else None
     if backbone is None:
         return TrainLoader(cfg, train, classifier.preprocess, device), val_pixels
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
@@ -302,17 +304,4 @@ def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
 
 
 def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
-    """Copy the next batch on a stream of its own while the GPU computes on this one."""
-    copy_stream, compute_stream = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-    on_device, ready = chain(moved(batches, device), [None]), None
-    while True:
-        with torch.cuda.stream(copy_stream):
-            upcoming = next(on_device)
-        if ready is not None:
-            yield ready
-        if upcoming is None:
-            return
-        compute_stream.wait_stream(copy_stream)
-        for tensor in (value for value in upcoming if isinstance(value, torch.Tensor)):
-            tensor.record_stream(compute_stream)  # or the next copy could reuse its memory too early
-        ready = upcoming
+    return runtime.copied_ahead(moved(batches, device), device)

@@ -1,12 +1,18 @@
-"""Build a timm model by name. To add your own, register it here, as `plainnet` does at the end."""
+"""A model, built from its timm name, and the `Classifier` that holds it with its classes and preprocessing.
 
+To add a model of your own, register it here, as `plainnet` does at the end.
+"""
+
+import copy
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import timm
 import torch
 from huggingface_hub import constants as hub_constants
@@ -15,12 +21,17 @@ from timm.data import resolve_data_config
 from timm.models import load_model_config_from_hf, parse_model_name, register_model
 from timm.models._hub import load_model_config_from_path
 from torch import nn
+from torch.nn import functional
 
+import inference
+import label_kinds
+import runtime
 from config import Config
 from errors import UserError, has_extra, root_cause, suggestion
-from inference import Classifier
-from preprocess import Preprocess
+from images import Encoded
+from preprocess import Preprocess, memory_format
 from runtime import log
+from sources import Source
 
 SMALL_SET = 5000  # images
 HUB_SECONDS = 20
@@ -33,6 +44,172 @@ USUAL_TEMPERATURES: list[tuple[dict[str, Any], float]] = [
     ({"model": "grid_base_patch14_dinov2", "smoothing": 0.1}, 0.6),
     ({"model": SIGLIP, "freeze_backbone": True, "head_penalty": 0.1, "multi_label": False}, 0.8),
 ]
+
+MOST_REMEMBERED = 50_000  # training images, over a model's whole chain of runs
+NO_FEATURES = "the output of {} is not one linear layer on one feature vector, so it has no features to give"
+
+
+class TrainedOn(NamedTuple):
+    """The images that a model has trained on, in all the runs that led to it."""
+
+    contents: np.ndarray = np.empty(0, np.int64)  # `Source.content_hashes`
+    is_complete: bool = False  # otherwise there may be more
+
+    def rows_in(self, source: "Source") -> np.ndarray:
+        """Call this on every rank."""
+        if not len(self.contents):
+            return np.empty(0, np.int64)
+        return runtime.on_rank_0(lambda: np.flatnonzero(np.isin(source.content_hashes, self.contents)))
+
+    def and_also(self, source: "Source") -> "TrainedOn":
+        """Call this on every rank."""
+        if len(source) <= MOST_REMEMBERED:
+            contents = np.union1d(self.contents, runtime.on_rank_0(lambda: source.content_hashes))
+            if len(contents) <= MOST_REMEMBERED:
+                return TrainedOn(contents[contents != 0], self.is_complete)
+        return TrainedOn(self.contents)
+
+
+@dataclass
+class Classifier:
+    """A model with all that it needs to label an image."""
+
+    model: nn.Module
+    name: str
+    kwargs: dict[str, Any]
+    classes: list[str]
+    preprocess: Preprocess
+    temperature: float = 1.0
+    descriptions: list[str] | None = None  # for classes that are ids, such as ImageNet's
+    trained_with: dict[str, Any] = field(default_factory=dict)  # the options of its run, where known
+    thresholds: list[float] | None = None  # one for each class, if an image can have several labels
+    familiar: dict[str, Any] | None = None  # what unfamiliar.py stored
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    usual_temperature: float | None = None  # of models trained like this one; a fit on few images stays near it
+
+    @property
+    def multi_label(self) -> bool:
+        return self.thresholds is not None
+
+    @property
+    def is_exported(self) -> bool:
+        """An ONNX file, which normalises the pixels itself."""
+        return getattr(self.model, "takes_pixels", False)
+
+    @property
+    def label_names(self) -> list[str]:
+        return self.descriptions or self.classes
+
+    def logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From uint8 (batch, height, width, channels)."""
+        return self.model(pixels if self.is_exported else self.preprocess.normalize(pixels))
+
+    def calibrated(self, logits: torch.Tensor) -> torch.Tensor:
+        return label_kinds.probabilities(logits / self.temperature, self.multi_label)
+
+    @cached_property
+    def in_two_parts(self) -> tuple["Classifier", nn.Module]:
+        """The backbone, which gives features, and the head on the CPU, which makes logits of them."""
+        backbone = backbone_of(self)
+        if backbone is None:
+            raise UserError(NO_FEATURES.format(self.name))
+        return backbone, head_on_cpu(self.model)
+
+    def is_unfamiliar(self, features: torch.Tensor) -> list[bool]:
+        assert self.familiar is not None
+        nearest = cosines(self.familiar["features"], features).amax(1)
+        return (nearest < self.familiar["threshold"]).tolist()
+
+    def probabilities(self, images: Sequence[Encoded]) -> np.ndarray:
+        """A row for each image, and a column for each of `classes`. See `predict` for the forms of an image."""
+        return self.calibrated(inference.logits_of_images(self, images)).numpy()
+
+    def predict(self, image: Encoded | Sequence[Encoded], unfamiliar: bool = False) -> Any:
+        """(label, probability) for a path, a file's bytes, a binary file, a PIL image or an array; for a list, a list
+        of those. An array is (height, width, channels) in RGB order: turn OpenCV's BGR with `array[..., ::-1]`.
+        If an image can have several labels, it gets (labels, probabilities).
+        With `unfamiliar`, a third value says whether the image is unlike any training image."""
+        images: Any = image if isinstance(image, list | tuple) else [image]
+        if unfamiliar and not self.familiar:
+            raise UserError("this model holds no features of its training images. Store them with unfamiliar.py.")
+        answers: list[tuple]
+        if unfamiliar and images:
+            backbone, head = self.in_two_parts
+            features = inference.logits_of_images(backbone, images)
+            answers = label_kinds.answers(self.calibrated(head(features)), self.label_names, self.thresholds)
+            answers = [(*answer, flag) for answer, flag in zip(answers, self.is_unfamiliar(features), strict=True)]
+        else:
+            probabilities = torch.from_numpy(self.probabilities(images))
+            answers = label_kinds.answers(probabilities, self.label_names, self.thresholds)
+        return answers if images is image else answers[0]
+
+
+def optimized(classifier: Classifier, device: torch.device, share_weights: bool = False) -> Classifier:
+    """A copy for inference alone, with BatchNorm folded into the convolutions where that can be done.
+    With `share_weights` it is quick to make, and valid only until the model changes."""
+    original = classifier.model
+    if classifier.is_exported:
+        return classifier
+    shared = {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters() if share_weights}
+    model: Any = copy.deepcopy(original, shared).eval().requires_grad_(False)
+    if has_extra("batchnorm"):
+        from extras import batchnorm
+
+        shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
+        batchnorm.fold(model, original, torch.zeros(shape, device=inference.device_of(model)))
+    return replace(classifier, model=model.to(device, memory_format=memory_format(device)))
+
+
+def linear_head(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
+    """The last layer, if it is a linear one or the 1x1 convolution that some models use in its place."""
+    head: Any = getattr(model, "get_classifier", lambda: None)()
+    is_pointwise = isinstance(head, nn.Conv2d) and head.kernel_size == (1, 1) and head.groups == 1
+    return head if (isinstance(head, nn.Linear) or is_pointwise) and head.bias is not None else None
+
+
+class HeadAlone(nn.Module):
+    """A model's head, applied to stored features. It shares the model's weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.head: Any = linear_head(model)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return functional.linear(features, self.head.weight.flatten(1), self.head.bias)
+
+
+def head_on_cpu(model: nn.Module) -> nn.Module:
+    """A copy, for features that have left the device."""
+    return copy.deepcopy(HeadAlone(model)).cpu().requires_grad_(False)
+
+
+@torch.no_grad()
+def backbone_of(classifier: Classifier) -> Classifier | None:
+    """A copy without the head, whose "logits" are features. None unless the head, given those, reproduces the
+    model's output on a trial batch: some models go on computing after it, or have a second head."""
+    head = linear_head(classifier.model)
+    if head is None:
+        return None
+    trial = copy.deepcopy(classifier.model).eval()
+    name = next(name for name, part in classifier.model.named_modules() if part is head)
+    trial_head, generator = HeadAlone(trial), torch.Generator().manual_seed(0)
+    trial_head.head.weight.copy_(torch.randn(head.weight.shape, generator=generator))  # a new head may be all zeros
+    shape = (2, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
+    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(head.weight.device)
+    backbone = replace(classifier, model=trial)
+    expected = backbone.logits(pixels)
+    trial.set_submodule(name, nn.Identity())
+    try:
+        found = trial_head(backbone.logits(pixels))
+    except RuntimeError:  # the features have another shape than the rest of the model expects
+        return None
+    agrees = found.shape == expected.shape and (found - expected).abs().max() <= 1e-2 * expected.abs().max()
+    return backbone if agrees else None
+
+
+def cosines(reference: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    """Of each feature vector to each row of the reference."""
+    return functional.normalize(features.float()) @ functional.normalize(reference.float()).T
 
 
 def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from errors import UserError, optional_import
-from inference import Classifier
+from models import Classifier
 from preprocess import Preprocess
 
 PACKAGES = "onnx onnxruntime onnxscript"

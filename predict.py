@@ -66,9 +66,10 @@ import classifiers
 import folders
 import inference
 import label_kinds
+import models
 import runtime
 from files import disown, replacing_output
-from inference import Classifier
+from models import Classifier
 from tables import safe_path, safe_text
 
 Row = dict[str, Any]
@@ -169,7 +170,7 @@ def predict(
     needs_features = wanted.unfamiliar or wanted.features
     network, head = classifier.in_two_parts if needs_features else (classifier, None)
     if wanted.heat_map:  # a copy, since heat maps put hooks on the model while other threads run it
-        explained_model = inference.optimized(classifier, settings.device, share_weights=True)
+        explained_model = models.optimized(classifier, settings.device, share_weights=True)
     batches = inference.batched(paths, settings.batch_size)
     for result in inference.run(network, batches, classifier.preprocess.evaluation_view, settings):
         vectors = logits = result.logits
@@ -286,7 +287,7 @@ def main(args: Config) -> int:
     if (first := next(paths, None)) is None:
         outside = " outside the folders that this command writes to" if args.explain or args.sort_into else ""
         raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
-    classifier, settings = inference.prepare(classifiers.for_inference(args), args, "predict")
+    classifier, settings = classifiers.prepare(classifiers.for_inference(args), args, "predict")
     block = BATCHES_AT_A_TIME * settings.batch_size
     paths = own_share(chain([first], paths), block)
     wanted = columns_for(args, classifier)

@@ -4,8 +4,10 @@ import base64
 import hashlib
 import io
 import math
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from html import escape
 from itertools import zip_longest
 from pathlib import Path
@@ -14,10 +16,19 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+import checkpoint
+import config
+import runtime
+from best_model import history_from_head_fit, origin, record_epoch, unscored
 from errors import UserError, by_product, has_extra
-from inference import Classifier
+from files import write_output
 from label_kinds import JOINER, AnyScores
 from metrics import THUMBNAILS, Mistake, Scores, interval
+from models import Classifier
+from run_folder import Run
+from scoring import earlier_result, score_saved
+from sources import Source
+from splits import Splits
 
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 MOST_ROWS = 1000
@@ -323,3 +334,77 @@ def document(title: str, body: str, extra_css: str = "", script: str = "") -> by
 <title>{escape(title)}</title><style>{Path(__file__).with_name("report.css").read_text()}{extra_css}</style>
 <main><h1>{escape(title)}</h1>{body}</main>{f"<script>{script}</script>" if script else ""}</html>
 """.encode(errors="replace")
+
+
+# A run's report.html
+
+AUTO_SAW_FOLDS = " (auto chose the model and its options on images of all folds, so this flatters a little)"
+
+
+def write_report(run: Run, splits: Splits, is_final: bool = False, test_scores: AnyScores | None = None) -> None:
+    """report.html, from a snapshot. Training works without it. Call this on every rank.
+    The final one has heat maps and the test set's results, and is written unless it is there already."""
+    path, mark = run.folder / "report.html", b""
+    test = runtime.on_rank_0(lambda: earlier_result(run.folder / "test.json")) if is_final else {}
+    if is_final:
+        mark = b"<!-- final: %s -->" % hashlib.sha1(repr((run.progress.history, test)).encode()).hexdigest().encode()
+        if runtime.on_rank_0(lambda: path.is_file() and mark in path.read_bytes()):
+            return
+    if run.best_scores is None and len(splits.val):  # the best epoch came before this process began
+        run.best_scores = score_best(run, splits.val, splits.val_leaks)
+    if is_final and splits.test is not None:
+        test_scores = test_scores or score_best(run, splits.test, splits.test_leaks)
+    if runtime.RANK != 0:
+        return
+    progress, scores = deepcopy(run.progress), run.best_scores
+    if run.cfg.fold == "all":
+        subject = f"Each image as scored by the one of {run.cfg.folds} models that did not train on it"
+        subject, where = f"{subject}{AUTO_SAW_FOLDS if progress.by_auto else ''}:", ", over the folds"
+    else:
+        where = ", on the validation split"
+        subject = f"The best model, from {origin(progress.best['epoch'] if progress.best else 0)}{where}:"
+
+    def own_headline() -> str:
+        if scores:
+            return headline(scores, subject)
+        if run.cfg.fold == "all" and "count" in (pooled := earlier_result(run.folder / "folds.json")):
+            return pooled_headline(pooled, subject)  # the folds' own runs have been deleted
+        is_unscored = not (len(splits.val) or run.cfg.fold == "all")
+        return f"<p>Trained on every image, so the model is {unscored(run)}.</p>" if is_unscored else ""
+
+    def sections() -> dict[str, str]:
+        shown, details = test_scores or scores, {}
+        if shown:
+            # Each heat map costs about as much as training on its image, so they are drawn only once.
+            has_maps = is_final and (test_scores or run.cfg.fold != "all")
+            heat_maps = heat_maps_of_mistakes(checkpoint.load(run.folder), shown) if has_maps else []
+            details = scores_sections(shown, "", heat_maps, ", on the test set" if test_scores else where)
+        return details | {"headline": own_headline()}
+
+    def write() -> None:
+        with by_product("the report"):
+            content = page(
+                f"{run.classifier.name} on {os.path.basename(run.cfg.data)}",
+                sections() | {"test": test_headline(test) if "count" in test else ""},
+                history=history_from_head_fit(progress),
+                skipped=progress.skipped,
+                duplicates=splits.duplicates,
+                options=config.changed(run.cfg),
+                checked=splits.checked,
+            )
+            write_output(path, content + mark)
+
+    run.writer.submit(write)
+
+
+def score_best(run: Run, part: Source, leaks: Sequence[int]) -> AnyScores | None:
+    """Call this on every rank."""
+    with by_product("scoring the best model for the report"):
+        return score_saved(runtime.on_rank_0(lambda: checkpoint.read(run.folder)), run.cfg, part, leaks, run.device)
+    return None
+
+
+def close_epoch(run: Run, splits: Splits, scores: AnyScores, skipped_here: dict[str, str]) -> None:
+    """For loops written against the first release. train.py does not use it."""
+    record_epoch(run, splits, scores, skipped_here)
+    write_report(run, splits)

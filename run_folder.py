@@ -1,16 +1,13 @@
-"""A run's state and its folder: where the run stands, whether a command may resume it, and what is saved."""
+"""A run's state and its folder: where the run stands, how that is saved, and whether a command may resume it."""
 
-import hashlib
 import json
 import math
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,24 +17,21 @@ from torch import nn
 
 import checkpoint
 import config
-import inference
 import label_kinds
-import report
 import runtime
+import scoring
 from cache import Pixels
-from config import FREE_OPTIONS, Config
-from errors import UserError, by_product, has_extra, loss_of_images, some
-from files import RECORD, Writer, disown, is_output, keep_as_backup, remove_output, set_aside_on_drive, write_output
-from inference import Classifier
+from config import Config
+from errors import UserError, by_product, has_extra, moved_names, some
+from files import RECORD, Writer, disown, is_output, keep_as_backup, set_aside_on_drive, write_output
 from label_kinds import AnyScores
+from models import Classifier
 from runtime import log
 from sources import Source
-from splits import Splits, fingerprint
+from splits import Splits
 from tables import listing_bytes
 
 DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
-AUTO_SAW_FOLDS = " (auto chose the model and its options on images of all folds, so this flatters a little)"
-MISTAKE_LOSS = 3  # about what one wrong answer adds to the summed loss
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
 UNSAVED = ".unsaved"  # lies in the folder from a run's start to its first checkpoint, and holds the data's fingerprints
 
@@ -144,7 +138,7 @@ class Run:
     split: dict = field(default_factory=dict)  # `Splits.stored`
     best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
     writer: Writer = field(default_factory=Writer)
-    with_features: Callable[..., Pixels] = inference.with_features  # for a frozen backbone; folds share theirs
+    with_features: Callable[..., Pixels] = scoring.with_features  # for a frozen backbone; folds share theirs
 
     @property
     def parameter_count(self) -> int:
@@ -231,8 +225,65 @@ def died_unsaved(folder: Path) -> bool:
     return best.get("format_version") == 1 and was_written_here and best["epoch"] < 2
 
 
+def fingerprints_of_run(path: str | Path) -> list[str] | None:
+    """Of the training and validation images. A best.pth of format 1 or 2 has none, but the state beside it has."""
+    file = checkpoint.file_of_model(Path(path))
+    content, state = checkpoint.read(file), file.with_name("checkpoint.pth")
+    if "fingerprints" in content:
+        return content["fingerprints"]
+    if "training" not in content and state.exists():
+        with suppress(UserError):
+            beside = checkpoint.read(state)
+            content = beside if is_same_run(content.get("config", {}), beside.get("config", {})) else content
+    return content["training"]["progress"]["data"] if "training" in content else None
+
+
 def start_afresh(folder: Path | str) -> str:
     return f"To start afresh, choose another --output-dir or delete {folder}."
+
+
+# A resume takes these from its own command. Where the data lies is among them, because its content is compared.
+LOCAL_OPTIONS = {
+    *("output_dir", "device", "compile", "deterministic", "workers", "pin_memory", "cache", "cache_dir"),
+    *("log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "profile", "trace_steps", "preview"),
+    *("data", "train_split", "val_split", "class_map", "image_dir", "data_root", "data_download", "test_path"),
+    "validation_batch_size",
+}
+# These may differ on a resume. Those that are not local keep the run's value until the command gives another.
+FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "exclude", "amend"}
+
+
+def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_version: float = math.inf) -> Config:
+    """What the run resolved at its start, under what this command gives. No default of today plays a part."""
+    given = config.chosen_by_user(cfg)
+    kept = {
+        key: stored
+        for key, stored in stored_options.items()
+        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, format_version))
+    }
+    return config.updated(cfg, **kept)
+
+
+def stands_for(key: str, given: Any, stored: Any, format_version: float = math.inf) -> bool:
+    """Whether `stored` is what `given` was resolved to."""
+    if key in ("model", "freeze_bn_stats"):
+        return given == "auto"
+    if key in ("img_size", "mean", "std"):  # one number stands for all
+        return len(given) == 1 and set(stored) == set(given)
+    if key in config.OPEN_LISTS and format_version < 4:  # of a flag that was given twice, only the second counted
+        return given[-len(stored) :] == stored
+    return False
+
+
+def differs(key: str, value: Any, other: Any) -> bool:
+    if key == "init_checkpoint":  # it may have moved, and once training has begun it may be gone
+        return Path(value or "").name != Path(other or "").name
+    return value != other
+
+
+def is_same_run(options: dict[str, Any], others: dict[str, Any]) -> bool:
+    fixed = options.keys() & others.keys() - FREE_OPTIONS - {"epochs", "batch_size", "grad_accum_steps"}
+    return bool(others) and not any(differs(key, options[key], others[key]) for key in fixed)
 
 
 def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
@@ -246,7 +297,7 @@ def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
     changes = [
         f"{key} ({before[key]} is now {getattr(cfg, key)})"
         for key in config.DEFAULTS
-        if key not in free and config.differs(key, getattr(cfg, key), before[key])
+        if key not in free and differs(key, getattr(cfg, key), before[key])
     ]
     if classes != saved["classes"]:
         changes.append(f"classes ({some(saved['classes'], 5)} are now {some(classes, 5)})")
@@ -303,9 +354,9 @@ def listing_of(part: Source) -> bytes:
     return listing_bytes(zip(map(part.whole_path, range(len(part))), labels, strict=True))
 
 
-def adopt_old_outputs(folder: Path, splits: Splits) -> None:
+def adopt_old_outputs(folder: Path, splits: Splits, format_version: int) -> None:
     """Formats 1 to 3 kept no record of their outputs. Without this, those would be kept like a user's files."""
-    if not (folder / RECORD).exists() and has_extra("old_outputs"):
+    if format_version < 4 and not (folder / RECORD).exists() and has_extra("old_outputs"):
         from extras import old_outputs
 
         old_outputs.record(folder, listing_of(splits.val))
@@ -338,7 +389,7 @@ def best_on_disk(run: Run) -> dict[str, Any] | None:
         best = checkpoint.read(run.folder)
     except UserError:
         return None
-    has_our_options = config.is_same_run(vars(run.cfg), best.get("config", {}))
+    has_our_options = is_same_run(vars(run.cfg), best.get("config", {}))
     if has_our_options and best.get("classes") == run.classifier.classes and "scores" in best:
         return {"epoch": best["epoch"], **best["scores"]}
     return None
@@ -392,164 +443,6 @@ def on_cpu(value: Any) -> Any:
     return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
-def ranking_key(cfg: Config, scores: dict[str, Any]) -> tuple[float, float]:
-    """Larger is better. Small validation sets often tie, and the loss then decides."""
-    sign = -1 if cfg.eval_metric.endswith("loss") else 1
-    return sign * scores[cfg.eval_metric], -scores["loss"]
-
-
-def figures_to_choose_by(cfg: Config, scores: AnyScores | None, epoch: int) -> dict[str, Any]:
-    """The figures by which a model may be chosen.
-
-    steady_loss is the loss at the model's own temperature, since label smoothing alone raises the plain one.
-    The luckiest of many early epochs is seldom the best. So it adds what chance can do to a loss on so few images,
-    times the share of the run that is still to come.
-    """
-    if scores is None:
-        return {}
-    if cfg.eval_metric != "steady_loss":
-        return scores.headline()
-    loss = getattr(scores, "calibrated_loss", scores.loss)
-    one_mistake = MISTAKE_LOSS / scores.count
-    by_chance = one_mistake * math.sqrt(loss / one_mistake + 1)  # a count of mistakes varies by its root
-    return scores.headline() | {"steady_loss": loss + by_chance * (1 - epoch / cfg.epochs)}
-
-
-def is_clearly_worse(top1: float, other_top1: float, images: int) -> bool:
-    """Whether it makes more mistakes than chance would explain."""
-    mistakes, other_mistakes = ((100 - score) * images / 100 for score in (top1, other_top1))
-    return mistakes - other_mistakes > math.sqrt(mistakes + other_mistakes) + 1e-6
-
-
-def replaces_best(cfg: Config, progress: Progress, candidate: dict[str, Any], images: int) -> bool:
-    """With steady_loss, the best model is also never clearly less accurate than any that the run has had."""
-    assert progress.best is not None
-    if cfg.eval_metric == "steady_loss" and "top1" in candidate:
-        peak = max(candidate["top1"], progress.head_fit_top1 or 0, *(line["test_top1"] for line in progress.history))
-        if is_clearly_worse(candidate["top1"], peak, images):
-            return False
-        if is_clearly_worse(progress.best["top1"], peak, images):
-            return True
-    return ranking_key(cfg, candidate) > ranking_key(cfg, progress.best)
-
-
-def offer_as_best(run: Run, scores: AnyScores | None, epoch: int) -> None:
-    """Without scores, the latest model counts as the best."""
-    progress, candidate = run.progress, {"epoch": epoch, **figures_to_choose_by(run.cfg, scores, epoch)}
-    if progress.best is None or scores is None or replaces_best(run.cfg, progress, candidate, scores.count):
-        progress.best = candidate
-        run.best_scores = scores or run.best_scores  # with fold: all, those of the folds stand for the last model
-        runtime.on_rank_0(lambda: save_best(run, scores))
-
-
-def save_best(run: Run, scores: AnyScores | None) -> None:
-    assert run.progress.best is not None
-    epoch, step = run.progress.best["epoch"], run.progress.step
-    figures = figures_to_choose_by(run.cfg, scores, epoch)
-    content = model_record(run, epoch) | {"scores": figures}
-
-    def write() -> None:
-        refuse_if_not_finite(content["model"], step)
-        on_disk = best_on_disk(run)  # after a kill or a fallback, it can be ahead of the checkpoint that was resumed
-        is_ahead = on_disk is not None and on_disk["epoch"] >= epoch
-        if on_disk and is_ahead and figures and ranking_key(run.cfg, on_disk) > ranking_key(run.cfg, figures):
-            return
-        remove_output(run.folder / "test.json")  # those are another model's
-        checkpoint.save(content, run.folder / "best.pth")
-
-    run.writer.submit(write)
-
-
-def unscored(run: Run) -> str:
-    return "not scored" if run.classifier.usual_temperature else "neither scored nor calibrated"
-
-
-def describe_best(run: Run) -> str:
-    best, metric, path = run.progress.best, run.cfg.eval_metric, run.folder / "best.pth"
-    assert best is not None
-    if run.cfg.fold == "all":
-        return f"The model that trained on all images is in {path}, calibrated on the folds"
-    if metric not in best:
-        return f"The last epoch's model is in {path}. It is {unscored(run)}, as val_fraction is 0"
-    main_metric = label_kinds.main_metric(best)
-    accuracy = label_kinds.in_words({main_metric: best[main_metric]})
-    if metric == "steady_loss":
-        return f"The model from {origin(best['epoch'])} ({accuracy}), chosen by steady_loss, is in {path}"
-    score = f"{best[metric]:.4f} ({accuracy})" if metric == "loss" else f"{best[metric]:.2f}%"
-    return f"Best {metric} {score}, from {origin(best['epoch'])}, is in {path}"
-
-
-def why_lower_score_won(cfg: Config, progress: Progress) -> str | None:
-    assert progress.best is not None
-    metric = label_kinds.main_metric(progress.best)
-    peak = max(line.get(f"test_{metric}") or 0 for line in history_from_head_fit(progress))
-    if peak <= progress.best.get(metric, peak):
-        return None
-    if cfg.eval_metric != "steady_loss":
-        return f"another model scored {peak:.2f}%, but eval_metric is {cfg.eval_metric}"
-    return f"another model scored {peak:.2f}%, but so small a lead may be chance, and this one's loss is as low"
-
-
-def log_outcome(run: Run, splits: Splits) -> None:
-    cfg, progress = run.cfg, run.progress
-    if len(progress.history) < cfg.epochs:
-        log(f"Stopped early: no better model in {cfg.patience} epochs")
-    if progress.best and progress.best["epoch"] == 0 and not (progress.by_auto and cfg.freeze_backbone):
-        next_try = "--model auto, with another --output-dir"
-        if progress.by_auto or "dinov2" in cfg.model:
-            next_try = "more images, a larger --img-size, or audit.py to find wrong labels"
-        how = "loss, at an accuracy as good" if cfg.eval_metric == "steady_loss" else cfg.eval_metric
-        log(f"No epoch beat the head fit in {how}, so that is kept. Next, try {next_try}.")
-    if progress.best and (reason := why_lower_score_won(cfg, progress)):
-        log(f"best.pth is from {origin(progress.best['epoch'])}: {reason}")
-    if scores := run.best_scores:
-        log_honest_scores("validation", scores.count, scores.without_leaks, scores.without_trained_on)
-    if warning := loss_of_images(progress.skipped, len(splits.train) + len(splits.val)):
-        log(warning)
-
-
-def origin(epoch: int) -> str:
-    return f"epoch {epoch}" if epoch else "the head fit"
-
-
-def record_head_fit(run: Run, scores: AnyScores) -> None:
-    run.progress.head_fit = scores.headline()
-    run.progress.head_fit_top1 = run.progress.head_fit.get("top1")
-    offer_as_best(run, scores, epoch=0)
-    log(f"Head fit  {label_kinds.in_words(run.progress.head_fit)}  (saved as best.pth)")
-
-
-def record_epoch(run: Run, splits: Splits, scores: AnyScores | None, skipped_here: dict[str, str]) -> None:
-    """Judge the epoch, add it to the history, and move on to the next."""
-    progress = run.progress
-    if not progress.images_seen:
-        raise UserError(f"no training image in {splits.train.location} could be read")
-    headline, skipped_in_validation = (scores.headline(), scores.skipped) if scores else ({}, {})
-    for name in skipped_in_validation.keys() - progress.skipped.keys():
-        log(f"Skipped {name}: {skipped_in_validation[name]}")
-    for skipped in [*runtime.gather(skipped_here), skipped_in_validation]:
-        progress.skipped |= skipped
-    offer_as_best(run, scores, progress.epoch)
-    assert progress.best is not None
-    metric = label_kinds.main_metric(progress.best)
-    line = {
-        "epoch": progress.epoch,
-        "n_parameters": run.parameter_count,
-        "train_lr": progress.lr,
-        "train_loss": progress.loss_sum / progress.images_seen,
-        "train_images": progress.images_seen,
-        **{f"test_{name}": value for name, value in headline.items()},
-        "best_epoch": progress.best["epoch"],
-        f"best_{metric}": progress.best.get(metric),
-    }
-    head_fit = (progress.head_fit or {}).get(metric, progress.head_fit_top1)
-    if progress.epoch == 1 and head_fit is not None:
-        line[f"head_fit_{metric}"] = head_fit
-    progress.history.append(line)
-    progress.epoch += 1
-    progress.position, progress.loss_sum, progress.images_seen = 0, 0.0, 0
-
-
 def write_epoch_log(folder: Path, progress: Progress) -> None:
     """log.txt is a copy of the checkpoint's history, so no kill can repeat or lose a line."""
     path, lines = folder / "log.txt", "".join(json.dumps(line) + "\n" for line in progress.history).encode()
@@ -558,132 +451,17 @@ def write_epoch_log(folder: Path, progress: Progress) -> None:
             write_output(path, lines)
 
 
-def write_report(run: Run, splits: Splits, is_final: bool = False, test_scores: AnyScores | None = None) -> None:
-    """report.html, from a snapshot. Training works without it. Call this on every rank.
-    The final one has heat maps and the test set's results, and is written unless it is there already."""
-    path, mark = run.folder / "report.html", b""
-    test = runtime.on_rank_0(lambda: earlier_result(run.folder / "test.json")) if is_final else {}
-    if is_final:
-        mark = b"<!-- final: %s -->" % hashlib.sha1(repr((run.progress.history, test)).encode()).hexdigest().encode()
-        if runtime.on_rank_0(lambda: path.is_file() and mark in path.read_bytes()):
-            return
-    if run.best_scores is None and len(splits.val):  # the best epoch came before this process began
-        run.best_scores = score_best(run, splits.val, splits.val_leaks)
-    if is_final and splits.test is not None:
-        test_scores = test_scores or score_best(run, splits.test, splits.test_leaks)
-    if runtime.RANK != 0:
-        return
-    progress, scores = deepcopy(run.progress), run.best_scores
-    if run.cfg.fold == "all":
-        subject = f"Each image as scored by the one of {run.cfg.folds} models that did not train on it"
-        subject, where = f"{subject}{AUTO_SAW_FOLDS if progress.by_auto else ''}:", ", over the folds"
-    else:
-        where = ", on the validation split"
-        subject = f"The best model, from {origin(progress.best['epoch'] if progress.best else 0)}{where}:"
+# For programs written against the first release. The scripts do not use these.
 
-    def headline() -> str:
-        if scores:
-            return report.headline(scores, subject)
-        if run.cfg.fold == "all" and "count" in (pooled := earlier_result(run.folder / "folds.json")):
-            return report.pooled_headline(pooled, subject)  # the folds' own runs have been deleted
-        is_unscored = not (len(splits.val) or run.cfg.fold == "all")
-        return f"<p>Trained on every image, so the model is {unscored(run)}.</p>" if is_unscored else ""
-
-    def sections() -> dict[str, str]:
-        shown, details = test_scores or scores, {}
-        if shown:
-            # Each heat map costs about as much as training on its image, so they are drawn only once.
-            has_maps = is_final and (test_scores or run.cfg.fold != "all")
-            heat_maps = report.heat_maps_of_mistakes(checkpoint.load(run.folder), shown) if has_maps else []
-            details = report.scores_sections(shown, "", heat_maps, ", on the test set" if test_scores else where)
-        return details | {"headline": headline()}
-
-    def write() -> None:
-        with by_product("the report"):
-            page = report.page(
-                f"{run.classifier.name} on {os.path.basename(run.cfg.data)}",
-                sections() | {"test": report.test_headline(test) if "count" in test else ""},
-                history=history_from_head_fit(progress),
-                skipped=progress.skipped,
-                duplicates=splits.duplicates,
-                options=config.changed(run.cfg),
-                checked=splits.checked,
-            )
-            write_output(path, page + mark)
-
-    run.writer.submit(write)
-
-
-def history_from_head_fit(progress: Progress) -> list[dict[str, Any]]:
-    head_fit = progress.head_fit
-    if head_fit is None and progress.head_fit_top1 is not None:  # all that format 1 kept
-        head_fit = {"top1": progress.head_fit_top1}
-    if head_fit is None:
-        return progress.history
-    epoch_0 = {"epoch": 0} | {f"test_{name}": value for name, value in head_fit.items()}
-    return [epoch_0, *progress.history]
-
-
-def score_best(run: Run, part: Source, leaks: Sequence[int]) -> AnyScores | None:
-    """For the report. Call this on every rank."""
-    with by_product("scoring the best model for the report"):
-        return score_saved(runtime.on_rank_0(lambda: checkpoint.read(run.folder)), run.cfg, part, leaks, run.device)
-    return None
-
-
-def score_saved(best: dict, cfg: Config, source: Source, leaks: Sequence[int], device: torch.device) -> AnyScores:
-    classifier = inference.optimized(checkpoint.restore(best, cfg.output_dir), device)
-    settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-    return inference.evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, leaks=leaks)
-
-
-def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScores | None:
-    """Once for each best model, and never for choosing it. Returns None if that was done before."""
-    assert splits.test is not None
-    best = runtime.on_rank_0(lambda: checkpoint.read(cfg.output_dir))
-    path, about = Path(cfg.output_dir, "test.json"), {"epoch": best["epoch"], "data": fingerprint(splits.test)}
-    result, scores = runtime.on_rank_0(lambda: earlier_result(path)), None
-    if not about.items() <= result.items():
-        scores = score_saved(best, cfg, splits.test, splits.test_leaks, device)
-        if warning := loss_of_images(scores.skipped, len(splits.test)):
-            log(warning)
-        result = about | scores.as_json()
-        result["leaks"] = [splits.test.names[row] for row in splits.test_leaks]
-        runtime.on_rank_0(lambda: write_output(path, json.dumps(result).encode()))
-    metric = label_kinds.main_metric(result)
-    score = label_kinds.in_words({metric: result[metric]})
-    log(f"Test set  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
-    log_honest_scores("test", result["count"], result.get("without_leaks"), result.get("without_trained_on"))
-    return scores
-
-
-def earlier_result(path: Path) -> dict:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
-
-
-def log_honest_scores(split: str, count: int, without_leaks: dict | None, without_trained_on: dict | None) -> None:
-    if without_leaks and without_leaks["count"]:
-        score = label_kinds.in_words(without_leaks)
-        log(f"On the {without_leaks['count']} {split} images that have no copy in training: {score}")
-    elif without_leaks:
-        log(f"Warning: every {split} image has a copy in training, so this score says nothing about new images")
-    if without_trained_on:
-        log(f"Warning: {label_kinds.trained_on_in_words(f'{split} images', count, without_trained_on)}")
-
-
-# For programs written against release 0.1. The scripts do not use these.
-
-shipped, merit = model_record, ranking_key
+shipped = model_record
 
 
 def check_resumable(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
-    vars(cfg).update(vars(config.with_stored_options(cfg, saved["config"])))
+    vars(cfg).update(vars(with_stored_options(cfg, saved["config"])))
     refuse_changes(cfg, saved, splits)
 
 
-def close_epoch(run: Run, splits: Splits, scores: AnyScores, skipped_here: dict[str, str]) -> None:
-    record_epoch(run, splits, scores, skipped_here)
-    write_report(run, splits)
+if not TYPE_CHECKING:  # for programs written against earlier releases
+    __getattr__ = moved_names(
+        {"best_model": "merit offer_as_best save_best describe_best origin", "report": "close_epoch write_report"}
+    )

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
+from itertools import chain
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, TypeVar
@@ -231,6 +232,24 @@ def amp_dtype(amp: str | bool, device: torch.device) -> torch.dtype | None:
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager:
     """Mixed precision, if there is a `dtype`."""
     return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def copied_ahead(copies: Iterator[Any], device: torch.device) -> Iterator[Any]:
+    """`copies` moves a batch, a tuple with tensors, to the GPU as it is taken. The next one is taken on a stream of
+    its own while the GPU computes on this one."""
+    copy_stream, compute_stream = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    on_device, ready = chain(copies, [None]), None
+    while True:
+        with torch.cuda.stream(copy_stream):
+            upcoming = next(on_device)
+        if ready is not None:
+            yield ready
+        if upcoming is None:
+            return
+        compute_stream.wait_stream(copy_stream)
+        for tensor in (value for value in upcoming if isinstance(value, torch.Tensor)):
+            tensor.record_stream(compute_stream)  # or the next copy could reuse its memory too early
+        ready = upcoming
 
 
 def peak_memory_mib(device: torch.device) -> int:

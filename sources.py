@@ -3,7 +3,6 @@
 For a source of your own, add a branch to `open_with_splits` that gives `from_files` its (path, class name) pairs.
 """
 
-import fnmatch
 import hashlib
 import os
 import re
@@ -11,9 +10,11 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,10 +23,10 @@ from torchvision import datasets
 import files
 import folders
 import shards
-from config import DEFAULTS, Config, has_old_rules
+from config import Config, completed, has_old_rules
 from errors import UserError, conversion_advice, has_extra, read_text, some, suggestion
-from folders import STORED_IMAGE, composed, folded, is_table, label_in_name
-from images import Encoded, is_image
+from folders import STORED_IMAGE, composed, is_table, label_in_name
+from images import Encoded
 from label_kinds import JOINER, LEAVE_OUT, SET_APART, loosely
 from runtime import log
 
@@ -38,7 +39,6 @@ TORCHVISION_SETS = {
     "torch/kmnist": datasets.KMNIST,
     "torch/mnist": datasets.MNIST,
 }
-UNLABELLED = re.compile(r"no[ _-]?(label|class)|un(labell?ed|sorted|classified|annotated)", re.IGNORECASE)
 TABLE_READERS = ("label_tables", "table_cells", "table_labels", "table_paths")  # in extras/
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
@@ -141,85 +141,21 @@ def drawn_lots(keys: Iterable[object], seed: int) -> np.ndarray:
     return np.array([shards.content_stamp(ascii((seed, key)).encode())[1] for key in keys], np.int64)
 
 
-class Exclusion:
-    """--exclude: the files to leave out, by pattern or by list.
+Exclusion = Any  # that of extras/exclusion.py, or None without --exclude
 
-    Use it in a `with` block around all parts of a set. At its end it says what was left out.
-    """
 
-    def __init__(self, entries: Iterable[str], is_exact: bool = False) -> None:
-        self.entries = list(entries)
-        self.spelt: Callable[[str], str] = str if is_exact else folded  # older runs compared names as they stood
-        self.listed: dict[str, str] = {}  # a real path, or the end of a path, to the entry that gives it
-        self.patterns: list[tuple[str, re.Pattern, bool]] = []  # entry, expression, whether it is for whole paths
-        self.left_out: set[str] = set()
-        self.used: set[str] = set()
-        self.real_folder = cache(os.path.realpath)
-        self.names_in = cache(lambda folder: set(os.listdir(folder)))
-        for entry in self.entries:
-            if os.path.isfile(entry) and is_image(entry):  # as the shell expands a pattern without quotes
-                self.listed[self.real(entry)] = entry
-            elif os.path.isfile(entry):
-                self.add_list(entry)
-            elif is_table(entry) and not re.search(r"[*?]", entry):
-                raise UserError(f"--exclude: the list {entry} does not exist")
-            else:
-                self.add_pattern(entry)
+def exclusion_of(cfg: Config) -> AbstractContextManager[Exclusion]:
+    if not cfg.exclude:
+        return nullcontext()
+    from extras import exclusion
 
-    def real(self, path: str) -> str:
-        folder, name = os.path.split(os.path.abspath(path))
-        return os.path.join(self.real_folder(folder), name)
-
-    def add_list(self, file: str) -> None:
-        from extras import label_tables
-
-        for path in label_tables.image_cells(label_tables.read_table(file)):
-            places = [place for place in (os.path.join(os.path.dirname(file), path), path) if os.path.lexists(place)]
-            if places:  # where names ignore letter case, it may be there under another spelling
-                is_exact = os.path.basename(places[0]) in self.names_in(os.path.dirname(places[0]) or os.curdir)
-                self.listed[self.real(places[0]) if is_exact else self.spelt(self.real(places[0]))] = file
-            else:
-                beside_list = os.path.join(os.path.dirname(file), path)
-                forms = [self.real(path), self.real(beside_list), os.path.normpath(path).replace(os.sep, "/")]
-                self.listed |= dict.fromkeys(map(self.spelt, forms), file)
-
-    def add_pattern(self, entry: str) -> None:
-        """It matches the end of a path, or of a folder on the way."""
-        pattern = os.path.normpath(entry.replace("\\", "/")).replace(os.sep, "/")
-        forms = [(f"*/{pattern}", False)]
-        if pattern[0] not in "*?":  # it may also begin at the root, or in the current folder
-            forms.append((os.path.abspath(pattern).replace(os.sep, "/"), True))
-        for form, whole in forms:
-            form = self.spelt(form)
-            expression = f"{fnmatch.translate(form)}|{fnmatch.translate(form + '/*')}"
-            self.patterns.append((entry, re.compile(expression, re.IGNORECASE), whole))
-
-    def leaves_out(self, path: str, below_data: str) -> bool:
-        whole_path, below_data = self.spelt(os.path.abspath(path).replace(os.sep, "/")), self.spelt(below_data)
-        hits = [entry for entry, rule, whole in self.patterns if rule.match(whole_path if whole else "/" + below_data)]
-        if self.listed:
-            parts = below_data.split("/")
-            names = [self.real(path), os.path.splitext(parts[-1])[0], *("/".join(parts[i:]) for i in range(len(parts)))]
-            hits += [self.listed[name] for name in [*names, self.spelt(names[0])] if name in self.listed]
-        if hits:
-            self.used.update(hits)
-            self.left_out.add(path)
-        return bool(hits)
-
-    def __enter__(self) -> "Exclusion":
-        return self
-
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        if self.left_out and not error_type:
-            log(f"--exclude left out {len(self.left_out)} images: {some(sorted(self.left_out), 3)}")
-        if (unused := [entry for entry in self.entries if entry not in self.used]) and not error_type:
-            log(f"Note: --exclude {some(map(repr, unused))} matches no image")
+    return exclusion.Exclusion(cfg.exclude, is_exact=has_old_rules(cfg, 4))
 
 
 def open_source(location: str, cfg: Config, training: bool = False) -> Source:
     """All images of `location`. `training` picks the half of a torchvision set."""
-    cfg = Config(**DEFAULTS | vars(cfg))
-    with Exclusion(cfg.exclude) as exclusion:
+    cfg = completed(cfg)
+    with exclusion_of(cfg) as exclusion:
         return open_with_splits(location, cfg, exclusion, training)[0]
 
 
@@ -250,7 +186,7 @@ def open_with_splits(
         problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
         raise UserError(conversion_advice(location) or f"{location} {problem}. {LAYOUT}")
     if not len(source):
-        advice = "Check --exclude." if exclusion.left_out else how_to_label(location)
+        advice = "Check --exclude." if exclusion and exclusion.left_out else how_to_label(location)
         raise UserError(f"{location} holds no labelled images. {advice}")
     if source.store is None and not source.stamps.any():
         raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(source.names[0])}")
@@ -336,19 +272,11 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, 
     source = from_files(root, ((path, label or label_in_name(spelt(path), cfg.label_pattern)) for path, label in kept))
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
-    if masks := folders.likely_masks(zip(source.names, source.labels.tolist(), strict=True)):
-        pattern, mask, photo = masks
-        log(
-            f"Warning: {root}: files such as {mask} look like masks or copies of others ({os.path.basename(photo)}), "
-            f"and are taken as images of their class. To leave them out, add --exclude '{pattern}'"
-        )
-    for name in filter(UNLABELLED.fullmatch, source.classes):
-        log(
-            f"Warning: {root}: '{name}' is taken as a class. If its images are not labelled yet, add --exclude '{name}'"
-        )
-    may_be_nested = training and not (cfg.label_pattern or cfg.group_pattern)
-    if may_be_nested and (warning := folders.nested_folders_warning(root, source.names)):
-        log(warning)
+    if has_extra("folder_warnings"):
+        from extras import folder_warnings
+
+        may_be_nested = training and not (cfg.label_pattern or cfg.group_pattern)
+        folder_warnings.warn(root, source.names, source.labels.tolist(), source.classes, may_be_nested)
     return source
 
 

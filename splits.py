@@ -15,12 +15,12 @@ import numpy as np
 import files
 import label_kinds
 import runtime
-from config import DEFAULTS, READING_RULES, Config
+from config import DEFAULTS, READING_RULES, Config, completed
 from duplicates import Place, identical_images, joined_groups, report_duplicates
 from errors import UserError, has_extra, some
 from folders import sorted_as_before
-from inference import TrainedOn
 from layouts import TRAIN_NAMES, VAL_NAMES, find_part, named_part, open_for_evaluation, open_parts  # noqa: F401 (released here)
+from models import TrainedOn
 from runtime import log
 from sources import LAYOUT, Source, composed, drawn_lots
 
@@ -141,7 +141,7 @@ def splits_of_run(
     """From the options in a checkpoint. It may come from anyone, so a URL or `pipe:` in it is never opened.
     A stored split goes by position, so it is refused unless the images still have the run's `fingerprints`."""
     safe = {"data_download": False, "cache": False}
-    cfg = Config(**DEFAULTS | trained_with | safe | ({"data": data} if data else {}))
+    cfg = completed(Config(**trained_with), **safe, data=data or trained_with.get("data"))
     cfg.test_path = test_part_within(cfg.data, trained_with)
     parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)
     if not cfg.data or any(":" in os.path.splitdrive(part or "")[1] for part in parts):
@@ -254,7 +254,7 @@ def fingerprint(source: Source) -> str:
 # Images are taken in the order of their lots, so a change to k of them moves about k others.
 
 
-class Unit(NamedTuple):
+class Group(NamedTuple):
     """Images that stay on one side."""
 
     rows: list[int]
@@ -298,18 +298,20 @@ def choose_held_out(source: Source, cfg: Config, copies: list[list[int]], seen: 
     held_out = np.zeros(len(source), bool)
     if not cfg.val_fraction:
         return held_out
-    totals = np.bincount(label_kinds.strata(source.labels))
+    class_sizes = np.bincount(label_kinds.strata(source.labels))
     if cfg.folds:
         held_out, asked = choose_folds(source, cfg, copies, seen) == cfg.fold, len(source) / cfg.folds
     else:
-        at_least_one = np.maximum(1, np.round(totals * cfg.val_fraction))
-        dues = np.minimum(at_least_one, totals - 1).clip(min=0)  # one always trains
-        units, asked = units_of(source, copies, cfg.seed), dues.sum()
-        for unit in take(unseen(units, seen, needed=asked / 2), dues.tolist(), totals.tolist()):
-            held_out[unit.rows] = True
+        at_least_one = np.maximum(1, np.round(class_sizes * cfg.val_fraction))
+        quotas = np.minimum(at_least_one, class_sizes - 1).clip(min=0)  # one always trains
+        groups, asked = whole_groups(source, copies, cfg.seed), quotas.sum()
+        for group in stratified_pick(
+            untrained_groups(groups, seen, needed=asked / 2), quotas.tolist(), class_sizes.tolist()
+        ):
+            held_out[group.rows] = True
     check_held_out(source, held_out)
     if abs(held_out.sum() - asked) > max(2, asked / 3):
-        largest = max(len(unit.rows) for unit in units_of(source, copies, cfg.seed))
+        largest = max(len(group.rows) for group in whole_groups(source, copies, cfg.seed))
         cause = f"Groups and copies stay whole, and the largest such group has {largest} images"
         if len(seen):
             cause = f"The model has trained on {len(seen)} of the images before"
@@ -320,30 +322,30 @@ def choose_held_out(source: Source, cfg: Config, copies: list[list[int]], seen: 
 def choose_folds(source: Source, cfg: Config, copies: list[list[int]], seen: Any = ()) -> np.ndarray:
     """Each row's fold, from 1. It is 0 for a row that always trains."""
     strata, fold_of = label_kinds.strata(source.labels), np.zeros(len(source), np.uint8)
-    left = unseen(units_of(source, copies, cfg.seed), seen, needed=max(cfg.folds, len(source) / 2))
-    totals = np.bincount(strata[[row for unit in left for row in unit.rows]], minlength=strata.max() + 1)
+    left = untrained_groups(whole_groups(source, copies, cfg.seed), seen, needed=max(cfg.folds, len(source) / 2))
+    class_sizes = np.bincount(strata[[row for group in left for row in group.rows]], minlength=strata.max() + 1)
     # Each class rounds at a point of its own, or the odd images of all classes would meet in one fold.
-    rounding = drawn_lots([*source.classes, None][: len(totals)], cfg.seed) % 1000 / 1000
+    rounding = drawn_lots([*source.classes, None][: len(class_sizes)], cfg.seed) % 1000 / 1000
     for fold in range(1, cfg.folds + 1):
-        placed = np.bincount(strata[fold_of > 0], minlength=len(totals))
-        dues = np.floor(totals * fold / cfg.folds + rounding) - placed
-        taken = left if fold == cfg.folds else take(left, dues.tolist(), spare=cfg.folds - fold)
-        for unit in taken:
-            fold_of[unit.rows] = fold
-        left = [unit for unit in left if not fold_of[unit.rows[0]]]
+        placed = np.bincount(strata[fold_of > 0], minlength=len(class_sizes))
+        quotas = np.floor(class_sizes * fold / cfg.folds + rounding) - placed
+        taken = left if fold == cfg.folds else stratified_pick(left, quotas.tolist(), spare=cfg.folds - fold)
+        for group in taken:
+            fold_of[group.rows] = fold
+        left = [group for group in left if not fold_of[group.rows[0]]]
     return fold_of
 
 
-def units_of(source: Source, copies: list[list[int]], seed: int) -> list[Unit]:
+def whole_groups(source: Source, copies: list[list[int]], seed: int) -> list[Group]:
     """In the order of their lots. Sets of copies come last, so that they stay in training where they can."""
-    groups = groups_with_copies(source.groups, len(source), copies)
+    group_of = groups_with_copies(source.groups, len(source), copies)
     lots = source.lots(seed) if source.groups is None else drawn_lots(source.groups.tolist(), seed)
     members = defaultdict(list)
     for row in np.argsort(lots, kind="stable").tolist():
-        members[groups[row]].append(row)
+        members[group_of[row]].append(row)
     strata = label_kinds.strata(source.labels).tolist()
-    units = [Unit(rows, Counter(strata[row] for row in rows)) for rows in members.values()]
-    return sorted(units, key=lambda unit: len(unit.rows) > 1) if source.groups is None else units
+    groups = [Group(rows, Counter(strata[row] for row in rows)) for rows in members.values()]
+    return sorted(groups, key=lambda group: len(group.rows) > 1) if source.groups is None else groups
 
 
 def groups_with_copies(groups: np.ndarray | None, count: int, copies: list[list[int]]) -> np.ndarray:
@@ -356,51 +358,53 @@ def groups_with_copies(groups: np.ndarray | None, count: int, copies: list[list[
     return renumbered[numbers]
 
 
-def unseen(units: list[Unit], seen: Any, needed: float) -> list[Unit]:
+def untrained_groups(groups: list[Group], seen: Any, needed: float) -> list[Group]:
     """Those that the model has not trained on; or all, if those hold fewer images than are `needed`."""
     seen_rows = set(seen)
-    fresh = [unit for unit in units if seen_rows.isdisjoint(unit.rows)]
-    images = sum(len(unit.rows) for unit in fresh)
+    fresh = [group for group in groups if seen_rows.isdisjoint(group.rows)]
+    images = sum(len(group.rows) for group in fresh)
     if seen_rows and images < needed:
         log(f"Warning: the model has trained on all but {images} images, too few to hold out. Its score will flatter.")
-        return units
+        return groups
     return fresh
 
 
-def take(units: list[Unit], dues: list[float], totals: list[int] | None = None, spare: int = 0) -> list[Unit]:
-    """In their order, the units that bring the strata nearer to their `dues`. `spare` units are left over.
-    Given the strata's `totals`, every stratum that can be is on both sides."""
+def stratified_pick(
+    groups: list[Group], quotas: list[float], class_sizes: list[int] | None = None, spare: int = 0
+) -> list[Group]:
+    """In their order, the groups that bring the strata nearer to their `quotas`. `spare` groups are left over.
+    Given the strata's `class_sizes`, every stratum that can be is on both sides."""
     counts: Counter[int] = Counter()
     taken, passed = [], []
 
-    def gain(unit: Unit) -> float:
+    def gain(group: Group) -> float:
         total = 0.0
-        for stratum, count in unit.counts.items():
-            gap = dues[stratum] - counts[stratum]
-            total += (abs(gap) - abs(gap - count)) / max(dues[stratum], 1)
+        for stratum, count in group.counts.items():
+            gap = quotas[stratum] - counts[stratum]
+            total += (abs(gap) - abs(gap - count)) / max(quotas[stratum], 1)
         return total
 
-    def leaves_some(unit: Unit) -> bool:
-        return totals is None or all(
-            counts[stratum] + count < totals[stratum] for stratum, count in unit.counts.items()
+    def leaves_some(group: Group) -> bool:
+        return class_sizes is None or all(
+            counts[stratum] + count < class_sizes[stratum] for stratum, count in group.counts.items()
         )
 
-    def add(unit: Unit) -> None:
-        taken.append(unit)
-        counts.update(unit.counts)
+    def add(group: Group) -> None:
+        taken.append(group)
+        counts.update(group.counts)
 
-    for unit in units:
-        if gain(unit) > 0 and leaves_some(unit) and len(taken) + spare < len(units):
-            add(unit)
+    for group in groups:
+        if gain(group) > 0 and leaves_some(group) and len(taken) + spare < len(groups):
+            add(group)
         else:
-            passed.append(unit)
-    passed.sort(key=lambda unit: len(unit.rows))
-    for unit in passed:
-        has_missing_stratum = not all(counts[stratum] for stratum in unit.counts)
-        if totals and has_missing_stratum and leaves_some(unit):
-            add(unit)
-    if not taken and (spare or any(len(unit.rows) > 1 for unit in passed)):
-        return passed[:1]  # groups are too large to come near the dues, and the smallest must do
+            passed.append(group)
+    passed.sort(key=lambda group: len(group.rows))
+    for group in passed:
+        has_missing_stratum = not all(counts[stratum] for stratum in group.counts)
+        if class_sizes and has_missing_stratum and leaves_some(group):
+            add(group)
+    if not taken and (spare or any(len(group.rows) > 1 for group in passed)):
+        return passed[:1]  # groups are too large to come near the quotas, and the smallest must do
     return taken
 
 

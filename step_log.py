@@ -11,12 +11,13 @@ import torch
 import inference
 import label_kinds
 import runtime
+from best_model import why_lower_score_won
 from config import Config
 from errors import by_product, optional_import
 from files import record_output
 from label_kinds import AnyScores
 from loaders import TrainLoader
-from run_folder import Progress, Run, Window, is_log_due, steps_for, why_lower_score_won
+from run_folder import Progress, Run, Window, is_log_due, steps_for
 from spans import announce
 
 
@@ -109,7 +110,7 @@ class StepLog:
                 board.flush()
                 self.board = board
 
-    # For loops written against release 0.1. train.py does not use them.
+    # For loops written against the first release. train.py does not use them.
 
     def begin_window(self) -> None:
         self.progress.window = Window()

@@ -55,7 +55,7 @@ def listing_bytes(rows: Iterable[tuple[str, str]]) -> bytes:
     return csv_bytes([LISTING_HEADER[: max(map(len, written), default=2)], *written])
 
 
-# For programs written against release 0.1. The scripts do not use these.
+# For programs written against the first release. The scripts do not use these.
 
 
 def labelled_rows(file: str, cfg: Config) -> Iterator[tuple[str, str]]:

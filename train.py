@@ -39,6 +39,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
+import best_model
 import checkpoint
 import classifiers
 import inference
@@ -50,27 +51,31 @@ import unfamiliar
 from cache import Pixels
 from errors import has_extra, some, suggestion
 from head_fit import feature_reader, fit_head
-from inference import evaluate
 from label_kinds import AnyScores
 from loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
 from metrics import TEMPERATURES
 from preprocess import memory_format
-from preview import save_preview, warn_if_nothing_was_learnt, warn_of_lost_content
-from run_folder import Progress, Run, is_finished, score_test_set, write_report
+from preview import save_preview
+from report import write_report
+from run_folder import Progress, Run, is_finished
 from runtime import RANK, WORLD_SIZE, log, on_rank_0
+from scoring import evaluate, score_test_set
 from spans import Spans, trace_window
 from splits import Splits, open_splits, reopen_splits
 from step_log import StepLog, announce_training
+
+# The model has three names here. `run.model` holds the weights that learn. `network` is that model as the loop calls
+# it, inside DDP and torch.compile. `run.classifier.model` is the one that is validated and saved: the moving average
+# with --ema, and otherwise `run.model` itself.
 
 
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
-        cfg = config.with_stored_options(typed, saved["config"], saved["format_version"])
+        cfg = run_folder.with_stored_options(typed, saved["config"], saved["format_version"])
         splits = reopen_splits(
             cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT), saved["training"]["progress"]["data"]
         )
-        run_folder.refuse_changes(cfg, saved, splits)
         return cfg, splits
     splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))
     cfg = typed
@@ -287,10 +292,47 @@ def validate(run: Run, pixels: Pixels, signals: list[int], leaks: list[int] | No
     runtime.share_from_rank_0(run.classifier.model.buffers())
     settings = inference.default_settings(run.classifier, run.device, run.cfg.validation_batch_size)
     settings.profile = "evaluate" if run.cfg.profile else None
-    classifier = inference.optimized(run.classifier, run.device, share_weights=True)
+    classifier = models.optimized(run.classifier, run.device, share_weights=True)
     scores = evaluate(classifier, pixels, settings, TEMPERATURES, signals, leaks or [])
     label_kinds.calibrate(run.classifier, scores)
     return scores
+
+
+def save_now(run: Run, spans: Spans) -> None:
+    with spans("checkpoint"):
+        on_rank_0(lambda: run_folder.save_state(run))
+        on_rank_0(run.writer.wait)
+
+
+def end_step(run: Run, steps: StepLog, spans: Spans, signals: list[int], mark_trace_step: Callable[[], None]) -> None:
+    """The ranks agree here on whether to log, to save or to stop."""
+    mark_trace_step()
+    with spans("sync"):
+        overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * run.cfg.checkpoint_minutes
+        signalled, saving, write_failed = runtime.on_any_rank(bool(signals), overdue, run.writer.has_failed)
+        # Reading the losses before a save keeps one that is not finite out of the checkpoint.
+        is_due = signalled or saving or run_folder.is_log_due(run.cfg, run.progress.position, steps.epoch_images)
+        steps.show_step(run.progress.close_window(run.device) if is_due else None)
+    if signalled:
+        raise InterruptedError  # `saving_on_signal` catches it
+    if saving or write_failed:  # waiting raises that failure on every rank
+        save_now(run, spans)
+
+
+@contextmanager
+def saving_on_signal(run: Run, spans: Spans) -> Iterator[list[int]]:
+    """Gives the list in which stop signals collect. Work that finds one there raises InterruptedError at a point
+    where the state is whole, and this then saves and exits."""
+    with runtime.deferred_signals() as signals, run.writer.in_background():
+        try:
+            yield signals
+        except InterruptedError:
+            save_now(run, spans)
+            (signal,) = runtime.largest(max(signals, default=0))
+            log(f"Stopped by signal {signal} and saved at step {run.progress.step}. The same command resumes.")
+            runtime.finish()
+            sys.exit(128 + signal)
+        on_rank_0(run.writer.wait)
 
 
 def fit(run: Run, splits: Splits, new_head: bool) -> None:
@@ -305,68 +347,61 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
     if new_head and cfg.head_fit_images:
         is_fitted = fit_head(run, splits.train, loader.pixels)
         if is_fitted and len(splits.val):
-            run_folder.record_head_fit(run, validate(run, val_pixels, signals=[], leaks=splits.val_leaks))
+            best_model.record_head_fit(run, validate(run, val_pixels, signals=[], leaks=splits.val_leaks))
     network = wrap(run, loader)
 
-    def save_now() -> None:
-        with spans("checkpoint"):
-            on_rank_0(lambda: run_folder.save_state(run))
-            on_rank_0(run.writer.wait)
-
-    def after_step(signals: list[int], mark_trace_step: Callable[[], None]) -> None:
-        mark_trace_step()
-        with spans("sync"):
-            overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * cfg.checkpoint_minutes
-            signalled, saving, write_failed = runtime.on_any_rank(bool(signals), overdue, run.writer.has_failed)
-            # Reading the losses before a save keeps one that is not finite out of the checkpoint.
-            reads_losses = signalled or saving or run_folder.is_log_due(cfg, progress.position, length)
-            figures = progress.close_window(run.device) if reads_losses else None
-            steps.show_step(figures)
-        if signalled:
-            raise InterruptedError
-        if saving or write_failed:  # waiting raises that failure on every rank
-            save_now()
-
-    with (
-        runtime.deferred_signals() as signals,
-        run.writer.in_background(),
-        trace_window(cfg.trace_steps, progress.step, run.folder / "traces") as mark_trace_step,
-    ):
-        try:
-            while not is_finished(cfg, progress):
-                with models.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
-                    train_one_epoch(run, network, loader, steps, spans, partial(after_step, signals, mark_trace_step))
-                with spans("evaluation"):
-                    scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
-                with spans("checkpoint"):  # this takes snapshots, which are written during the next epoch
-                    on_rank_0(run.writer.wait)
-                    run_folder.record_epoch(run, splits, scores, loader.skipped)
-                    numbered = bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0
-                    on_rank_0(partial(run_folder.save_state, run, numbered))
-                steps.end_epoch(scores)
-                write_report(run, splits)
-        except InterruptedError:
-            save_now()
-            (signal,) = runtime.largest(max(signals, default=0))
-            log(f"Stopped by signal {signal} and saved at step {progress.step}. The same command resumes.")
-            runtime.finish()
-            sys.exit(128 + signal)
-        on_rank_0(run.writer.wait)
+    tracing = trace_window(cfg.trace_steps, progress.step, run.folder / "traces")
+    with saving_on_signal(run, spans) as signals, tracing as mark_trace_step:
+        after_step = partial(end_step, run, steps, spans, signals, mark_trace_step)
+        while not is_finished(cfg, progress):
+            with models.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
+                train_one_epoch(run, network, loader, steps, spans, after_step)
+            with spans("evaluation"):
+                scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
+            with spans("checkpoint"):  # this takes snapshots, which are written during the next epoch
+                on_rank_0(run.writer.wait)
+                best_model.record_epoch(run, splits, scores, loader.skipped)
+                numbered = bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0
+                on_rank_0(partial(run_folder.save_state, run, numbered))
+            steps.end_epoch(scores)
+            write_report(run, splits)  # every rank must call this, since it may score a model
 
 
-def open_run(cfg: Config, splits: Splits, saved: dict | None, device: torch.device) -> tuple[Run, bool]:
-    """The run as it stands, and whether its head is still to be fitted."""
-    if saved and saved["training"]["progress"]["step"]:
-        classifier, new_head = checkpoint.restore(saved, cfg.output_dir), False
-    else:
-        classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
-    models.set_usual_temperature(classifier, cfg)
-    classifier.trained_on = classifier.trained_on.and_also(splits.train)  # so that no later score counts these images
-    run = build_run(cfg, classifier, Progress(splits.fingerprints), device)
-    run.split = splits.stored
-    if saved:
-        run_folder.restore(run, saved)
-    return run, new_head
+@contextmanager
+def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) -> Iterator[tuple[Run, Splits, bool]]:
+    """Holds the run's folder. Gives the run as it stands, its splits, and whether its head is still to be fitted.
+    A `fold` of a cross-validation comes with its splits, and with options that are resolved already."""
+    folder = Path(typed.output_dir)
+    with run_folder.lock(folder):
+        saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))
+        cfg, splits = (typed, fold) if fold else resolve(typed, saved, device)
+        if saved:
+            run_folder.refuse_changes(cfg, saved, splits)
+            on_rank_0(partial(run_folder.adopt_old_outputs, folder, splits, saved["format_version"]))
+        if saved and saved["training"]["progress"]["step"]:
+            classifier, new_head = checkpoint.restore(saved, folder), False
+        else:
+            classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
+        models.set_usual_temperature(classifier, cfg)
+        classifier.trained_on = classifier.trained_on.and_also(splits.train)  # so that no later score counts these
+        run = build_run(cfg, classifier, Progress(splits.fingerprints, by_auto=typed.model == "auto"), device)
+        run.split = splits.stored
+        if saved:
+            run_folder.restore(run, saved)
+        elif not fold and has_extra("diagnoses"):
+            from extras import diagnoses
+
+            diagnoses.warn_of_lost_content(splits.train, classifier.preprocess)
+        del saved  # a second copy of all the weights
+        yield run, splits, new_head
+
+
+def log_outcome(run: Run, splits: Splits) -> None:
+    best_model.log_outcome(run, splits)
+    if has_extra("diagnoses"):
+        from extras import diagnoses
+
+        diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
 
 
 def main(cfg: Config) -> None:
@@ -385,18 +420,8 @@ def main(cfg: Config) -> None:
     if cfg.preview:
         return save_preview(*resolve(cfg, None, device))
 
-    with run_folder.lock(folder):
-        saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))
-        by_auto = cfg.model == "auto"
-        cfg, splits = resolve(cfg, saved, device)
-        run, new_head = open_run(cfg, splits, saved, device)
-        if saved and saved["format_version"] < 4:
-            on_rank_0(lambda: run_folder.adopt_old_outputs(folder, splits))
-        if not saved:
-            run.progress.by_auto = by_auto
-            warn_of_lost_content(splits.train, run.classifier.preprocess)
-        del saved  # a second copy of all the weights
-
+    with opened_run(cfg, device) as (run, splits, new_head):
+        cfg = run.cfg
         was_finished = is_finished(cfg, run.progress)
         if was_finished:
             log(f"{folder} is finished. Raise --epochs (or --patience, if it stopped early) to extend it.")
@@ -408,18 +433,17 @@ def main(cfg: Config) -> None:
         if cfg.fold == "all":
             from extras import folds
 
-            folds.cross_validate(run, splits, open_run, fit)
+            folds.cross_validate(run, splits, opened_run, fit)
         if not was_finished:
             fit(run, splits, new_head)
 
         on_rank_0(lambda: run_folder.write_epoch_log(folder, run.progress))
         unfamiliar.add_to_best(run, splits)
         test_scores = None if splits.test is None else score_test_set(cfg, splits, device)
-        write_report(run, splits, is_final=True, test_scores=test_scores)
+        write_report(run, splits, is_final=True, test_scores=test_scores)  # on every rank too
         if not was_finished:
-            run_folder.log_outcome(run, splits)
-            warn_if_nothing_was_learnt(cfg, splits.train, run.best_scores)
-        log(f"{run_folder.describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - began))}.")
+            log_outcome(run, splits)
+        log(f"{best_model.describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - began))}.")
     runtime.finish()
 
 

@@ -18,11 +18,14 @@ from torch.nn import functional
 
 import checkpoint
 import inference
+import models
+import run_folder
 import runtime
+import scoring
 from cache import Pixels
 from errors import UserError, by_product, explained
 from head_fit import feature_reader, sample_rows
-from inference import Classifier
+from models import Classifier
 from run_folder import Run
 from sources import Source
 from splits import Splits, groups_with_copies, splits_of_run
@@ -38,10 +41,10 @@ def measure(
     splits: Splits,
     images: int,
     device: torch.device,
-    with_features: Callable[..., Pixels] = inference.with_features,
+    with_features: Callable[..., Pixels] = scoring.with_features,
 ) -> dict[str, Any] | None:
     """No image is measured against its own copy, or the threshold would ask every image to be one."""
-    backbone = inference.backbone_of(classifier)
+    backbone = models.backbone_of(classifier)
     if backbone is None:
         return None
     settings = inference.default_settings(classifier, device, classifier.trained_with.get("validation_batch_size"))
@@ -58,10 +61,10 @@ def measure(
     val_features = sample_of(val, val_images)[1] if val_images else torch.empty(0)
     reference = functional.normalize(train_features).half()
     if len(val_features):
-        cosines = inference.cosines(reference, val_features)
+        cosines = models.cosines(reference, val_features)
     else:  # each training image is measured against the others
         groups = groups_with_copies(splits.train.groups, len(splits.train), splits.copies)[rows]
-        cosines = inference.cosines(reference, train_features)
+        cosines = models.cosines(reference, train_features)
         cosines[torch.from_numpy(groups[:, None] == groups)] = -1
     return {"features": reference, "threshold": threshold_among(cosines.amax(1).numpy())}
 
@@ -98,13 +101,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     classifier, content = checkpoint.load(args.weights), checkpoint.read(args.weights)
     try:
         splits = splits_of_run(
-            classifier.trained_with, args.data, checkpoint.fingerprints_of_run(args.weights), checks=True
+            classifier.trained_with, args.data, run_folder.fingerprints_of_run(args.weights), checks=True
         )
     except UserError as error:
         raise UserError(f"this needs the model's training images: give --data ({error})") from None
     content["familiar"] = measure(classifier, splits, MOST_IMAGES, device)
     if content["familiar"] is None:
-        raise UserError(inference.NO_FEATURES.format(classifier.name))
+        raise UserError(models.NO_FEATURES.format(classifier.name))
     path = Path(args.weights, "best.pth") if os.path.isdir(args.weights) else Path(args.weights)
     runtime.on_rank_0(lambda: checkpoint.save(content, path))
     runtime.log(f"{path} now holds the features of {len(content['familiar']['features'])} training images")

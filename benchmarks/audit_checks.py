@@ -35,7 +35,7 @@ import audit
 import images
 import layouts
 import runtime
-from extras import audit_features, near_copies
+from extras import audit_checks, audit_features, near_copies
 from sources import Source
 
 TRIALS = 20
@@ -67,7 +67,7 @@ def leaks_by_finder(parts: dict[str, Source]) -> dict[str, dict[str, set[str]]]:
     """For us and the peer, each path outside training that has copies in it, with those."""
     train, paths = set(parts["train"].names), [name for part in parts.values() for name in part.names]
     began = time.process_time()
-    found = audit.check_pixels(parts)
+    found = audit_checks.check_pixels(parts)
     print(f"plainfit: {1000 * (time.process_time() - began) / len(paths):.1f} CPU-ms an image")
     groups = {"plainfit": [list(map(found.path, group)) for group in found.copies]}
     if find_spec("cleanvision"):
@@ -142,10 +142,10 @@ def flips(*sets: Path) -> None:
         if find_spec("cleanlab"):
             finders["cleanlab on ResNet-18"] = audit.given_backbone("resnet18.a1_in1k"), cleanlab_ranking
         for finder, (backbone, ranking) in finders.items():
-            places, vectors = audit.read_features(
+            places, vectors = audit_checks.read_features(
                 parts, thumbnails.places, backbone, device, audit.parse_args([str(data)])
             )
-            true, classes, shares = audit.column(parts, places, "labels"), len(parts[0].classes), []
+            true, classes, shares = audit_checks.column(parts, places, "labels"), len(parts[0].classes), []
             for seed in range(TRIALS):
                 rng, labels = np.random.default_rng([seed, 1]), true.copy()
                 flipped = rng.choice(len(true), round(len(true) / 20), replace=False)
@@ -181,7 +181,7 @@ def cifar(data: Path, cifair: Path, test_labels: Path) -> None:
 
 def cifar_copies(data: Path, cifair: Path, test_labels: Path) -> None:
     device, parts, began = runtime.start("cpu"), parts_of(data), time.process_time()
-    found = audit.check_pixels(parts)
+    found = audit_checks.check_pixels(parts)
     print(f"{time.process_time() - began:.0f} CPU-seconds, {runtime.peak_memory_mib(device)} MiB")
     compare_with_cifair(list(map(found.path, found.leaks)), cifair, test_labels)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import models
-from extras import dinov2
-from inference import Classifier
+from extras import dinov2, ridge
+from models import Classifier
 from preprocess import Preprocess
 
 PATCHES = {1500: 16, 8000: 9, 25_000: 6}  # up to this many images, this many patches along a side
@@ -49,26 +49,9 @@ def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: 
     inputs /= inputs.norm().clamp(min=1e-12) / len(inputs) ** 0.5
     inputs[:, -1] = 1  # for the bias
     inputs *= emphasis
-    identity = torch.eye(inputs.shape[1])
-    factor = torch.linalg.cholesky((inputs.T @ inputs + PENALTY * identity).double()).float()
-    whitened = inputs
-    for few in whitened.split(4096):
-        few.copy_(torch.linalg.solve_triangular(factor.T, few, upper=True, left=False))
-    scores = torch.zeros(len(labels), classes).scatter_(1, torch.from_numpy(labels)[:, None], 1) * emphasis
-    weights = whitened.T @ scores
+    targets = torch.zeros(len(labels), classes).scatter_(1, torch.from_numpy(labels)[:, None], 1) * emphasis
     fold_of = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % FOLDS
-    for fold in np.unique(fold_of):
-        rows = torch.from_numpy(np.flatnonzero(fold_of == fold))
-        held_out = whitened[rows]
-        errors = scores[rows] - held_out @ weights
-        # Woodbury's identity gives the errors of a fit without these rows. Either form does; take the smaller.
-        if len(rows) < len(identity):
-            scores[rows] -= torch.linalg.solve(torch.eye(len(rows)) - held_out @ held_out.T, errors)
-        else:
-            scores[rows] -= errors + held_out @ torch.linalg.solve(
-                identity - held_out.T @ held_out, held_out.T @ errors
-            )
-    return scores / emphasis
+    return ridge.cross_validated(inputs, targets, fold_of, PENALTY) / emphasis
 
 
 def suspect_rows(scores: Tensor, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, list[int]]:

@@ -19,14 +19,15 @@ import classifiers
 import config
 import inference
 import label_kinds
+import models
 import runtime
 from config import Config
 from errors import UserError, has_extra, some
 from extras import feature_cache, ridge
 from head_fit import sample_rows
 from images import UnreadableImage, decode
-from inference import Classifier, Settings
-from models import SIGLIP
+from inference import Settings
+from models import SIGLIP, Classifier
 from runtime import log
 from sources import Source
 
@@ -300,7 +301,7 @@ def without_clashes(options: dict[str, Any], given: dict[str, Any]) -> dict[str,
 
 def log_duration(cfg: Config, trial: Trial, images: int) -> None:
     """From the time of one batch."""
-    classifier, settings = inference.optimized(trial.backbone, trial.settings.device, True), trial.settings
+    classifier, settings = models.optimized(trial.backbone, trial.settings.device, True), trial.settings
     batch_size = min(4, settings.batch_size) if settings.device.type == "cpu" else settings.batch_size
     shape = (batch_size, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
     for _ in range(2):  # the first warms up

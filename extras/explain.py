@@ -16,8 +16,9 @@ from torch.nn import functional
 
 import label_kinds
 from errors import UserError
-from inference import Classifier, device_of
+from inference import device_of
 from metrics import Mistake
+from models import Classifier
 
 LIGHT = np.array([255, 40, 0])  # the colour of the deciding places
 LATE_LAYERS = 5  # of a transformer; one alone gives a speckled map

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 import files
-import inference
 import runtime
+import scoring
 from cache import Pixels, decoding_code
 from config import Config
-from inference import Classifier, Settings
+from inference import Settings
+from models import Classifier
 from sources import Source
 
 Change = Callable[[np.ndarray], np.ndarray]  # of an image's pixels, such as a flip
@@ -39,7 +40,7 @@ def features_of(
 
     missing = np.flatnonzero([content not in known for content in contents])
     pixels = Pixels(source.subset(missing), lambda encoded: change(backbone.preprocess.evaluation_view(encoded)))
-    readable, vectors = inference.features_of(backbone, pixels, settings)
+    readable, vectors = scoring.features_of(backbone, pixels, settings)
     vectors = vectors.half() if vectors.shape[1] > MOST_EXACT else vectors  # at once, so that all runs see the same
     new = {contents[row]: vector for row, vector in zip(missing[readable], vectors.numpy(), strict=True)}
     runtime.on_rank_0(lambda: store(file, new))
@@ -50,7 +51,7 @@ def features_of(
 
 
 def with_features(backbone: Classifier, pixels: Pixels, settings: Settings, cfg: Config) -> Pixels:
-    """As `inference.with_features`."""
+    """As `scoring.with_features`."""
     return pixels.with_features(*features_of(backbone, pixels.source, settings, cfg))
 
 

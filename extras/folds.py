@@ -6,6 +6,7 @@ by the fold's own images would flatter the score, and the last model, which has 
 
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,21 +16,24 @@ import torch
 import config
 import inference
 import label_kinds
+import report
 import run_folder
 import runtime
+import scoring
 from cache import Pixels
 from files import write_output
-from inference import Classifier, Settings
+from inference import Settings
 from label_kinds import AnyScores
 from loaders import open_inputs
 from metrics import TEMPERATURES, interval
+from models import Classifier
 from run_folder import Run
 from runtime import log
 from sources import Source
 from splits import Splits, parted
 from tables import csv_bytes, safe_path, safe_text
 
-OpenRun = Callable[..., tuple[Run, bool]]  # train.py's open_run
+OpenRun = Callable[..., AbstractContextManager[tuple[Run, Splits, bool]]]  # train.py's opened_run
 Fit = Callable[[Run, Splits, bool], None]  # and its fit
 HEADER = ["path", "label", "predicted", "probability", "fold"]
 
@@ -44,7 +48,7 @@ class Answers(NamedTuple):
 
 
 class SharedFeatures:
-    """Stands in for `inference.with_features`. A frozen backbone is the same in every fold, and reads the set once."""
+    """Stands in for `scoring.with_features`. A frozen backbone is the same in every fold, and reads the set once."""
 
     def __init__(self, whole: Source, with_features: Callable[..., Pixels]) -> None:
         self.whole, self.with_features = whole, with_features
@@ -76,7 +80,7 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
     pooled = label_kinds.in_words(scores.headline())
     if not whole.multi_label:
         pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval(scores.headline()["top1"], scores.count))
-    caveat = run_folder.AUTO_SAW_FOLDS if run.progress.by_auto else ""
+    caveat = report.AUTO_SAW_FOLDS if run.progress.by_auto else ""
     log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")
 
 
@@ -94,12 +98,7 @@ def run_fold(outer: Run, whole: Splits, fold: int, is_held_out: np.ndarray, open
         stored["held_out"] = np.packbits(is_held_out[kept]).tobytes().hex()
     splits = Splits(train, val, None, True, whole.duplicates, stored, checked=whole.checked)
     log(f"Fold {fold} of {cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
-    with run_folder.lock(folder):
-        saved = runtime.on_rank_0(lambda: run_folder.latest_checkpoint(folder))
-        if saved:
-            run_folder.refuse_changes(cfg, saved, splits)
-        run, new_head = open_run(cfg, splits, saved, outer.device)
-        del saved
+    with open_run(cfg, outer.device, splits) as (run, _, new_head):
         run.with_features = outer.with_features
         if not run_folder.is_finished(cfg, run.progress):
             run_folder.begin(run, splits)
@@ -110,7 +109,7 @@ def run_fold(outer: Run, whole: Splits, fold: int, is_held_out: np.ndarray, open
     runtime.share_from_rank_0(classifier.model.buffers())
     pixels = open_inputs(cfg, splits.train, splits.val, classifier, run.device, run.with_features)[1]
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-    readable, logits = inference.features_of(classifier, pixels, settings, "Scoring the fold")
+    readable, logits = scoring.features_of(classifier, pixels, settings, "Scoring the fold")
     trained_on = held_out[classifier.trained_on.rows_in(splits.val)]
     return Answers(held_out[readable], logits, trained_on, classifier.trained_on.is_complete)
 
@@ -128,7 +127,7 @@ def pooled_scores(classifier: Classifier, whole: Source, folds: list[Answers], f
     tally.skipped |= {whole.names[row]: pixels.why_unreadable(row) for row in unreadable.tolist()}
     scores = label_kinds.combine([tally], whole, classifier.classes, leaks=[])
     trained_on = np.concatenate([fold.trained_on for fold in folds])
-    inference.count_trained_on(scores, trained_on, all(fold.can_tell for fold in folds))
+    scoring.count_trained_on(scores, trained_on, all(fold.can_tell for fold in folds))
     return scores
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import compress
 from urllib.parse import unquote
 
-from config import DEFAULTS, READING_RULES, Config, has_old_rules, updated
+from config import READING_RULES, Config, completed, has_old_rules, updated
 from errors import UserError, some
 from extras import table_labels
 from extras.table_cells import LABEL_COLUMNS, PATH_COLUMNS, Table, column_chosen, column_named, read_table
@@ -257,7 +257,7 @@ def read_listing(
     file: str, cfg: Config, excluded: Callable[[str], bool] | None = None, training: bool = False
 ) -> Listing:
     """A file that is not there keeps its place, and is later named as unreadable."""
-    cfg = Config(**DEFAULTS | vars(cfg))
+    cfg = completed(cfg)
     return listing_of(open_table(file, cfg), cfg, excluded, training)
 
 
@@ -363,7 +363,7 @@ def description(table: Table, columns: Columns, folder: str) -> str:
 
 def labelled_rows(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
     """(image, label) for each row, with the image as the table names it."""
-    cfg = Config(**DEFAULTS | vars(cfg) | {"multi_label": False, "label_pattern": None})
+    cfg = completed(cfg, multi_label=False, label_pattern=None)
     table = open_table(file, cfg)
     labels = labels_of(table, choose_columns(table, cfg).labels, cfg)
     return zip(table.column(table.image_at), map(str, labels), strict=True)
@@ -371,7 +371,7 @@ def labelled_rows(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
 
 def listed_paths(file: str, cfg: Config) -> list[str]:
     """The images of a table or plain list, in its order, whether or not it has labels."""
-    table = open_table(file, Config(**DEFAULTS | vars(cfg)))
+    table = open_table(file, completed(cfg))
     if not table.rows:
         raise UserError(f"{file} lists no images")
     paths, _, folder = find_images(file, image_cells(table), getattr(cfg, "image_dir", None))

@@ -17,16 +17,18 @@ import models
 import report
 import run_folder
 import runtime
+import scoring
 import sources
 import unfamiliar
 from cache import Pixels
 from config import Config
 from errors import UserError, by_product, some
+from extras.exclusion import Exclusion
 from files import disown, write_output
 from head_fit import feature_reader, sample_rows
-from inference import Classifier
 from label_kinds import NO_LABEL, loosely
 from layouts import open_for_evaluation
+from models import Classifier
 from runtime import log
 from sources import Source
 from splits import Splits, fingerprint
@@ -68,7 +70,7 @@ def is_pile(cfg: Config) -> bool:
 
 def open_pile(cfg: Config) -> Source:
     below = folders.path_below([cfg.data])
-    with sources.Exclusion(cfg.exclude) as exclusion:
+    with Exclusion(cfg.exclude) as exclusion:
         paths = (path for path in folders.walk(cfg.data, Counter()) if not exclusion.leaves_out(path, below(path)))
         pile = sources.from_files(cfg.data, ((path, NO_LABEL) for path in paths))
     if not len(pile):
@@ -126,7 +128,7 @@ def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.devi
     classifier = classifiers.for_training(cfg, classes)[0]
     sample = pile.subset(sample_rows(pile, MOST_IMAGES, cfg.seed))
     read_features, settings = feature_reader(cfg), inference.default_settings(classifier, device)
-    backbone, head = classifier.in_two_parts[0], inference.linear_head(classifier.model)
+    backbone, head = classifier.in_two_parts[0], models.linear_head(classifier.model)
     pixels = read_features(backbone, Pixels(sample, classifier.preprocess.evaluation_view), settings)
     for row in np.flatnonzero(pixels.feature_rows < 0).tolist():
         log(f"Skipped {sample.names[row]}: {pixels.why_unreadable(row)}")
@@ -153,7 +155,7 @@ def write_results(cfg: Config, pile: Source, classes: list[str], device: torch.d
     if cfg.test_path:
         test = sources.with_classes(open_for_evaluation(cfg.test_path, cfg), classes, drop_others=True)
         splits = Splits(pile, pile.subset(np.arange(0)), test, False, [])
-        scores = run_folder.score_test_set(cfg, splits, device)
+        scores = scoring.score_test_set(cfg, splits, device)
         if scores is None:  # it was scored before, and is in the report
             return
         sections = report.scores_sections(

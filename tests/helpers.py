@@ -11,11 +11,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 import config
 import evaluate as evaluate_script
+import export
 import predict as predict_script
 import train as train_script
 from sources import Names, Source
@@ -198,3 +200,18 @@ def copy_of_project(folder):
     for name in ("configs", "extras"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     return folder
+
+
+def run_export(*words):
+    export.main(export.parse_args(list(map(str, words))))
+
+
+def assert_same_history(one, other, but_for=()):
+    for line, expected in zip(history(one), history(other), strict=True):
+        assert line.pop("test_top5") is expected.pop("test_top5") is None
+        line |= {key: expected[key] for key in but_for}
+        assert line == pytest.approx(expected, rel=2e-3, abs=1e-4)  # another processor rounds differently
+
+
+def held_out_names(folder):
+    return [row.split("/")[-1] for row in (folder / "val_split.csv").read_text().splitlines()]

@@ -12,14 +12,12 @@ from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision.transforms.functional import resized_crop
 
 import augment
-import loaders
 import runtime
 from errors import UserError
 from helpers import (
     options,
 )
 from preprocess import Preprocess
-from sources import from_files
 
 NOISE = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
 STILL = "--scale 1 1 --ratio 1 1 --hflip 0"
@@ -118,38 +116,6 @@ def test_mixing_is_timms_and_takes_odd_batches(mode):
         mixed, targets = augment.mix(cfg, inputs[:7].clone(), labels[:7], 8)
         assert len(mixed) == 7
         torch.testing.assert_close(mixed.mean((1, 2, 3)), targets @ labels.float())  # the pixels are the label
-
-
-def test_sampling_options():
-    source = from_files("skewed", ((str(i), "rare" if i < 50 else "usual") for i in range(1050)))
-
-    def order(flags, epoch=1):
-        return loaders.epoch_order(options(flags), source, epoch)
-
-    assert sorted(order("")) == list(range(1050)) and (order("") != order("", 2)).any()
-    assert set(np.bincount(order("--epoch-repeats 3"))) == {3}
-    assert set(np.bincount(order("--aug-repeats 3"))) == {0, 3}
-    assert 0.45 < (order("--balance sampling") < 50).mean() < 0.55
-    torch.testing.assert_close(source.class_weights() * torch.tensor([50, 1000]), torch.tensor([525.0, 525.0]))
-
-
-def test_any_plan_covers_each_image_once_and_resumes_at_any_step(monkeypatch):
-    rng = random.Random(0)
-    for _ in range(150):
-        length, ranks, size, accumulate = rng.randint(1, 80), rng.randint(1, 4), rng.randint(1, 9), rng.randint(1, 3)
-        cfg = augment.Config(batch_size=size, grad_accum_steps=accumulate)
-        monkeypatch.setattr(loaders, "WORLD_SIZE", ranks)
-        plans = []
-        for rank in range(ranks):
-            monkeypatch.setattr(loaders, "RANK", rank)
-            plans.append(loaders.plan_batches(cfg, np.arange(length), 1, 0))
-        assert sorted(row for plan in plans for request in plan for row in request.rows) == list(range(length))
-        assert len({tuple(request.ends_step for request in plan) for plan in plans}) == 1
-        assert max(len(request.rows) for plan in plans for request in plan) <= size
-        bounds = loaders.step_bounds(0, length, size * ranks * accumulate)
-        assert all(
-            loaders.step_bounds(at, length, size * ranks * accumulate) == bounds[i:] for i, at in enumerate(bounds)
-        )
 
 
 @pytest.mark.parametrize("mode", ["batch", "elem", "pair"])

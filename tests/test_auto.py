@@ -2,11 +2,9 @@
 
 import json
 import shutil
-import sys
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 
@@ -14,20 +12,17 @@ import export
 import images
 import inference
 import models
+import scoring
 import train as train_script
 from errors import UserError
-from extras import auto, ridge, siglip
+from extras import auto
 from helpers import (
-    COLOURS,
-    SHARED,
     assert_same_run,
     draw_set,
     evaluate,
     history,
-    listed,
     options,
     predict,
-    run,
     saved,
     train,
 )
@@ -112,7 +107,7 @@ def test_changes_are_used_only_if_they_keep_the_class(tiny, sides, tmp_path, fla
 
 
 def test_a_second_search_reads_only_new_images(tiny, data, tmp_path, monkeypatch):
-    copy, read, features_of = shutil.copytree(data / "train", tmp_path / "data"), [], inference.features_of
+    copy, read, features_of = shutil.copytree(data / "train", tmp_path / "data"), [], scoring.features_of
     flags = f"{AUTO} --val-fraction 0 --cache-dir {tmp_path / 'cache'} --preview {tmp_path / 'x.png'}"
     train(copy, tmp_path / "out", flags)
     draw_set(copy, 1, seed=8)
@@ -138,46 +133,11 @@ def test_siglip_stays_frozen_or_is_not_tried(tiny_siglip, data, capsys, flags, i
     assert ("815 MB will be downloaded" in err) == is_tried != ("no part for mixup" in err)
 
 
-def test_names_settle_what_one_image_a_class_cannot(tiny_siglip, data, tmp_path, capsys):
-    few = draw_set(tmp_path / "few", 1, seed=4)
-    out = train(few, tmp_path / "out", "--model auto --val-fraction 0")
-    assert "with the weight 0," not in capsys.readouterr().err and evaluate(capsys, out, data)["top1"] == 100
-    assert_same_run(out, train(few, tmp_path / "again", f"--config {out / 'config.yaml'}"))
-
-
-def test_misleading_names_get_no_weight(tiny_siglip, tmp_path, capsys):
-    swapped = draw_set(tmp_path / "set", 8, colours=dict(zip(["red", "blue", "green"], COLOURS.values(), strict=True)))
-    assert history(train(swapped, tmp_path / "out", "--model auto"))[0]["best_top1"] == 100
-    assert "with the weight 0," in capsys.readouterr().err
-
-
-def test_without_the_text_side_it_says_so_and_goes_on(tiny_siglip, data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(siglip, "embed_texts", tiny_siglip)
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert history(train(data, tmp_path, "--model auto --cache false"))[0]["best_top1"] == 100
-    assert capsys.readouterr().err.count("pip install transformers") == 1
-
-
 def test_without_any_candidate_it_says_so(tiny, data, tmp_path, monkeypatch):
     monkeypatch.setattr(auto, "CANDIDATES", auto.CANDIDATES[2:])
     with pytest.raises(UserError, match="could try none"):
         train(data, tmp_path / "out", AUTO)
     assert not (tmp_path / "out").exists()
-
-
-def test_held_out_scores_are_those_of_fits_without_the_group():
-    rng = np.random.default_rng(0)
-    features, views = rng.normal(size=(2, 30, 50))
-    labels, groups = rng.integers(3, size=30), np.arange(30) // 4
-    scores = ridge.held_out_scores(listed(labels, groups), torch.tensor(features), torch.tensor(views))
-    centre = features.mean(0)
-    spread = np.sqrt(((features - centre) ** 2).sum(1).mean())
-    inputs, asked = (np.column_stack([(rows - centre) / spread, np.ones(30)]) for rows in (features, views))
-    targets = np.eye(3)[labels] - np.eye(3)[labels].mean(0)
-    for group in np.unique(groups):
-        seen = inputs[groups != group]
-        weights = np.linalg.solve(seen.T @ seen + ridge.PENALTY * np.eye(51), seen.T @ targets[groups != group])
-        np.testing.assert_allclose(scores[groups == group], asked[groups == group] @ weights, atol=1e-5)
 
 
 def test_small_sets_get_more_epochs_and_costly_models_fewer():
@@ -187,23 +147,3 @@ def test_small_sets_get_more_epochs_and_costly_models_fewer():
         ]
 
     assert epochs(0, 50) > epochs(0, 500) == epochs(0, 50_000) > epochs(2, 500) == auto.FEWEST_EPOCHS
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the real photos")
-def test_the_real_dinov2_under_torchrun(tmp_path):
-    """Downloads the model. Wrongly mapped weights would score about 50%."""
-    flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path} {AUTO} --epochs 1 --img-size 56"
-    (tmp_path / "two.py").write_text(
-        "import config, train\nfrom extras import auto\n"
-        "auto.CANDIDATES = auto.CANDIDATES[:1]\ntrain.main(config.parse())"
-    )
-    run(tmp_path / "two.py", f"{flags} --crop-mode center --freeze-backbone --no-aug", 2, HF_HUB_OFFLINE="0")
-    assert saved(tmp_path)["model_name"] == auto.SMALL and history(tmp_path)[0]["best_top1"] > 65
-
-
-def test_plain_attention_gives_the_same_output_and_ends_with_the_epoch():
-    model, inputs = timm.create_model(auto.SMALL, img_size=42, depth=1, num_classes=3), torch.randn(2, 3, 42, 42)
-    fused = model(inputs)
-    with models.quickest_attention(model, auto.SMALL, torch.device("cpu"), torch.bfloat16):
-        assert not model.blocks[0].attn.fused_attn and torch.allclose(model(inputs), fused, atol=1e-5)
-    assert model.blocks[0].attn.fused_attn

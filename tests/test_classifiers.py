@@ -3,6 +3,8 @@
 import argparse
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -99,3 +101,30 @@ def test_a_downloaded_hub_folder(data, tmp_path, flags):
     out = train(data, tmp_path / "out", f"--img-size 32 --epochs 1 --freeze-backbone --device cpu {flags.format(hub)}")
     shutil.rmtree(hub)
     assert torch.equal(checkpoint.load(out).model.layer1[0].conv1.weight, weights["layer1.0.conv1.weight"])
+
+
+def test_loading_and_predicting_leave_other_threads_alone(trained, data, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    paths, own_model = sorted(data.glob("val/*/*")), torch.nn.Linear(2, 2)
+    expected, state = checkpoint.load(trained).probabilities(paths), torch.get_rng_state()
+
+    def serve(_):
+        return classifiers.for_application(trained, "cpu", {}).probabilities(paths)
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = [pool.submit(serve, number) for number in range(8)]
+        while not all(answer.done() for answer in answers):
+            assert own_model(torch.ones(2)).shape == (2,)
+    assert all(answer.result() == pytest.approx(expected, abs=1e-4) for answer in answers)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.get_num_threads).result() == 2
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet", "test_nfnet"])
+def test_building_a_model_can_leave_the_generator_alone(name):
+    state = torch.get_rng_state()
+    with classifiers.OwnGenerator():
+        timm.create_model(name)
+    assert torch.equal(state, torch.get_rng_state())

@@ -63,7 +63,7 @@ def test_no_import_circle():
 
 
 def test_the_root_stays_small():
-    assert len(list(ROOT.glob("*.py"))) <= 40
+    assert len(list(ROOT.glob("*.py"))) <= 42
 
 
 def test_a_copy_predicts_with_the_listed_files(trained, data, tmp_path):
@@ -76,7 +76,7 @@ def test_a_copy_predicts_with_the_listed_files(trained, data, tmp_path):
 @pytest.mark.parametrize("with_empty_folder", [False, True])
 def test_a_copy_without_extras_trains_resumes_and_names_what_is_gone(tmp_path, with_empty_folder):
     listed = copy_for(tmp_path, "To predict", "To train, also") - {"predict"}
-    assert listed == loaded_by("train") and len(listed) <= 32
+    assert listed == loaded_by("train") and len(listed) <= 34
     shutil.copy(ROOT / "evaluate.py", tmp_path)
     if with_empty_folder:
         (tmp_path / "extras").mkdir()

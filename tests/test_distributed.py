@@ -85,21 +85,6 @@ def test_the_analyzer_reads_our_spans_and_traces(jobs, tmp_path):
     assert [trace["rank"] for trace in traces] == [0, 1]
 
 
-def test_ending_a_trace_never_overtakes_gloo(tmp_path):
-    """Each window ends straight after DDP's sum. Without a wait for gloo's thread, some corrupt the heap."""
-    (tmp_path / "windows.py").write_text(
-        "import pathlib, sys, torch, runtime, spans\n"
-        "runtime.start('cpu')\n"
-        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))\n"
-        "for _ in range(300):\n"
-        "    with spans.trace_window([1, 1], 0, pathlib.Path(sys.argv[1])) as mark_step:\n"
-        "        model(torch.ones(2, 8)).sum().backward()\n"
-        "        mark_step()\n"
-        "runtime.finish()\n"
-    )
-    assert run(tmp_path / "windows.py", str(tmp_path), 2)[1].count("Trace saved") == 300
-
-
 def test_three_processes_finish_by_themselves_after_a_kill(jobs, data, tmp_path):
     launcher = f"--max-restarts 1 --monitor-interval 0.1 --master-addr 127.0.0.1 --master-port {free_port()}"
     fault = {"FAULT": "kill 2 5", "FAULT_MARK": str(tmp_path / "mark")}

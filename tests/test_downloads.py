@@ -1,12 +1,10 @@
 """Data as it is downloaded, in forms that no script reads."""
 
-import shutil
-
 import pytest
 
 import config
 from errors import UserError
-from helpers import draw_set, predict, splits_of
+from helpers import predict
 from listings import labelled, parts, touch, write
 
 NUMBERS = [str(number) for number in range(100)]
@@ -47,13 +45,6 @@ def test_a_video_to_predict(trained, in_folder_with_images, capsys):
     assert "ffmpeg" in predict(capsys, trained, "clips/clip.avi")[1][0]["error"]
     with pytest.raises(UserError, match="is a video"):
         predict(capsys, trained, "clips")
-
-
-def test_a_set_that_holds_a_copy_of_itself(tmp_path, capsys):
-    shutil.copytree(draw_set(tmp_path / "set", 5), tmp_path / "copy").rename(tmp_path / "set/set")
-    splits_of(tmp_path / "set")
-    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "repeat the set" in line)
-    assert splits_of(tmp_path / "set", warning[warning.index("--exclude") :]).train.classes == ["blue", "green", "red"]
 
 
 @pytest.mark.parametrize("words", [["--resume", "run/checkpoint.pth"], ["--config", "x.yaml"]])

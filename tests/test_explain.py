@@ -10,7 +10,7 @@ from PIL import Image
 
 from extras import explain
 from helpers import TINY, predict, train
-from inference import Classifier
+from models import Classifier
 from preprocess import Preprocess
 
 

@@ -8,11 +8,7 @@ import torch
 
 import export
 from errors import UserError
-from helpers import TINY, evaluate, predict, train
-
-
-def run_export(*words):
-    export.main(export.parse_args(list(map(str, words))))
+from helpers import TINY, evaluate, predict, run_export, train
 
 
 @pytest.mark.parametrize("model", ["", "--model test_vit --model-kwargs patch_size=8 depth=1"], ids=["conv", "vit"])
@@ -58,17 +54,3 @@ def test_without_onnx_the_message_says_what_to_install(trained, tmp_path, monkey
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match="pip install onnx onnxruntime onnxscript"):
         run_export(trained, tmp_path / "model.onnx")
-
-
-def test_int8_tries_gentler_ways_and_warns_of_what_is_still_lost(trained, tmp_path, capsys, monkeypatch):
-    measure = export.measure
-
-    def damaged(path, source):
-        predicted, labels, speed = measure(path, source)
-        predicted[: 0 if path.stem == "float32" else 3] += 1
-        return predicted, labels, speed
-
-    monkeypatch.setattr(export, "measure", damaged)
-    run_export(trained, tmp_path / "int8.onnx", "--int8")
-    err = capsys.readouterr().err
-    assert err.count("20.0% of the answers change") == 3 and "Warning: int8 loses 20.0 points" in err

@@ -5,6 +5,7 @@ import torch
 
 import checkpoint
 import inference
+import models
 from extras import feature_cache
 from helpers import options
 from sources import open_source
@@ -12,7 +13,7 @@ from sources import open_source
 
 @pytest.fixture
 def read(trained, data, tmp_path):
-    cfg, backbone = options(f"--cache-dir {tmp_path}", data), inference.backbone_of(checkpoint.load(trained))
+    cfg, backbone = options(f"--cache-dir {tmp_path}", data), models.backbone_of(checkpoint.load(trained))
     source, settings = open_source(str(data / "val"), cfg), inference.default_settings(backbone, torch.device("cpu"))
     return backbone.model, lambda: feature_cache.features_of(backbone, source, settings, cfg)[1]
 

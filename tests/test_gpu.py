@@ -107,7 +107,7 @@ def test_inference_keeps_its_order_around_unreadable_batches(trained, data, tmp_
     expected = classifier.probabilities(paths)
     paths[8:8] = ["gone"] * 9
     settings = inference.Settings(torch.device(device, 0) if device == "cuda" else torch.device(device), 4, 3)
-    quick = inference.optimized(classifier, settings.device)
+    quick = models.optimized(classifier, settings.device)
     results = list(inference.run(quick, inference.batched(paths, 4), classifier.preprocess.evaluation_view, settings))
     assert [key for result in results for key in result.keys] == paths
     found = classifier.calibrated(torch.cat([result.logits for result in results]))
@@ -132,8 +132,8 @@ def test_auto_with_several_labels_and_every_output(data, tmp_path, monkeypatch, 
 def on_device(name, size):
     view = Preprocess([size, size], [0.5] * 3, [0.5] * 3, 1.0, "center", "bicubic")
     kwargs = {"img_size": size} if "vit" in name else {}
-    classifier = inference.Classifier(timm.create_model(name, num_classes=3, **kwargs), name, {}, list("abc"), view)
-    return inference.optimized(classifier, torch.device("cuda", 0))
+    classifier = models.Classifier(timm.create_model(name, num_classes=3, **kwargs), name, {}, list("abc"), view)
+    return models.optimized(classifier, torch.device("cuda", 0))
 
 
 def peak_bytes(work):
@@ -169,11 +169,9 @@ def test_a_pass_without_gradients_survives_running_out_of_memory(request):
 
 
 @on_cuda
-def test_features_leave_pinned_memory_and_the_head_is_copied_once(trained, data, monkeypatch, capsys):
-    copies, head_on_cpu = [], inference.head_on_cpu
-    monkeypatch.setattr(inference, "head_on_cpu", lambda model: copies.append(None) or head_on_cpu(model))
+def test_features_leave_pinned_memory(trained, data, capsys):
     rows = predict(capsys, trained, data, "--device", "cuda", "--unfamiliar", "--batch-size", 4)[1]
-    assert len(rows) == 60 and len(copies) == 1
+    assert len(rows) == 60
     classifier = on_device("test_resnet", 32)
     settings, view = inference.Settings(torch.device("cuda", 0), 4, 1), classifier.preprocess.evaluation_view
     (result,) = inference.run(classifier, [[rows[0]["path"]]], view, settings)

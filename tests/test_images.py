@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from timm.data import create_transform
 
 import images
-from extras import tiffs
+from extras import diagnoses, tiffs
 from helpers import ROOT
 from images import UnreadableImage, decode
 from preprocess import Preprocess
@@ -123,22 +122,6 @@ def test_heic_without_its_package_names_it(monkeypatch):
         decode(content)
 
 
-@pytest.mark.parametrize("size", [(24, 24), (16, 32)])
-@pytest.mark.parametrize(("mode", "timm_mode"), [("center", "center"), ("squash", "squash"), ("pad", "border")])
-def test_evaluation_view_is_timms(size, mode, timm_mode):
-    mean, std = [0.5, 0.4, 0.3], [0.2, 0.3, 0.4]
-    theirs = create_transform(
-        (3, *size), crop_pct=0.8, crop_mode=timm_mode, interpolation="bicubic", mean=mean, std=std, normalize=False
-    )
-    ours = Preprocess(list(size), mean, std, 0.8, mode, "bicubic").evaluation_view(SCENE)
-    assert np.abs(ours - theirs(Image.fromarray(SCENE)).permute(1, 2, 0).numpy().astype(int)).max() <= 1
-
-
-def test_a_long_strip_needs_no_more_memory_than_its_crop():
-    preprocess = Preprocess([224, 224], [0.5], [0.5], 0.9, "center", "bicubic")
-    assert preprocess.evaluation_view(np.zeros((1, 1_000_000), np.uint8)).shape == (224, 224, 1)
-
-
 def tiff(values, **options):
     content = io.BytesIO()
     tifffile.imwrite(content, values, **options)
@@ -217,8 +200,8 @@ def test_pixel_range_holds_for_every_file():
     dim, bright = (np.full((8, 8, 3), 200, "u2") for _ in range(2))
     bright[4:] = 9000
     files = [tiff(dim[..., 0]), tiff(bright), png(8, 8, 16, 2, [row.astype(">u2").tobytes() for row in bright])]
-    assert "--pixel-range 0 65535" in images.warn_of_mixed_ranges(files)
-    assert images.warn_of_mixed_ranges([*files[1:], encoded(SCENE, "JPEG"), b"broken"]) is None
+    assert "--pixel-range 0 65535" in diagnoses.warn_of_mixed_ranges(files)
+    assert diagnoses.warn_of_mixed_ranges([*files[1:], encoded(SCENE, "JPEG"), b"broken"]) is None
     preprocess = Preprocess([8, 8], [0.5], [0.5], 1.0, "center", "nearest", [100, 1120])
     for file in files:
         assert preprocess.evaluation_view(file)[0, 0] == preprocess.training_view(file, 1)[0, 0] == 25

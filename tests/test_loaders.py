@@ -1,11 +1,14 @@
 """Training batches."""
 
+import random
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+import augment
 import loaders
 import models
 import preprocess
@@ -16,7 +19,7 @@ from helpers import (
     train,
 )
 from loaders import TrainLoader
-from sources import open_source
+from sources import from_files, open_source
 
 
 @pytest.mark.parametrize(("free_mib", "workers"), [(64, 5), (8, 0), (8000, 15)])
@@ -46,3 +49,35 @@ def test_a_frozen_backbone_without_augmentation_runs_once(trained, data, tmp_pat
         saved(once)["model"], saved(train(data, tmp_path / "each", flags))["model"], atol=1e-3, rtol=0
     )
     assert sum(seen) > 300
+
+
+def test_sampling_options():
+    source = from_files("skewed", ((str(i), "rare" if i < 50 else "usual") for i in range(1050)))
+
+    def order(flags, epoch=1):
+        return loaders.epoch_order(options(flags), source, epoch)
+
+    assert sorted(order("")) == list(range(1050)) and (order("") != order("", 2)).any()
+    assert set(np.bincount(order("--epoch-repeats 3"))) == {3}
+    assert set(np.bincount(order("--aug-repeats 3"))) == {0, 3}
+    assert 0.45 < (order("--balance sampling") < 50).mean() < 0.55
+    torch.testing.assert_close(source.class_weights() * torch.tensor([50, 1000]), torch.tensor([525.0, 525.0]))
+
+
+def test_any_plan_covers_each_image_once_and_resumes_at_any_step(monkeypatch):
+    rng = random.Random(0)
+    for _ in range(150):
+        length, ranks, size, accumulate = rng.randint(1, 80), rng.randint(1, 4), rng.randint(1, 9), rng.randint(1, 3)
+        cfg = augment.Config(batch_size=size, grad_accum_steps=accumulate)
+        monkeypatch.setattr(loaders, "WORLD_SIZE", ranks)
+        plans = []
+        for rank in range(ranks):
+            monkeypatch.setattr(loaders, "RANK", rank)
+            plans.append(loaders.plan_batches(cfg, np.arange(length), 1, 0))
+        assert sorted(row for plan in plans for request in plan for row in request.rows) == list(range(length))
+        assert len({tuple(request.ends_step for request in plan) for plan in plans}) == 1
+        assert max(len(request.rows) for plan in plans for request in plan) <= size
+        bounds = loaders.step_bounds(0, length, size * ranks * accumulate)
+        assert all(
+            loaders.step_bounds(at, length, size * ranks * accumulate) == bounds[i:] for i, at in enumerate(bounds)
+        )

@@ -1,15 +1,24 @@
 """Building models, and fetching their weights."""
 
+import io
 import socket
 import socketserver
 import threading
 import time
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
+from PIL import Image
 
+import checkpoint
+import classifiers
 import models
 from errors import UserError
+from helpers import (
+    predict,
+)
+from images import UnreadableImage
 
 
 def test_a_hub_that_never_answers_is_given_up_once(monkeypatch, capsys, request):
@@ -54,3 +63,30 @@ def test_a_dropped_connection_is_retried_and_its_cause_shown(monkeypatch, capsys
             models.build("test_resnet", {}, 3, pretrained=True)
         server.shutdown()
     assert len(connections) > 3 and "does not answer" not in capsys.readouterr().err
+
+
+def test_a_model_that_goes_on_after_its_head_has_no_features(trained):
+    classifier = checkpoint.load(trained)
+    assert models.backbone_of(classifier) is not None
+    classifier.model.register_forward_hook(lambda _model, _inputs, logits: logits.tanh())
+    assert models.backbone_of(classifier) is None
+
+
+@pytest.mark.parametrize("one", [np.zeros((40, 48, 3), np.uint8), np.zeros((40, 48), np.uint8), io.BytesIO(b"a\nb")])
+def test_one_image_is_no_list(trained, one):
+    with pytest.raises(TypeError, match="expected a list"):
+        checkpoint.load(trained).probabilities(one)
+    assert checkpoint.load(trained).probabilities(np.zeros((5, 40, 48, 3), np.uint8)).shape == (5, 3)
+
+
+def test_every_form_of_an_image_gets_predicts_answer(trained, tmp_path, capsys):
+    path = tmp_path / "large.jpg"  # large enough to be decoded at a reduced size
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)).save(path)
+    row, model = predict(capsys, trained, path)[1][0], classifiers.for_application(trained, "cpu", {})
+    forms = [path, str(path), path.read_bytes(), Image.open(path), io.BytesIO(path.read_bytes())]
+    for answer in [*model.predict(forms), *map(model.predict, forms)]:
+        assert answer == (row["label"], pytest.approx(row["probability"], abs=2e-6))
+    assert model.predict(np.asarray(Image.open(path)))[1] == pytest.approx(row["probability"], abs=0.02)
+    assert model.probabilities(forms).shape == (5, 3) and model.predict([]) == []
+    with pytest.raises(UnreadableImage, match=r"item 1 of the list \(gone.png\)"):
+        model.predict([path, "gone.png"])

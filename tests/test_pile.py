@@ -7,7 +7,7 @@ import pytest
 
 import audit
 from errors import UserError
-from helpers import SHARED, TINY, contents, evaluate, history, predict, run, saved, train
+from helpers import TINY, contents, evaluate, history, predict, saved, train
 from listings import write
 
 FROM_NAMES = "--model auto --class-map classes.txt"
@@ -61,16 +61,3 @@ def test_the_audit_finds_a_piles_copies(pile, trained, capsys):
     audit.main(audit.parse_args(["pile", "--model", str(trained), "--json", "--output-dir", "audit"]))
     found = json.loads(capsys.readouterr().out)
     assert found["copies"] == [["pile/again.png", "pile/red0_0.png"]] and "no labels" in found["not_checked"]
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the real photos")
-def test_the_real_siglip_knows_ants_from_bees(tmp_path, monkeypatch, capsys):
-    """Downloads the model. Wrongly mapped weights or tokens would score about 50%."""
-    monkeypatch.chdir(tmp_path)
-    for name in ("ants", "bees"):
-        (tmp_path / "photos" / f"some {name}").mkdir(parents=True)
-        for path in sorted((SHARED / "data/hymenoptera/val" / name).iterdir())[:6]:
-            shutil.copy(path, f"photos/some {name}")
-    write("classes.txt", "ants", "bees")
-    run("train.py", f"--data photos {FROM_NAMES} --device cpu", HF_HUB_OFFLINE="0")
-    assert sum(f"some {row['label']}" in row["path"] for row in predict(capsys, "runs/photos", "photos")[1]) >= 11

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 import unicodedata
+from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -124,7 +125,7 @@ def test_a_drive_without_inode_numbers(data, monkeypatch):
     monkeypatch.setattr(
         os, "stat", lambda *args, **kwargs: os.stat_result((*(found := stat(*args, **kwargs))[:1], 0, *found[2:]))
     )
-    assert len(list(folders.walk(str(data), folders.Counter()))) == 60
+    assert len(list(folders.walk(str(data), Counter()))) == 60
 
 
 def test_predict_in_a_notebook(model, data, monkeypatch):

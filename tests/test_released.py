@@ -12,7 +12,18 @@ import torch
 
 import unfamiliar
 from errors import UserError
-from helpers import ROOT, contents, evaluate, history, options, predict, saved, train
+from helpers import (
+    ROOT,
+    assert_same_history,
+    contents,
+    evaluate,
+    held_out_names,
+    history,
+    options,
+    predict,
+    saved,
+    train,
+)
 
 
 @pytest.fixture
@@ -20,13 +31,6 @@ def old(tmp_path, monkeypatch):
     shutil.unpack_archive(ROOT / "tests/format_1.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     return json.loads((tmp_path / "about.json").read_text())
-
-
-def assert_same_history(one, other, but_for=()):
-    for line, expected in zip(history(one), history(other), strict=True):
-        assert line.pop("test_top5") is expected.pop("test_top5") is None
-        line |= {key: expected[key] for key in but_for}
-        assert line == pytest.approx(expected, rel=2e-3, abs=1e-4)  # another processor rounds differently
 
 
 @pytest.mark.parametrize("by_config", [False, True])
@@ -98,10 +102,6 @@ def format_2(tmp_path, monkeypatch):
     return json.loads((tmp_path / "about.json").read_text())["flags"]
 
 
-def held_out_names(folder):
-    return [row.split("/")[-1] for row in (folder / "val_split.csv").read_text().splitlines()]
-
-
 @pytest.mark.parametrize("by_config", [False, True])
 def test_a_stopped_run_of_format_2_resumes_with_its_stored_split(format_2, tmp_path, by_config):
     stopped = tmp_path / "stopped"
@@ -130,17 +130,3 @@ def test_a_split_of_format_2_is_not_applied_to_changed_images(format_2, tmp_path
     shutil.copy("data/red/red0_0.png", "data/blue/added.png")
     with pytest.raises(UserError, match="have changed since the run"):
         unfamiliar.main(["stopped", "--data", "data", "--device", "cpu"])
-
-
-@pytest.mark.parametrize("by_config", [False, True])
-def test_an_amended_run_of_format_3_resumes_with_its_own_labels_and_split(tmp_path, monkeypatch, by_config):
-    shutil.unpack_archive(ROOT / "tests/format_3.zip", tmp_path)
-    monkeypatch.chdir(tmp_path)
-    stopped, flags = tmp_path / "stopped", json.loads((tmp_path / "about.json").read_text())["flags"]
-    content = saved(stopped)
-    assert content["format_version"] == 3 and "/sorted/" in (stopped / "val_split.csv").read_text()
-    content["config"]["amend"] = [str(tmp_path / name) for name in ("sorted", "mail/x.csv")]  # as if it had run here
-    torch.save(content, stopped / "checkpoint.pth")
-    train("data", stopped, "--config stopped/config.yaml --amend sorted mail/x.csv" if by_config else flags)
-    assert_same_history(stopped, tmp_path / "whole")
-    assert held_out_names(stopped) == held_out_names(tmp_path / "whole") and not list(stopped.glob("*.bak"))

@@ -1,9 +1,7 @@
 """Class folders and torchvision's sets."""
 
 import gzip
-import os
 import shutil
-import unicodedata
 from pathlib import Path
 
 import pytest
@@ -22,34 +20,6 @@ from helpers import (
 from listings import labelled
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-
-
-def test_clutter_links_and_names(tmp_path, capsys):
-    decomposed = unicodedata.normalize("NFD", "café")
-    data = draw_set(tmp_path / "train", 1, colours=dict.fromkeys(["10", "2", "a, b", decomposed, "猫"], (9, 9, 9)))
-    draw_set(tmp_path / "val", 1, seed=1, colours={"café": (9, 9, 9)})
-    draw_set(data, 1, seed=2, colours=dict.fromkeys([".ipynb_checkpoints", "__MACOSX", "2/.hidden"], (9, 9, 9)))
-    for name in ("._20_0.png", "Thumbs.db", "notes.txt", "more.txt"):
-        (data / "2" / name).write_text("x")
-    os.mkfifo(data / "2/pipe.png")
-    (data / "2/20_0.png").rename(data / "2/no_extension")
-    for name, target in (
-        ("loop", "."),
-        ("up", "../.."),
-        ("self", "self"),
-        ("out", draw_set(tmp_path / "far", 1, seed=3)),
-    ):
-        (data / "10" / name).symlink_to(target)
-    splits = splits_of(tmp_path)
-    assert dict(zip(splits.train.classes, splits.train.counts(), strict=True)) == {
-        "2": 1,
-        "10": 4,
-        "a, b": 1,
-        "café": 1,
-        "猫": 1,
-    }
-    assert splits.train.classes[:2] == ["2", "10"] and splits.val.labels.tolist() == [3]
-    assert "Passed over 4 files that are not images: 2 .txt" in capsys.readouterr().err
 
 
 def test_sets_that_cannot_train_are_refused(data, tmp_path):

@@ -15,9 +15,9 @@ import export
 import inference
 import splits as splits_module
 from errors import UserError
+from extras import int8
 from helpers import (
     TINY,
-    assert_same_run,
     draw_set,
     evaluate,
     fixed_view,
@@ -140,25 +140,6 @@ def test_class_folders_alone_get_a_recorded_stratified_split(tmp_path, capsys):
     assert "was trained on these images" in capsys.readouterr().err
 
 
-def test_duplicates_and_bad_files_are_reported(data, tmp_path, capsys):
-    copy = shutil.copytree(data, tmp_path / "data")
-    shutil.copy(copy / "train/red/red0_0.png", copy / "val/red/leak.png")
-    shutil.copy(copy / "train/red/red0_1.png", copy / "train/blue/twice.png")
-    (copy / "train/red/empty.jpg").touch()
-    (copy / "val/red/cut.png").write_bytes((copy / "val/red/red1_0.png").read_bytes()[:200])
-    out = train(copy, tmp_path / "out", f"{TINY} --batch-size 23")  # 47 files: a last batch of one
-    for text in (capsys.readouterr().err, (out / "report.html").read_text()):
-        assert all(name in text for name in ("leak.png", "twice.png", "empty.jpg", "cut.png"))
-    assert history(out)[0]["train_images"] == 46
-    assert_same_run(out, train(copy, tmp_path / "uncached", f"{TINY} --batch-size 23 --cache false"))
-
-
-def test_a_link_to_the_training_folder_is_no_validation_set(tmp_path):
-    (tmp_path / "val").symlink_to(draw_set(tmp_path / "train", 2))
-    with pytest.raises(UserError, match="must be separate"):
-        splits_of(tmp_path)
-
-
 def held_out_names(source, **options):
     cfg = SimpleNamespace(**{"seed": 0, "val_fraction": 0.2, "folds": 0, "fold": 1} | options)
     return {source.names[row] for row in np.flatnonzero(splits_module.choose_held_out(source, cfg, []))}
@@ -238,11 +219,7 @@ def test_a_stored_split_is_not_applied_to_changed_images(tmp_path):
     data = draw_set(tmp_path / "data", 5)
     out = train(data, tmp_path / "out", f"{TINY} --epochs 1 --test-path {draw_set(tmp_path / 'test', 1, seed=2)}")
     assert (
-        len(
-            export.calibration_and_comparison(export.parse_args([str(out), "x.onnx", "--int8"]), checkpoint.load(out))[
-                0
-            ]
-        )
+        len(int8.calibration_and_comparison(export.parse_args([str(out), "x.onnx", "--int8"]), checkpoint.load(out))[0])
         == 12
     )
     draw_set(data, 1, seed=1, colours={"blue": (0, 0, 200)})

@@ -1,13 +1,11 @@
 """What each option does to a real run."""
 
 import math
-import re
 from functools import partial
 
 import pytest
 import timm
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from timm.loss import BinaryCrossEntropy
 from torch.overrides import TorchFunctionMode
 
@@ -35,19 +33,6 @@ from step_log import StepLog
 
 THREE_STEPS = f"{TINY} --epochs 1 --batch-size 15"
 CPU = torch.device("cpu")
-
-
-def test_what_it_prints_and_sends_to_tensorboard(data, tmp_path, capsys):
-    train(data, tmp_path, f"{TINY} --lr 1e-7 --log-interval 3 --use-tsboard")
-    out, err = capsys.readouterr()
-    assert out == "" and "\r" not in err and "blue 15 + 5" in err and "Total time" in err
-    pattern = (
-        r"Epoch \[1\]\[3/6\]  lr: 1.0e-07, eta: 0:\d\d:\d\d, step time: [\d.]+, data time: [\d.]+, \d+ img/s, loss: "
-    )
-    assert re.search(pattern, err)
-    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [event.step for event in board.Scalars("train/loss")] == [3, 6, 9, 12]
-    assert board.Scalars("validation/top1")[-1].value == pytest.approx(history(tmp_path)[-1]["test_top1"])
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """How many images a second validation can score at 1,000 classes, without a model. It runs on one thread.
 
-python benchmarks/scoring.py
+python benchmarks/scoring_rate.py
 """
 
 import sys
