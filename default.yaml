@@ -28,7 +28,7 @@ DatasetConfig:
   folds: 0  # for cross-validation, cut the training images into this many parts; 0 is off
   fold: 1  # and hold out this one; all scores each in turn, and then trains on every image
   test_path: null  # a further set, on which the best model is scored once at the end
-  class_map: null  # text file with one class a line; fixes their order, or picks a subset
+  class_map: null  # text file with one class a line; fixes their order, picks a subset, or names those of unlabelled images
   path_column: null  # CSV column of the images; null finds path, filename, image, id and the like
   label_column: null  # CSV column of the classes; null finds label, class, category and the like
   image_dir: null  # folder of a CSV's images; null looks beside and below the file

@@ -77,7 +77,7 @@ def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bo
     sections = [f"<p>{about}</p>", decisions.bar("labels.csv", columns, names, multi_label, shown, NEXT_STEP)]
     for label in sorted(figures):
         title = escape(label or "No label")
-        gallery = f'<div class="findings">{"".join(figures[label])}</div>'
+        gallery = f'<div class="findings"><div class="gallery">{"".join(figures[label])}</div></div>'
         confirm = f'<button class="rest">Confirm the rest as {title}</button>'
         sections.append(report.section(f"{title} ({len(figures[label]):,})", gallery + confirm))
     return decisions.page("Review of the guesses", "".join(sections))

@@ -139,6 +139,7 @@ def test_the_commands_of_the_manuals_round(trained, tmp_path, monkeypatch, capsy
     draw_set(tmp_path / "photos", 15), draw_set(tmp_path / "new_photos", 2, seed=3)
     shutil.move("photos/red/red0_3.png", "photos/blue")
     page = (ROOT / "docs/rounds.md").read_text().replace("--model auto", f"{TINY} --epochs 4")
+    page = page[page.index("## A round") : page.index("## A small model")]
     first, auditing, sorting, second = (line.split() for line in re.findall(r"(?m)^python \w+\.py (.*)", page))
     train_script.main(config.parse(first))
     audit.main(audit.parse_args([*auditing, "--model", str(trained)]))

@@ -5,7 +5,10 @@ import pytest
 from PIL import Image
 from timm.data import create_transform
 
+from helpers import scene
 from preprocess import Preprocess
+
+SCENE = np.asarray(scene(0, (64, 48)))
 
 
 @pytest.mark.parametrize("size", [(24, 24), (16, 32)])
