@@ -73,10 +73,8 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
         cfg = run_folder.with_stored_options(typed, saved["config"], saved["format_version"])
-        splits = reopen_splits(
-            cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT), saved["training"]["progress"]["data"]
-        )
-        return cfg, splits
+        fingerprints = saved["training"]["progress"]["data"]
+        return cfg, reopen_splits(cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT), fingerprints)
     splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))
     cfg = typed
     if typed.model == "auto":

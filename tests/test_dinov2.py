@@ -17,7 +17,8 @@ from helpers import (
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the real photos")
 def test_the_real_dinov2_under_torchrun(tmp_path):
     """Downloads the model. Wrongly mapped weights would score about 50%."""
-    flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path} --model auto --device cpu --amp false --epochs 1 --img-size 56"
+    flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path}"
+    flags += " --model auto --device cpu --amp false --epochs 1 --img-size 56"
     (tmp_path / "two.py").write_text(
         "import config, train\nfrom extras import auto\n"
         "auto.CANDIDATES = auto.CANDIDATES[:1]\ntrain.main(config.parse())"
