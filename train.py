@@ -302,14 +302,16 @@ def save_now(run: Run, spans: Spans) -> None:
         on_rank_0(run.writer.wait)
 
 
-def end_step(run: Run, steps: StepLog, spans: Spans, signals: list[int], mark_trace_step: Callable[[], None]) -> None:
+def end_step(
+    run: Run, epoch_images: int, steps: StepLog, spans: Spans, signals: list[int], mark_trace_step: Callable[[], None]
+) -> None:
     """The ranks agree here on whether to log, to save or to stop."""
     mark_trace_step()
     with spans("sync"):
         overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * run.cfg.checkpoint_minutes
         signalled, saving, write_failed = runtime.on_any_rank(bool(signals), overdue, run.writer.has_failed)
         # Reading the losses before a save keeps one that is not finite out of the checkpoint.
-        is_due = signalled or saving or run_folder.is_log_due(run.cfg, run.progress.position, steps.epoch_images)
+        is_due = signalled or saving or run_folder.is_log_due(run.cfg, run.progress.position, epoch_images)
         steps.show_step(run.progress.close_window(run.device) if is_due else None)
     if signalled:
         raise InterruptedError  # `saving_on_signal` catches it
@@ -350,7 +352,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
 
     tracing = trace_window(cfg.trace_steps, progress.step, run.folder / "traces")
     with saving_on_signal(run, spans) as signals, tracing as mark_trace_step:
-        after_step = partial(end_step, run, steps, spans, signals, mark_trace_step)
+        after_step = partial(end_step, run, length, steps, spans, signals, mark_trace_step)
         while not is_finished(cfg, progress):
             with models.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
                 train_one_epoch(run, network, loader, steps, spans, after_step)

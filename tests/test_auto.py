@@ -10,7 +10,6 @@ from PIL import Image
 
 import export
 import images
-import inference
 import models
 import scoring
 import train as train_script
@@ -111,7 +110,7 @@ def test_a_second_search_reads_only_new_images(tiny, data, tmp_path, monkeypatch
     flags = f"{AUTO} --val-fraction 0 --cache-dir {tmp_path / 'cache'} --preview {tmp_path / 'x.png'}"
     train(copy, tmp_path / "out", flags)
     draw_set(copy, 1, seed=8)
-    monkeypatch.setattr(inference, "features_of", lambda *args: read.append(len(args[1].source)) or features_of(*args))
+    monkeypatch.setattr(scoring, "features_of", lambda *args: read.append(len(args[1].source)) or features_of(*args))
     train(copy.rename(tmp_path / "moved"), tmp_path / "out", flags)
     assert read == [3] * 5  # two models, and three changes
 

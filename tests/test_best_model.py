@@ -7,7 +7,6 @@ import pytest
 
 import best_model
 import run_folder
-import train as train_script
 from helpers import (
     TINY,
     draw_set,
@@ -37,7 +36,7 @@ def test_the_chosen_metric_picks_the_best(metric):
     plain = {"loss": 1.0, "top1": 50, "balanced_accuracy": 50, "macro_f1": 50}
     rivals = {name: plain | {"loss": 1.1} | {name: 0.5 if name == "loss" else 60} for name in plain}
     cfg = options(f"--eval-metric {metric}")
-    assert max(rivals, key=lambda name: train_script.run_folder.ranking_key(cfg, rivals[name])) == metric
+    assert max(rivals, key=lambda name: best_model.ranking_key(cfg, rivals[name])) == metric
 
 
 @pytest.mark.parametrize(

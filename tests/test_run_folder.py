@@ -120,7 +120,7 @@ def test_a_run_moves_to_a_device_with_another_layout(data, plain, tmp_path, monk
     whole = train(data, tmp_path / "whole", f"{TINY} --checkpoint-freq 1")
     (tmp_path / "moved").mkdir()
     shutil.copy(whole / "checkpoint0001.pth", tmp_path / "moved/checkpoint.pth")
-    for module in (preprocess, train_script, train_script.inference):
+    for module in (preprocess, train_script, train_script.models):
         monkeypatch.setattr(module, "memory_format", lambda _: torch.contiguous_format)
     moved = saved(train(data, tmp_path / "moved"))
     assert all(state["exp_avg"].is_contiguous() for state in moved["training"]["optimizer"]["state"].values())

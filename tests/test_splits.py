@@ -12,7 +12,7 @@ from PIL import Image
 import checkpoint
 import evaluate as evaluate_script
 import export
-import inference
+import models
 import splits as splits_module
 from errors import UserError
 from extras import int8
@@ -211,7 +211,7 @@ def test_a_chain_of_runs_validates_only_on_images_that_it_has_not_trained_on(tmp
 
 
 def test_a_model_of_too_many_images_cannot_tell(data, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(inference, "MOST_REMEMBERED", 44)
+    monkeypatch.setattr(models, "MOST_REMEMBERED", 44)
     assert evaluate(capsys, train(data, tmp_path, f"{TINY} --epochs 1"), data)["trained_on"] is None
 
 
