@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -288,11 +289,12 @@ def open_inputs(
     if backbone is None:
         return TrainLoader(cfg, train, classifier.preprocess, device), val_pixels
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-    add_features = partial(with_features, backbone, settings=settings)
+    for_training = replace(settings, dtype=scoring.training_features_dtype(cfg, device))
+    add_features = partial(with_features, backbone, settings=for_training)
     loader = FeatureLoader(cfg, train, classifier.preprocess, device, add_features)
     if not len(loader.features):
         raise UserError(f"no training image in {train.location} could be read")
-    return loader, add_features(val_pixels)
+    return loader, with_features(backbone, val_pixels, settings)
 
 
 def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

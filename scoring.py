@@ -20,7 +20,7 @@ from errors import loss_of_images
 from files import write_output
 from inference import Result, Settings
 from label_kinds import AnyScores
-from models import Classifier, head_on_cpu, optimized
+from models import SIGLIP, Classifier, head_on_cpu, optimized
 from runtime import log
 from sources import Source
 from splits import Splits, fingerprint
@@ -101,6 +101,11 @@ def features_of(
 
 def with_features(backbone: Classifier, pixels: Pixels, settings: Settings) -> Pixels:
     return pixels.with_features(*features_of(backbone, pixels, settings))
+
+
+def training_features_dtype(cfg: Config, device: torch.device) -> torch.dtype | None:
+    """SigLIP's pass over the training images is most of its run. Validation images are always read in float32."""
+    return runtime.amp_dtype(cfg.amp, device) if cfg.model == SIGLIP else None
 
 
 def score_saved(best: dict, cfg: Config, source: Source, leaks: Sequence[int], device: torch.device) -> AnyScores:

@@ -42,6 +42,7 @@ def measure(
     images: int,
     device: torch.device,
     with_features: Callable[..., Pixels] = scoring.with_features,
+    training_dtype: torch.dtype | None = None,
 ) -> dict[str, Any] | None:
     """No image is measured against its own copy, or the threshold would ask every image to be one."""
     backbone = models.backbone_of(classifier)
@@ -53,6 +54,7 @@ def measure(
 
     def sample_of(part: Source, count: int) -> tuple[np.ndarray, torch.Tensor]:
         rows = sample_rows(part, count, seed=0)
+        settings.dtype = training_dtype if part is splits.train else None
         pixels = with_features(backbone, Pixels(part.subset(rows), classifier.preprocess.evaluation_view), settings)
         assert pixels.features is not None
         return rows[pixels.feature_rows >= 0], pixels.features
@@ -85,9 +87,8 @@ def add_to_best(run: Run, splits: Splits) -> None:
             return
         passes = sum(line["train_images"] for line in run.progress.history) * (1 if run.cfg.freeze_backbone else 3)
         images = min(MOST_IMAGES, max(FEWEST_IMAGES, round(TRAINING_SHARE * passes)))
-        best["familiar"] = measure(
-            checkpoint.restore(best, run.folder), splits, images, run.device, feature_reader(run.cfg)
-        )
+        classifier, dtype = checkpoint.restore(best, run.folder), scoring.training_features_dtype(run.cfg, run.device)
+        best["familiar"] = measure(classifier, splits, images, run.device, feature_reader(run.cfg), dtype)
         runtime.on_rank_0(lambda: checkpoint.save(best, run.folder / "best.pth"))
 
 

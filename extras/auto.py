@@ -191,8 +191,7 @@ def run_trial(
     megabytes = sum(weight.nbytes for weight in classifier.model.parameters()) / 1e6
     classifier.model.reset_classifier(0)  # type: ignore[operator]
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-    if candidate.model != SIGLIP:  # whose features the run goes on to use
-        settings.dtype = runtime.amp_dtype(cfg.amp, device)
+    settings.dtype = runtime.amp_dtype(cfg.amp, device)
     rows, features = feature_cache.features_of(classifier, sample, settings, cfg)
     if not len(rows):
         raise UserError(f"no training image in {sample.location} could be read")

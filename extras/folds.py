@@ -56,7 +56,8 @@ class SharedFeatures:
 
     def __call__(self, backbone: Classifier, pixels: Pixels, settings: Settings) -> Pixels:
         if self.known is None:
-            self.known = self.with_features(backbone, Pixels(self.whole, pixels.view), settings)
+            in_float32 = replace(settings, dtype=None)  # since every image validates in some fold
+            self.known = self.with_features(backbone, Pixels(self.whole, pixels.view), in_float32)
         row_of = dict(zip(self.whole.names, self.known.feature_rows, strict=True))
         feature_rows = np.array([row_of[name] for name in pixels.source.names], np.int64)
         return replace(pixels, features=self.known.features, feature_rows=feature_rows)

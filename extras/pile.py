@@ -47,6 +47,7 @@ OWN_OPTIONS = {
     "test_path",
     "seed",
     "device",
+    "amp",
     "cache",
     "cache_dir",
 }
@@ -128,6 +129,7 @@ def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.devi
     classifier = classifiers.for_training(cfg, classes)[0]
     sample = pile.subset(sample_rows(pile, MOST_IMAGES, cfg.seed))
     read_features, settings = feature_reader(cfg), inference.default_settings(classifier, device)
+    settings.dtype = scoring.training_features_dtype(cfg, device)  # so the next round finds these in the cache
     backbone, head = classifier.in_two_parts[0], models.linear_head(classifier.model)
     pixels = read_features(backbone, Pixels(sample, classifier.preprocess.evaluation_view), settings)
     for row in np.flatnonzero(pixels.feature_rows < 0).tolist():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -130,6 +131,18 @@ def test_siglip_stays_frozen_or_is_not_tried(tiny_siglip, data, capsys, flags, i
     assert (cfg.model == models.SIGLIP) == cfg.freeze_backbone == cfg.no_aug == is_tried
     err = capsys.readouterr().err
     assert ("815 MB will be downloaded" in err) == is_tried != ("no part for mixup" in err)
+
+
+def test_siglip_reads_each_image_once_and_validates_in_float32(tiny_siglip, data, tmp_path, monkeypatch):
+    read, features_of = Counter(), scoring.features_of
+
+    def counted(backbone, pixels, settings):
+        read[backbone.name, settings.dtype] += len(pixels.source)
+        return features_of(backbone, pixels, settings)
+
+    monkeypatch.setattr(scoring, "features_of", counted)
+    train(data, tmp_path / "out", f"--model auto --device cpu --amp bf16 --cache-dir {tmp_path / 'cache'}")
+    assert (read[models.SIGLIP, torch.bfloat16], read[models.SIGLIP, None]) == (45, 15)
 
 
 def test_without_any_candidate_it_says_so(tiny, data, tmp_path, monkeypatch):
