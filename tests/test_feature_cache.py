@@ -31,4 +31,6 @@ def test_a_damaged_entry_is_built_again(read, tmp_path, damage):
     (file,) = tmp_path.glob("*.features")
     vector = before[0].numpy().tobytes()
     file.write_bytes(b"x" * 5000 if damage == "header" else file.read_bytes().replace(vector, bytes(len(vector))))
-    assert read[1]().equal(before) and vector in file.read_bytes()
+    after = read[1]()
+    assert after.allclose(before, atol=1e-4)  # a batch of another size may round otherwise
+    assert after[0].numpy().tobytes() in file.read_bytes()
