@@ -1,5 +1,6 @@
 """The process and its peers: device, ranks, seeds, messages and stop signals."""
 
+import atexit
 import ctypes
 import gc
 import math
@@ -147,6 +148,8 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
     """Choose the device, tune the process for it and join the other ranks."""
     if not gc.isenabled():
         gc.freeze()  # no collection needs to visit what the imports made
+        if torch.__version__ >= "2.15":  # this costs a second, but a newer Triton lists frozen objects as leaks
+            atexit.register(gc.unfreeze)
         gc.enable()
     device = pick_device(device_name)
     # With several processes torchrun allows each one thread, which leaves a many-core CPU idle.

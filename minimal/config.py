@@ -1,6 +1,7 @@
 """How a script was started: its options, its device, and its place among torchrun's processes."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
@@ -92,7 +93,9 @@ def parse(description: str | None = None) -> Config:
 
 def start(device_name: str) -> torch.device:
     """Choose the device and join the other ranks."""
-    gc.freeze()  # or loader workers, and the exit, would search all that the imports made for garbage
+    gc.freeze()  # or loader workers would search all that the imports made for garbage
+    if torch.__version__ >= "2.15":  # whose Triton would list frozen objects as leaks
+        atexit.register(gc.unfreeze)
     usable = ["cpu"]
     if torch.backends.mps.is_available() and WORLD_SIZE == 1:
         usable.append("mps")

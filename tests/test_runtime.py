@@ -125,3 +125,11 @@ def test_without_a_terminal_a_long_wait_shows_its_progress_in_lines(monkeypatch,
     assert sum(runtime.progress_bar("Reading", 10, range(10))) == 45
     lines = capsys.readouterr().err.split("\n")[:-1]
     assert 2 <= len(lines) < 6 and all(line.startswith("Reading: ") and "\r" not in line for line in lines)
+
+
+@pytest.mark.parametrize("script", ["train.py", "minimal/train.py"])
+def test_an_error_is_the_last_thing_printed(tmp_path, script):
+    """Triton 3.9 follows it with a list of leaks, unless its objects are freed."""
+    words = f"--data {tmp_path / 'missing'} --output-dir {tmp_path / 'out'} --device cpu".split()
+    done = subprocess.run([sys.executable, ROOT / script, *words], capture_output=True, text=True, timeout=120)
+    assert "error: " in done.stderr.splitlines()[-1]
