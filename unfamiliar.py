@@ -10,6 +10,7 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,14 +53,14 @@ def measure(
     val = splits.val.subset(np.setdiff1d(np.arange(len(splits.val)), splits.val_leaks))
     val_images = min(len(val), max(images // 5, images - len(splits.train)))
 
-    def sample_of(part: Source, count: int) -> tuple[np.ndarray, torch.Tensor]:
+    def sample_of(part: Source, count: int, dtype: torch.dtype | None = None) -> tuple[np.ndarray, torch.Tensor]:
         rows = sample_rows(part, count, seed=0)
-        settings.dtype = training_dtype if part is splits.train else None
-        pixels = with_features(backbone, Pixels(part.subset(rows), classifier.preprocess.evaluation_view), settings)
+        sample = Pixels(part.subset(rows), classifier.preprocess.evaluation_view)
+        pixels = with_features(backbone, sample, replace(settings, dtype=dtype))
         assert pixels.features is not None
         return rows[pixels.feature_rows >= 0], pixels.features
 
-    rows, train_features = sample_of(splits.train, images - val_images)
+    rows, train_features = sample_of(splits.train, images - val_images, training_dtype)
     val_features = sample_of(val, val_images)[1] if val_images else torch.empty(0)
     reference = functional.normalize(train_features).half()
     if len(val_features):
