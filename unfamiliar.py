@@ -9,8 +9,8 @@ An image is unfamiliar if even the nearest training image is further away than i
 import argparse
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
