@@ -1,4 +1,4 @@
-"""What commits cb6e849, ff8a741 and f6d4274 wrote and offered still works. See the make_format scripts."""
+"""Runs that each released format stored still open and resume. See the make_format scripts."""
 
 import importlib
 import inspect
@@ -130,3 +130,43 @@ def test_a_split_of_format_2_is_not_applied_to_changed_images(format_2, tmp_path
     shutil.copy("data/red/red0_0.png", "data/blue/added.png")
     with pytest.raises(UserError, match="have changed since the run"):
         unfamiliar.main(["stopped", "--data", "data", "--device", "cpu"])
+
+
+@pytest.fixture
+def format_4(tmp_path, monkeypatch):
+    """Each kind of run's data and flags."""
+    shutil.unpack_archive(ROOT / "tests/format_4.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads((tmp_path / "about.json").read_text())
+
+
+def assert_same_figures(one, other, name):
+    found, expected = (json.loads((folder / name).read_text()) for folder in (one, other))
+    assert (found["count"], found["confusion"]) == (expected["count"], expected["confusion"])
+    assert found["loss"] == pytest.approx(expected["loss"], rel=2e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["plain", "amended", "folds", "pile"])
+def test_a_stopped_run_of_format_4_ends_as_the_unbroken_one_did(format_4, tmp_path, kind):
+    (data, flags), stopped, whole = format_4[kind], tmp_path / f"{kind}_stopped", tmp_path / f"{kind}_whole"
+    train(data, stopped, flags)
+    assert_same_figures(stopped, whole, "test.json")
+    assert (stopped / "report.html").exists() and not list(stopped.rglob("*.bak"))
+    if kind == "folds":
+        assert_same_figures(stopped, whole, "folds.json")
+        assert held_out_names(stopped / "folds/2") == held_out_names(whole / "folds/2")
+        assert_same_history(stopped / "folds/2", whole / "folds/2")
+    elif kind != "pile":
+        assert held_out_names(stopped) == held_out_names(whole)
+        assert_same_history(stopped, whole)
+
+
+@pytest.mark.parametrize("kind", ["plain", "amended", "folds", "pile"])
+def test_a_finished_run_of_format_4_stays_finished_and_predicts(format_4, tmp_path, capsys, kind):
+    (data, flags), whole = format_4[kind], tmp_path / f"{kind}_whole"
+    before, expected = contents(whole), json.loads((whole / "test.json").read_text())
+    train(data, whole, flags)
+    assert "is finished" in capsys.readouterr().err
+    assert all(contents(whole)[name] == before[name] for name in ("best.pth", "test.json"))
+    assert evaluate(capsys, whole, "test")["loss"] == pytest.approx(expected["loss"], rel=2e-3, abs=1e-4)
+    assert len(predict(capsys, whole, "test", "--unfamiliar")[1]) == 6
