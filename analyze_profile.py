@@ -836,8 +836,8 @@ def write_chrome_trace(log: Log, out: IO[str]) -> None:
 # The capitalised categories are those of torch 1.x.
 KERNEL_CATEGORIES = {"kernel", "Kernel"}
 GPU_CATEGORIES = KERNEL_CATEGORIES | {"gpu_memcpy", "gpu_memset", "Memcpy", "Memset"}
+# Without "python_function": a frame is no operator, and would take its label's time.
 CPU_CATEGORIES = {"cpu_op", "user_annotation", "cuda_runtime", "cuda_driver", "Operator", "Runtime"}
-PYTHON_CATEGORY = "python_function"  # left out of those: a frame is no operator, and would take its label's time
 TOP_ROWS = 10
 LAUNCH_GAP_US = 200  # a GPU's shorter rests are waits for the next launch, and longer ones for data or a peer
 LAUNCH_GAP_LIMIT = 0.30  # their share of the GPU's span

@@ -201,11 +201,6 @@ def fill_boxes(inputs: torch.Tensor, boxes: Sequence[tuple], values: torch.Tenso
             inputs[image, :, rows, columns] = fill.view(shape)
 
 
-def erase(cfg: Config, inputs: torch.Tensor, seeds: list[int]) -> None:
-    """timm's random erasing on normalised inputs, in place."""
-    fill_boxes(inputs, *draw_erasures(cfg, inputs.shape, seeds))
-
-
 def mix(cfg: Config, inputs: torch.Tensor, labels: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """timm's mixup and cutmix, if on. Returns the inputs and a row of smoothed class shares for each."""
     targets = label_kinds.targets(labels, classes, cfg.smoothing)

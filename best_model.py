@@ -184,6 +184,3 @@ def log_outcome(run: Run, splits: Splits) -> None:
         log_honest_scores("validation", scores.count, scores.without_leaks, scores.without_trained_on)
     if warning := loss_of_images(progress.skipped, len(splits.train) + len(splits.val)):
         log(warning)
-
-
-merit = ranking_key  # its name in the first release

@@ -25,7 +25,7 @@ import images
 import runtime
 from config import Config
 from errors import UserError, explained
-from files import cache_folder, download_lock, entry_path, remembered, waiting_for_lock, written_aside  # noqa: F401 (released here)
+from files import cache_folder, entry_path, waiting_for_lock, written_aside
 from shards import Shards
 from sources import Source
 

@@ -126,14 +126,6 @@ def is_ours(content: dict[str, Any]) -> bool:
     return "format_version" in content and "model_name" in content
 
 
-def weights_in(content: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The state dict, out of the wrappers and prefixes that training scripts put around it."""
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(content.get(key), dict):
-            content = content[key]
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in content.items()}
-
-
 def maker_hint(names: list[str]) -> str:
     """A hint, from the names that the model does not have."""
     for pattern, maker in MAKERS.items():

@@ -6,13 +6,12 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
-from traceback import format_exception
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 LOST_WORKER = re.compile(r"DataLoader worker.*(killed by signal|exited unexpectedly)|Pin memory thread exited")
@@ -22,7 +21,6 @@ LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Ti
 # Read early: train, evaluate and predict import this module first, and torchrun may die while they import torch.
 LAUNCHER_PID = os.getppid()
 MOST_LOST_SHARE = 0.03
-EXTRAS = Path(__file__).with_name("extras")
 
 
 class UserError(Exception):
@@ -31,19 +29,6 @@ class UserError(Exception):
 
 class UnreadableImage(Exception):
     """The message says why, without the path."""
-
-
-def has_extra(name: str) -> bool:
-    return (EXTRAS / f"{name}.py").exists()
-
-
-def missing_extra(error: ImportError) -> str | None:
-    """The message for a deleted extra. Without the folder, Python's own names no file, but the failed line does."""
-    imported = re.findall(r"from extras(?:\.| import )([\w, ]+?)(?: import|$)", "".join(format_exception(error)), re.M)
-    missing = [name for names in imported for name in names.split(", ") if not has_extra(name)]
-    if not missing:
-        return None
-    return f"this needs extras/{missing[0]}.py, which is not there. Copy it back from plainfit, with what it imports."
 
 
 def fail(message: str) -> NoReturn:
@@ -68,10 +53,6 @@ def explained() -> Iterator[None]:
         sys.exit(130)
     except (UserError, OSError) as error:
         fail(str(error).rsplit("UserError: ", 1)[-1].strip())  # a loader worker's error comes with its traceback
-    except ImportError as error:
-        if message := missing_extra(error):
-            fail(message)
-        raise
     except (MemoryError, RuntimeError) as error:
         if NO_SHARED_MEMORY.search(str(error)):
             fail(
@@ -98,15 +79,6 @@ def by_product(name: str) -> Iterator[None]:
     except Exception as error:
         with suppress(OSError):
             sys.stderr.write(f"Warning: {name} failed, and the run goes on: {type(error).__name__}: {error}\n")
-
-
-def conversion_advice(location: str) -> str:
-    """If this is, or holds, a form of download that no script reads, such as a zip archive."""
-    if not has_extra("downloads"):
-        return ""
-    from extras import downloads
-
-    return downloads.advice(location) or ""
 
 
 def root_cause(error: BaseException) -> str:
@@ -146,18 +118,6 @@ def optional_import(module: str, packages: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"this needs an optional package ({error}). Install it: pip install {packages}") from None
-
-
-def moved_names(homes: dict[str, str]) -> Callable[[str], Any]:
-    """A module's `__getattr__`, for released names that now live elsewhere. `homes` gives each module's names."""
-
-    def find(name: str) -> Any:
-        for module, names in homes.items():
-            if name in names.split():
-                return getattr(__import__(module, fromlist=[name]), name)
-        raise AttributeError(name)
-
-    return find
 
 
 def read_text(path: str | Path) -> str:

@@ -43,7 +43,6 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -52,7 +51,6 @@ import classifiers
 import label_kinds
 import onnx_model
 import runtime
-from errors import moved_names
 from files import disown, write_output
 from models import Classifier
 from runtime import log
@@ -149,10 +147,6 @@ def main(args: Config) -> None:
         write_output(Path(args.output), final_path.read_bytes())
     print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB). {needs}")
 
-
-if not TYPE_CHECKING:  # for programs written against earlier releases
-    MOVED = "MOST_CALIBRATION_IMAGES MOST_COMPARED_IMAGES CPU at_most calibration_and_comparison quantise measure"
-    __getattr__ = moved_names({"extras.int8": f"{MOVED} print_comparison"})
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # the exporter and the quantiser chatter about their own workings

@@ -16,7 +16,6 @@ import runtime
 import scoring
 from cache import Pixels
 from config import Config
-from errors import has_extra
 from models import SIGLIP
 from run_folder import Run
 from sources import Source
@@ -36,7 +35,7 @@ def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:
 
 def feature_reader(cfg: Config) -> Callable[..., Pixels]:
     """SigLIP's features are slow to compute, and --model auto or an earlier round may have kept them."""
-    if not (cfg.model == SIGLIP and cfg.freeze_backbone and has_extra("feature_cache")):
+    if not (cfg.model == SIGLIP and cfg.freeze_backbone):
         return scoring.with_features
     from extras import feature_cache
 
@@ -100,7 +99,7 @@ def fit_head(run: Run, source: Source, known: Pixels | None = None) -> bool:
     labels = torch.from_numpy(sample.labels[rows])
     class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
     prior = None
-    if classifier.name == SIGLIP and has_extra("class_names"):
+    if classifier.name == SIGLIP:
         from extras import class_names
 
         prior = runtime.on_rank_0(lambda: class_names.prior(cfg, sample.subset(rows), vectors))

@@ -13,7 +13,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from errors import UnreadableImage, conversion_advice
+from errors import UnreadableImage
+from extras.downloads import conversion_advice
 
 Encoded = str | os.PathLike | bytes | IO[bytes] | np.ndarray | Image.Image  # a file in any form, or decoded pixels
 RangeOf = Callable[[np.ndarray], Sequence[float]]  # gives the black and the white of 16-bit or float values

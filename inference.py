@@ -12,14 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import nn
 
 import runtime
-from errors import OUT_OF_MEMORY, UserError, moved_names
+from errors import OUT_OF_MEMORY, UserError
 from images import Encoded, UnreadableImage, without_stream
 from preprocess import Preprocess
 from spans import Spans
@@ -233,7 +233,3 @@ def logits_of_images(classifier: Runnable, images: Sequence[Encoded]) -> torch.T
                 raise UnreadableImage(f"item {index} of the list{name}: {reason}")
             found.append(result.logits)
     return torch.cat(found) if found else torch.empty(0, len(classifier.classes))
-
-
-if not TYPE_CHECKING:  # for programs written against earlier releases
-    __getattr__ = moved_names({"models": "Classifier optimized", "classifiers": "prepare"})

@@ -20,7 +20,6 @@ from sources import (
     OTHER_LABELS,
     Exclusion,
     Source,
-    exclusion_of,
     how_to_label,
     natural,
     open_with_splits,
@@ -118,7 +117,7 @@ def open_for_evaluation(data: str, cfg: Config) -> Source:
     location = find_part(data, VAL_NAMES, None, labelled) if find_part(data, TRAIN_NAMES, None, labelled) else None
     if location:
         log(f"Taking {location}")
-    with exclusion_of(cfg) as exclusion:
+    with Exclusion(cfg) as exclusion:
         return amended({"val": open_part(location or data, cfg, exclusion, ["val", "test"])}, cfg, exclusion)["val"]
 
 
@@ -128,7 +127,7 @@ def amended(parts: dict[str, Source], cfg: Config, exclusion: Exclusion) -> dict
     from extras import amend
 
     below = folders.path_below(cfg.amend)
-    return amend.amended(parts, cfg, lambda path: bool(exclusion and exclusion.leaves_out(path, below(path))))
+    return amend.amended(parts, cfg, lambda path: exclusion.leaves_out(path, below(path)))
 
 
 def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
@@ -136,7 +135,7 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
     a missing validation part. With `every`, it stays what it is, and test/ is opened even beside val/."""
     labelled = partial(has_labels, cfg=cfg)
     train_at = val_at = None
-    with exclusion_of(cfg) as exclusion:
+    with Exclusion(cfg) as exclusion:
         # Of a table, train_split and val_split may name values of the split column, and not other files.
         rows = {}
         if is_table(cfg.data) and not is_table(cfg.train_split or ""):

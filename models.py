@@ -27,7 +27,7 @@ import inference
 import label_kinds
 import runtime
 from config import Config
-from errors import UserError, has_extra, root_cause, suggestion
+from errors import UserError, root_cause, suggestion
 from images import Encoded
 from preprocess import Preprocess, memory_format
 from runtime import log
@@ -152,11 +152,10 @@ def optimized(classifier: Classifier, device: torch.device, share_weights: bool 
         return classifier
     shared = {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters() if share_weights}
     model: Any = copy.deepcopy(original, shared).eval().requires_grad_(False)
-    if has_extra("batchnorm"):
-        from extras import batchnorm
+    from extras import batchnorm
 
-        shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
-        batchnorm.fold(model, original, torch.zeros(shape, device=inference.device_of(model)))
+    shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
+    batchnorm.fold(model, original, torch.zeros(shape, device=inference.device_of(model)))
     return replace(classifier, model=model.to(device, memory_format=memory_format(device)))
 
 
@@ -299,7 +298,7 @@ def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bo
         from extras import dinov2
 
         create_model = dinov2.create_model  # type: ignore[assignment]
-    elif name == SIGLIP and pretrained and has_extra("siglip"):
+    elif name == SIGLIP and pretrained:
         from extras import siglip
 
         create_model = siglip.create_model  # type: ignore[assignment]

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 import arguments
 import config
 from config import Config
-from errors import UserError, conversion_advice, explained
+from errors import UserError, explained
+from extras.downloads import conversion_advice
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:

@@ -19,8 +19,8 @@ from PIL import Image
 import checkpoint
 import config
 import runtime
-from best_model import history_from_head_fit, origin, record_epoch, unscored
-from errors import UserError, by_product, has_extra
+from best_model import history_from_head_fit, origin, unscored
+from errors import UserError, by_product
 from files import write_output
 from label_kinds import JOINER, AnyScores
 from metrics import THUMBNAILS, Mistake, Scores, interval
@@ -254,11 +254,10 @@ def pictured_mistakes(scores: AnyScores) -> list[Mistake]:
 
 def heat_maps_of_mistakes(classifier: Classifier, scores: AnyScores) -> list[np.ndarray]:
     """For the `pictured_mistakes`; none where they cannot be drawn, as for an ONNX file."""
-    if has_extra("explain"):
-        from extras import explain
+    from extras import explain
 
-        with by_product("drawing the heat maps"), suppress(UserError):
-            return explain.for_mistakes(classifier, pictured_mistakes(scores))
+    with by_product("drawing the heat maps"), suppress(UserError):
+        return explain.for_mistakes(classifier, pictured_mistakes(scores))
     return []
 
 
@@ -402,9 +401,3 @@ def score_best(run: Run, part: Source, leaks: Sequence[int]) -> AnyScores | None
     with by_product("scoring the best model for the report"):
         return score_saved(runtime.on_rank_0(lambda: checkpoint.read(run.folder)), run.cfg, part, leaks, run.device)
     return None
-
-
-def close_epoch(run: Run, splits: Splits, scores: AnyScores, skipped_here: dict[str, str]) -> None:
-    """For loops written against the first release. train.py does not use it."""
-    record_epoch(run, splits, scores, skipped_here)
-    write_report(run, splits)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ import runtime
 import scoring
 from cache import Pixels
 from config import Config
-from errors import UserError, by_product, has_extra, moved_names, some
+from errors import UserError, by_product, some
 from files import RECORD, Writer, disown, is_output, keep_as_backup, set_aside_on_drive, write_output
 from label_kinds import AnyScores
 from models import Classifier
@@ -356,7 +356,7 @@ def listing_of(part: Source) -> bytes:
 
 def adopt_old_outputs(folder: Path, splits: Splits, format_version: int) -> None:
     """Formats 1 to 3 kept no record of their outputs. Without this, those would be kept like a user's files."""
-    if format_version < 4 and not (folder / RECORD).exists() and has_extra("old_outputs"):
+    if format_version < 4 and not (folder / RECORD).exists():
         from extras import old_outputs
 
         old_outputs.record(folder, listing_of(splits.val))
@@ -449,19 +449,3 @@ def write_epoch_log(folder: Path, progress: Progress) -> None:
     with by_product("writing log.txt"):
         if lines:
             write_output(path, lines)
-
-
-# For programs written against the first release. The scripts do not use these.
-
-shipped = model_record
-
-
-def check_resumable(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
-    vars(cfg).update(vars(with_stored_options(cfg, saved["config"])))
-    refuse_changes(cfg, saved, splits)
-
-
-if not TYPE_CHECKING:  # for programs written against earlier releases
-    __getattr__ = moved_names(
-        {"best_model": "merit offer_as_best save_best describe_best origin", "report": "close_epoch write_report"}
-    )

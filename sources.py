@@ -10,11 +10,9 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,8 +21,10 @@ from torchvision import datasets
 import files
 import folders
 import shards
-from config import Config, completed, has_old_rules
-from errors import UserError, conversion_advice, has_extra, read_text, some, suggestion
+from config import Config, has_old_rules
+from errors import UserError, read_text, some, suggestion
+from extras.downloads import conversion_advice
+from extras.exclusion import Exclusion
 from folders import STORED_IMAGE, composed, is_table, label_in_name
 from images import Encoded
 from label_kinds import JOINER, LEAVE_OUT, SET_APART, loosely
@@ -39,7 +39,6 @@ TORCHVISION_SETS = {
     "torch/kmnist": datasets.KMNIST,
     "torch/mnist": datasets.MNIST,
 }
-TABLE_READERS = ("label_tables", "table_cells", "table_labels", "table_paths")  # in extras/
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
 
@@ -141,24 +140,6 @@ def drawn_lots(keys: Iterable[object], seed: int) -> np.ndarray:
     return np.array([shards.content_stamp(ascii((seed, key)).encode())[1] for key in keys], np.int64)
 
 
-Exclusion = Any  # that of extras/exclusion.py, or None without --exclude
-
-
-def exclusion_of(cfg: Config) -> AbstractContextManager[Exclusion]:
-    if not cfg.exclude:
-        return nullcontext()
-    from extras import exclusion
-
-    return exclusion.Exclusion(cfg.exclude, is_exact=has_old_rules(cfg, 4))
-
-
-def open_source(location: str, cfg: Config, training: bool = False) -> Source:
-    """All images of `location`. `training` picks the half of a torchvision set."""
-    cfg = completed(cfg)
-    with exclusion_of(cfg) as exclusion:
-        return open_with_splits(location, cfg, exclusion, training)[0]
-
-
 def open_with_splits(
     location: str, cfg: Config, exclusion: Exclusion, training: bool = False
 ) -> tuple[Source, list[str] | None]:
@@ -186,7 +167,7 @@ def open_with_splits(
         problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
         raise UserError(conversion_advice(location) or f"{location} {problem}. {LAYOUT}")
     if not len(source):
-        advice = "Check --exclude." if exclusion and exclusion.left_out else how_to_label(location)
+        advice = "Check --exclude." if exclusion.left_out else how_to_label(location)
         raise UserError(f"{location} holds no labelled images. {advice}")
     if source.store is None and not source.stamps.any():
         raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(source.names[0])}")
@@ -245,9 +226,6 @@ def own_table(folder: str, cfg: Config) -> str | None:
     with_images = (entry for entry in entries if folders.is_folder(entry) and any(folders.walk(entry.path, Counter())))
     names = [entry.name.lower() for entry in islice(with_images, 20)]
     has_classes = len(names) > 1 and not {"images", "imgs", "jpegimages"}.intersection(names)
-    if has_classes and (gone := [f"extras/{name}.py" for name in TABLE_READERS if not has_extra(name)]):
-        log(f"Note: the folders in {folder} are its classes. Reading {some(tables, 3)} needs {gone[0]}.")
-        return None
     from extras import label_tables
 
     return label_tables.table_of_folder(folder, tables, has_classes, cfg)
@@ -272,11 +250,10 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, 
     source = from_files(root, ((path, label or label_in_name(spelt(path), cfg.label_pattern)) for path, label in kept))
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
-    if has_extra("folder_warnings"):
-        from extras import folder_warnings
+    from extras import folder_warnings
 
-        may_be_nested = training and not (cfg.label_pattern or cfg.group_pattern)
-        folder_warnings.warn(root, source.names, source.labels.tolist(), source.classes, may_be_nested)
+    may_be_nested = training and not (cfg.label_pattern or cfg.group_pattern)
+    folder_warnings.warn(root, source.names, source.labels.tolist(), source.classes, may_be_nested)
     return source
 
 

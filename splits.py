@@ -17,9 +17,9 @@ import label_kinds
 import runtime
 from config import DEFAULTS, READING_RULES, Config, completed
 from duplicates import Place, identical_images, joined_groups, report_duplicates
-from errors import UserError, has_extra, some
+from errors import UserError, some
 from folders import sorted_as_before
-from layouts import TRAIN_NAMES, VAL_NAMES, find_part, named_part, open_for_evaluation, open_parts  # noqa: F401 (released here)
+from layouts import open_parts
 from models import TrainedOn
 from runtime import log
 from sources import LAYOUT, Source, composed, drawn_lots
@@ -191,7 +191,7 @@ def find_copies(parts: list[Source], cfg: Config, on_pixels: bool) -> tuple[list
 
     def search() -> tuple[list, list]:
         identical = as_places(files.remembered(cfg, ("copies", versions), lambda: identical_images(parts)))
-        if not (is_small and on_pixels and has_extra("near_copies")):
+        if not (is_small and on_pixels):
             return identical, identical
         from extras import near_copies
 
@@ -205,9 +205,6 @@ def find_copies(parts: list[Source], cfg: Config, on_pixels: bool) -> tuple[list
     if not is_small:
         checked = f"Only identical files were looked for, as the set has over {most:,} images."
         checked += " audit.py finds re-saved and edited copies too."
-        log(f"Note: {checked}")
-    elif not has_extra("near_copies"):
-        checked = "Only identical files were looked for, as extras/near_copies.py is not there."
         log(f"Note: {checked}")
     return *runtime.on_rank_0(search), checked
 

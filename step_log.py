@@ -17,7 +17,7 @@ from errors import by_product, optional_import
 from files import record_output
 from label_kinds import AnyScores
 from loaders import TrainLoader
-from run_folder import Progress, Run, Window, is_log_due, steps_for
+from run_folder import Progress, Run, steps_for
 from spans import announce
 
 
@@ -109,18 +109,3 @@ class StepLog:
                         board.add_scalar(f"{group}/{name}", value, self.progress.step)
                 board.flush()
                 self.board = board
-
-    # For loops written against the first release. train.py does not use them.
-
-    def begin_window(self) -> None:
-        self.progress.window = Window()
-
-    def add_batch(self, mean_loss: torch.Tensor, images: int, data_seconds: float) -> None:
-        self.progress.add_batch(mean_loss, images, data_seconds)
-
-    def close_window(self, step: int) -> dict[str, Any]:
-        return self.line_of(self.progress.close_window(self.device)) | {"iter": step}
-
-    def end_step(self, saving: bool) -> None:
-        is_due = saving or is_log_due(self.cfg, self.progress.position, self.epoch_images)
-        self.show_step(self.progress.close_window(self.device) if is_due else None)

@@ -1,22 +1,20 @@
-"""The tables that the scripts write, with cells that a spreadsheet will not run. Reading is an extra."""
+"""The tables that the scripts write, with cells that a spreadsheet will not run."""
 
 import csv
 import io
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
-from config import Config
 from label_kinds import FORMULA, JOINER, LISTING_HEADER, MISSING, loosely
 
 NEEDS_ESCAPE = re.compile(r"^\s|\s$|[\x00-\x1f\ud800-\udfff]")
 
 
 def safe_text(cell: str) -> str:
-    """The leading apostrophe makes a spreadsheet keep it as text. `read_labels` takes it off again."""
+    """The leading apostrophe makes a spreadsheet keep it as text. `label_tables` takes it off again."""
     return "'" + cell if FORMULA.match(cell) else cell
 
 
@@ -53,29 +51,3 @@ def listing_bytes(rows: Iterable[tuple[str, str]]) -> bytes:
         else:
             written.append((safe_path(path), safe_text(label)))
     return csv_bytes([LISTING_HEADER[: max(map(len, written), default=2)], *written])
-
-
-# For programs written against the first release. The scripts do not use these.
-
-
-def labelled_rows(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
-    """(image, label) for each row, with the image as the table names it."""
-    from extras import label_tables
-
-    return label_tables.labelled_rows(file, cfg)
-
-
-def read_labels(file: str, cfg: Config) -> list[tuple[str, str]]:
-    """(path, label) for each row."""
-    from extras import label_tables
-
-    listing = label_tables.read_listing(file, Config(**vars(cfg) | {"multi_label": False}))
-    return list(zip(listing.paths, map(str, listing.labels), strict=True))
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("PATH_COLUMNS", "LABEL_COLUMNS", "column_named"):
-        raise AttributeError(f"module 'tables' has no attribute '{name}'")
-    from extras import table_cells
-
-    return getattr(table_cells, name)

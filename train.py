@@ -49,7 +49,7 @@ import run_folder
 import runtime
 import unfamiliar
 from cache import Pixels
-from errors import has_extra, some, suggestion
+from errors import some, suggestion
 from head_fit import feature_reader, fit_head
 from label_kinds import AnyScores
 from loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
@@ -388,7 +388,7 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
         run.split = splits.stored
         if saved:
             run_folder.restore(run, saved)
-        elif not fold and has_extra("diagnoses"):
+        elif not fold:
             from extras import diagnoses
 
             diagnoses.warn_of_lost_content(splits.train, classifier.preprocess)
@@ -398,10 +398,9 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
 
 def log_outcome(run: Run, splits: Splits) -> None:
     best_model.log_outcome(run, splits)
-    if has_extra("diagnoses"):
-        from extras import diagnoses
+    from extras import diagnoses
 
-        diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
+    diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
 
 
 def main(cfg: Config) -> None:
@@ -410,7 +409,7 @@ def main(cfg: Config) -> None:
     log("Options: " + ", ".join(f"{key}: {value}" for key, value in config.changed(cfg).items()))
     for note in config.idle_options(cfg):
         log(f"Note: {note}")
-    if cfg.model == "auto" and cfg.class_map and has_extra("pile"):
+    if cfg.model == "auto" and cfg.class_map:
         from extras import pile
 
         if pile.is_pile(cfg) and cfg.amend:

@@ -55,7 +55,7 @@ def erasing(data: str) -> None:
     import config
     import loaders
     import models
-    from sources import open_source
+    from layouts import open_for_evaluation
 
     times = []
     for probability in (0, 0.25):
@@ -63,7 +63,7 @@ def erasing(data: str) -> None:
             f"--data {data}/train --batch-size 512 --epoch-repeats 8 --reprob {probability} --workers 0".split()
         )
         loader = loaders.TrainLoader(
-            cfg, open_source(cfg.data, cfg), models.resolve_preprocess(vars(cfg), {}), torch.device("cpu")
+            cfg, open_for_evaluation(cfg.data, cfg), models.resolve_preprocess(vars(cfg), {}), torch.device("cpu")
         )
         batch = next(loader.batches(1))
         inputs = loader.preprocess.normalize(batch.pixels)

@@ -13,14 +13,14 @@ import torch
 def ours(data: str, size: int, batch_size: int, cache_dir: str) -> tuple[Callable[[int], Iterable], int]:
     import config
     import runtime
+    from layouts import open_for_evaluation
     from loaders import TrainLoader
     from models import resolve_preprocess
-    from sources import open_source
 
     cache = ["--cache", "false"] if cache_dir == "none" else ["--cache-dir", cache_dir]
     flags = f"--scale 0.08 1 --workers 0 --img-size {size} --batch-size {batch_size}".split()
     cfg = config.parse(["--data", data, *flags, *cache])
-    source = open_source(data, cfg)
+    source = open_for_evaluation(data, cfg)
     return TrainLoader(cfg, source, resolve_preprocess(vars(cfg), {}), runtime.start("cpu")).batches, len(source)
 
 

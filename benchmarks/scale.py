@@ -39,10 +39,10 @@ def private_mib() -> float:
 
 def list_and_read(folder: str) -> None:
     import config
-    from sources import open_source
+    from layouts import open_for_evaluation
 
     began = time.perf_counter()
-    source = open_source(folder, config.parse(["--data", folder]))
+    source = open_for_evaluation(folder, config.parse(["--data", folder]))
     print(f"Listed {len(source)} files in {time.perf_counter() - began:.0f} s")
     print(f"A spawned worker is sent {len(pickle.dumps(source)) / 2**20:.0f} MiB", flush=True)
 

@@ -22,7 +22,7 @@ import label_kinds
 import models
 import runtime
 from config import Config
-from errors import UserError, has_extra, some
+from errors import UserError, some
 from extras import feature_cache, ridge
 from head_fit import sample_rows
 from images import UnreadableImage, decode
@@ -209,7 +209,7 @@ def held_out_figures(cfg: Config, trial: Trial) -> tuple[float, float]:
     """(score, loss)"""
     labels, features = torch.from_numpy(trial.sample.labels), trial.features
     scores, hints = ridge.held_out_scores(trial.sample, features, features), torch.zeros(())
-    if trial.candidate.model == SIGLIP and has_extra("class_names"):
+    if trial.candidate.model == SIGLIP:
         from extras import class_names
 
         if (prior := class_names.prior(cfg, trial.sample, features)) is not None:

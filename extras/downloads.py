@@ -40,10 +40,10 @@ def form_of(file: Path) -> str:
     return PIXEL_TABLE if is_of_pixels else ""
 
 
-def advice(location: str) -> str | None:
-    """For a file, or for the files in a folder. The first of FORMS that is there counts."""
+def conversion_advice(location: str) -> str:
+    """For a file, or for the files in a folder. The first of FORMS that is there counts. Empty if none is."""
     below = (Path(folder, name) for folder, _, names in os.walk(location) for name in sorted(names))
     files = list(islice(below, MOST_SEARCHED)) if os.path.isdir(location) else [Path(location)]
     examples = {form_of(file): file for file in reversed(files) if not file.name.startswith(".") and file.exists()}
     found = (f"{examples[form]} {text}" for forms, text in FORMS.items() for form in forms if form in examples)
-    return next(found, None)
+    return next(found, "")

@@ -3,9 +3,10 @@
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 
+from config import Config, has_old_rules
 from errors import UserError, some
 from folders import folded, is_table
 from images import is_image
@@ -15,8 +16,8 @@ from runtime import log
 class Exclusion:
     """Use it in a `with` block around all parts of a set. At its end it says what was left out."""
 
-    def __init__(self, entries: Iterable[str], is_exact: bool = False) -> None:
-        self.entries = list(entries)
+    def __init__(self, cfg: Config) -> None:
+        self.entries, is_exact = list(cfg.exclude), has_old_rules(cfg, 4)
         self.spelt: Callable[[str], str] = str if is_exact else folded  # older runs compared names as they stood
         self.listed: dict[str, str] = {}  # a real path, or the end of a path, to the entry that gives it
         self.patterns: list[tuple[str, re.Pattern, bool]] = []  # entry, expression, whether it is for whole paths

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
@@ -359,14 +359,6 @@ def description(table: Table, columns: Columns, folder: str) -> str:
     facts += [f"images from {table.title(table.image_at)}, in {folder}", f"labels from {labels}"]
     facts += [] if columns.split is None else [f"splits from {table.title(columns.split)}"]
     return f"{table.file}: {'; '.join(facts)}"
-
-
-def labelled_rows(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
-    """(image, label) for each row, with the image as the table names it."""
-    cfg = completed(cfg, multi_label=False, label_pattern=None)
-    table = open_table(file, cfg)
-    labels = labels_of(table, choose_columns(table, cfg).labels, cfg)
-    return zip(table.column(table.image_at), map(str, labels), strict=True)
 
 
 def listed_paths(file: str, cfg: Config) -> list[str]:

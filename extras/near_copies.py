@@ -61,11 +61,6 @@ class Thumbnails:
     skipped: dict[Place, str]  # the unreadable images, and why
 
 
-def find(parts: list[Source], thumbnails: Thumbnails | None = None) -> list[list[Place]]:
-    """Groups of copies, in rising order. Pass `thumbnails` if these parts have been read already."""
-    return near_and_equal(parts, thumbnails)[0]
-
-
 def near_and_equal(parts: list[Source], thumbnails: Thumbnails | None = None) -> tuple[Groups, Groups]:
     """(groups of all kinds of copy, groups of equal pictures)"""
     thumbnails = thumbnails or read_thumbnails(parts)

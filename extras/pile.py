@@ -71,7 +71,7 @@ def is_pile(cfg: Config) -> bool:
 
 def open_pile(cfg: Config) -> Source:
     below = folders.path_below([cfg.data])
-    with Exclusion(cfg.exclude) as exclusion:
+    with Exclusion(cfg) as exclusion:
         paths = (path for path in folders.walk(cfg.data, Counter()) if not exclusion.leaves_out(path, below(path)))
         pile = sources.from_files(cfg.data, ((path, NO_LABEL) for path in paths))
     if not len(pile):

@@ -20,7 +20,8 @@ import evaluate as evaluate_script
 import export
 import predict as predict_script
 import train as train_script
-from sources import Names, Source
+from extras.exclusion import Exclusion
+from sources import Names, Source, open_with_splits
 from splits import open_splits
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -170,6 +171,11 @@ def listed(labels, groups=None):
     source = Source("set", Names(map(str, range(len(labels)))), labels, classes, np.zeros((len(labels), 2), np.int64))
     source.groups = groups
     return source
+
+
+def open_source(location, cfg):
+    with Exclusion(cfg) as exclusion:
+        return open_with_splits(location, cfg, exclusion)[0]
 
 
 def splits_of(data, flags=""):

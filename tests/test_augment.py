@@ -90,7 +90,7 @@ def test_randaugment_is_timms_and_the_first_split_is_clean():
 @pytest.mark.parametrize("mode", ["const", "rand", "pixel"])
 def test_erasing_is_timms(mode):
     ours, theirs = torch.ones(4, 3, 16, 16), torch.ones(4, 3, 16, 16)
-    augment.erase(options(f"--reprob 1 --remode {mode} --recount 3 --resplit"), ours, [5, 6, 7, 8])
+    erase(options(f"--reprob 1 --remode {mode} --recount 3 --resplit"), ours, [5, 6, 7, 8])
     for i in (2, 3):
         runtime.seed_all(5 + i, 0, 1)
         RandomErasing(1, mode=mode, max_count=3, device="cpu")(theirs[i])
@@ -99,7 +99,7 @@ def test_erasing_is_timms(mode):
 
 def test_reprob_is_the_share_of_erased_images():
     inputs = torch.ones(1000, 1, 16, 16)
-    augment.erase(options("--reprob 0.25"), inputs, augment.seeds_of(augment.draws_at(0, 1, 0, 1000)))
+    erase(options("--reprob 0.25"), inputs, augment.seeds_of(augment.draws_at(0, 1, 0, 1000)))
     assert 210 < (inputs != 1).flatten(1).any(1).sum() < 290
 
 
@@ -130,3 +130,7 @@ def test_mixing_gives_timms_bits(mode):
         expected = Mixup(0.8, 1.0, prob=0.8, mode=mode, label_smoothing=0.1, num_classes=5)(inputs.clone(), labels)
         np.random.seed(seed)
         torch.testing.assert_close(augment.mix(cfg, inputs, labels, 5), expected, rtol=0, atol=0)
+
+
+def erase(cfg, inputs, seeds):
+    augment.fill_boxes(inputs, *augment.draw_erasures(cfg, inputs.shape, seeds))

@@ -17,11 +17,11 @@ from helpers import (
     draw_set,
     history,
     on_call,
+    open_source,
     options,
     train,
 )
 from preprocess import Preprocess
-from sources import open_source
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,8 @@ def test_another_size_and_another_number_of_channels(data, tmp_path, capsys):
     for start in (first, tmp_path / "bare.pth"):
         cfg = options(f"{TINY} {VIT} --init-checkpoint {start} --img-size 32 --in-chans 1")
         model = classifiers.for_training(cfg, ["a", "b"])[0].model
-        old = checkpoint.weights_in(checkpoint.read(start))
+        content = checkpoint.read(start)
+        old = content.get("model", content)
         assert model.pos_embed.shape[1] == 17 and torch.equal(model.pos_embed[:, 0], old["pos_embed"][:, 0])
         torch.testing.assert_close(model.patch_embed.proj.weight, old["patch_embed.proj.weight"].sum(1, keepdim=True))
     assert evaluate(capsys, first, data, "--img-size", 24)["count"] == 15

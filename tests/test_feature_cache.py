@@ -7,8 +7,7 @@ import checkpoint
 import inference
 import models
 from extras import feature_cache
-from helpers import options
-from sources import open_source
+from helpers import open_source, options
 
 
 @pytest.fixture

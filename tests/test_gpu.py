@@ -17,10 +17,9 @@ import loaders
 import models
 import train as train_script
 from extras import auto, explain
-from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, options, predict, run, saved, train
+from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, open_source, options, predict, run, saved, train
 from minimal_jobs import MINIMAL, run_minimal
 from preprocess import Preprocess
-from sources import open_source
 
 NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])

@@ -14,12 +14,13 @@ import models
 import preprocess
 from helpers import (
     TINY,
+    open_source,
     options,
     saved,
     train,
 )
 from loaders import TrainLoader
-from sources import from_files, open_source
+from sources import from_files
 
 
 @pytest.mark.parametrize(("free_mib", "workers"), [(64, 5), (8, 0), (8000, 15)])

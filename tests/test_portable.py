@@ -20,9 +20,21 @@ import files
 import folders
 import train as train_script
 from extras import from_python
-from helpers import ROOT, TINY, Killed, assert_same_run, draw_set, evaluate, history, on_call, predict, raising, saved
+from helpers import (
+    ROOT,
+    TINY,
+    Killed,
+    assert_same_run,
+    draw_set,
+    evaluate,
+    history,
+    on_call,
+    open_source,
+    predict,
+    raising,
+    saved,
+)
 from listings import labelled, touch, write
-from sources import open_source
 from splits import open_splits
 
 pytestmark = pytest.mark.portable

@@ -1,11 +1,7 @@
 """Runs that each released format stored still open and resume. See the make_format scripts."""
 
-import importlib
-import inspect
 import json
-import runpy
 import shutil
-from functools import reduce
 
 import pytest
 import torch
@@ -19,7 +15,6 @@ from helpers import (
     evaluate,
     held_out_names,
     history,
-    options,
     predict,
     saved,
     train,
@@ -72,27 +67,6 @@ def test_its_best_model_alone_is_never_lost(old, tmp_path):
     before = contents(tmp_path / "whole")["best.pth"]
     train("data", tmp_path / "whole", old["flags"])
     assert contents(tmp_path / "whole")["best.pth.bak"] == before
-
-
-def test_its_train_script_runs_on_todays_helpers(old, tmp_path):
-    old_main = runpy.run_path("old_train.py")["main"]
-    flags = f"{old['flags']} --output-dir theirs"
-    old_main(options(flags, "data"))
-    assert history(tmp_path / "theirs") == history(train("data", tmp_path / "ours", old["flags"]))
-    old_main(options(f"{flags} --epochs 3", "data"))
-    assert len(history(tmp_path / "theirs")) == 3 and (tmp_path / "theirs/report.html").exists()
-
-
-def test_every_name_and_argument_is_still_there(old):
-    for place, arguments in old["names"].items():
-        module, name = place.split(":")
-        if module != "__main__":
-            found = reduce(getattr, name.split("."), importlib.import_module(module))
-            if arguments and inspect.isfunction(found):
-                parameters = inspect.signature(found).parameters
-                assert list(parameters)[: len(arguments)] == arguments, place
-                added = [value for value in list(parameters.values())[len(arguments) :] if value.default is value.empty]
-                assert all(value.kind in (value.VAR_POSITIONAL, value.VAR_KEYWORD) for value in added), place
 
 
 @pytest.fixture

@@ -12,19 +12,18 @@ import webdataset
 
 import loaders
 import shards
-import sources
 from errors import UserError
 from helpers import (
     TINY,
     assert_same_run,
     evaluate,
     history,
+    open_source,
     options,
     run,
     train,
 )
 from listings import parts, shard
-from sources import open_source
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_windows_paths_and_rising_rows_open_each_shard_once(in_folder_with_image
     os.makedirs("C:/data")
     for number in range(2):
         shard(f"C:/data/{number}.tar", ["{}.cls", "{}.jpg"])
-    source = sources.open_source(r"C:\data\{0..1}.tar", options()).subset(np.arange(1, 24, 3))
+    source = open_source(r"C:\data\{0..1}.tar", options()).subset(np.arange(1, 24, 3))
     opened, stream = Counter(), shards.stream
     monkeypatch.setattr(shards, "stream", lambda url: opened.update([url]) or stream(url))
     assert [int(source.read(row).split()[0]) for row in range(8)] == [1, 4, 7, 10] * 2

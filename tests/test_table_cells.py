@@ -9,10 +9,10 @@ import sources
 from errors import UserError, read_text
 from extras import label_tables
 from helpers import (
+    open_source,
     options,
 )
 from listings import labelled, parts, touch, write
-from sources import open_source
 
 
 def test_paths_with_spaces_in_a_table_split_by_spaces(in_folder_with_images):

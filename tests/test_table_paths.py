@@ -7,10 +7,10 @@ import pytest
 from errors import UserError
 from helpers import (
     draw_set,
+    open_source,
     options,
 )
 from listings import EXPECTED, NAMES, ROWS, labelled, parts, table, touch, write
-from sources import open_source
 
 
 def test_ids_that_fit_masks_too_are_refused(in_folder_with_images):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import layouts
 import tables
+from extras import label_tables
 from helpers import (
     ONE_EPOCH,
     draw_set,
@@ -29,7 +30,8 @@ def test_safe_cells_read_back_as_they_were(tmp_path):
     (tmp_path / "x.csv").write_bytes(
         tables.csv_bytes([("id", "label"), *(("a", tables.safe_text(name)) for name in labels)])
     )
-    assert [label for _, label in tables.labelled_rows(str(tmp_path / "x.csv"), options())] == labels
+    (tmp_path / "a").write_text("an image")
+    assert label_tables.read_listing(str(tmp_path / "x.csv"), options()).labels == labels
 
 
 def test_a_listing_reads_back_exactly(in_folder_with_images):
