@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-hub lint gpu
 
 demo: .venv/installed
-	$(BIN)/python demo.py
+	$(BIN)/python docs/demo.py
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not hub" --numprocesses 2 --dist loadfile
+
+# The tests of real pretrained models, which download 950 MB once.
+test-hub: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m hub --numprocesses 2
 
 # Installs nothing and needs no network. TIMM=<checkout> and CIFAR=<folder> add the comparisons that need them.
 gpu:
@@ -16,8 +20,7 @@ gpu:
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(filter-out __init__.py,$(wildcard *.py)) extras/*.py benchmarks/*.py
-	$(BIN)/mypy __init__.py
+	$(BIN)/mypy *.py plainfit benchmarks/*.py docs/demo.py
 	cd minimal && ../$(BIN)/mypy --config-file ../pyproject.toml *.py
 
 .venv/installed: requirements.txt

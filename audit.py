@@ -9,10 +9,9 @@ import argparse
 import gc
 from collections.abc import Sequence
 
-import arguments
-import config
-from config import Config
-from errors import explained
+from plainfit import arguments
+from plainfit.errors import UserError, explained
+from plainfit.options import DEFAULTS, Config, completed, input_files
 
 DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "group_column", "group_pattern", "train_split", "val_split", "test_path"]
 DATA_OPTIONS += ["class_map"]
@@ -27,10 +26,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument("--output-dir", metavar="DIR", help="write audit.html, exclude.csv and other CSV files")
     parser.add_argument("--model", help="a checkpoint, run folder or timm model to give features; default: DINOv2")
     parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
-    config.add_flags(parser.add_argument_group("the data"), DATA_OPTIONS)
-    args = parser.parse_args(config.with_dashes(argv))
+    arguments.add_flags(parser.add_argument_group("the data"), DATA_OPTIONS)
+    args = parser.parse_args(arguments.with_dashes(argv))
     own = {key: value for key, value in vars(args).items() if key not in DATA_OPTIONS}
-    return Config(**config.DEFAULTS | own | config.given_flags(args, DATA_OPTIONS))
+    return Config(**DEFAULTS | own | arguments.given_flags(args, DATA_OPTIONS))
 
 
 if __name__ == "__main__":
@@ -41,19 +40,24 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-import classifiers
-import layouts
-import models
-import runtime
-from errors import UserError
-from files import disown, write_output
-from models import Classifier
+from plainfit import runtime
+from plainfit.audit import checks
+from plainfit.audit.findings import as_json, summary, write_tables
+from plainfit.audit.page import page
+from plainfit.files import disown, write_output
+from plainfit.imaging.images import configure_process
+from plainfit.job import WORLD_SIZE
+from plainfit.logs import log
+from plainfit.models import classifiers, models
+from plainfit.models.models import Classifier
+from plainfit.splits import layouts
+from plainfit.training import pile
 
 MOST_IMAGES = 200_000
 
 
 def given_backbone(name: str) -> Classifier:
-    classifier = classifiers.for_inference(config.completed(Config(weights=name, model=None)))
+    classifier = classifiers.for_inference(completed(Config(weights=name, model=None)))
     backbone = models.backbone_of(classifier)
     if backbone is None:
         raise UserError(f"{name} gives no features: that takes a model that ends in one linear layer. Drop --model.")
@@ -61,10 +65,9 @@ def given_backbone(name: str) -> Classifier:
 
 
 def main(args: Config) -> None:
-    from extras import audit_checks, audit_page, audit_report, pile
-
+    configure_process()
     device = runtime.start(args.device)
-    if runtime.WORLD_SIZE > 1:
+    if WORLD_SIZE > 1:
         raise UserError("audit.py uses all cores from one process. Run it without torchrun.")
     parts = {"train": pile.open_pile(args)} if pile.is_pile(args) else layouts.every_part(args)
     if (count := sum(map(len, parts.values()))) > MOST_IMAGES:
@@ -75,20 +78,20 @@ def main(args: Config) -> None:
     backbone = given_backbone(args.model) if args.model else None
     if args.output_dir:
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-    findings = audit_checks.check_pixels(parts)
-    audit_checks.check_features(findings, backbone, device, args)
-    print(json.dumps(audit_report.as_json(findings)) if args.json else "\n".join(audit_report.summary(findings)))
+    findings = checks.check_pixels(parts)
+    checks.check_features(findings, backbone, device, args)
+    print(json.dumps(as_json(findings)) if args.json else "\n".join(summary(findings)))
     if args.output_dir:
         path = Path(args.output_dir, "audit.html")
-        disown(config.input_files(args), path.parent)
-        audit_report.write_tables(path.parent, findings)
-        write_output(path, audit_page.page(findings, f"Audit of {args.data}"))
+        disown(input_files(args), path.parent)
+        write_tables(path.parent, findings)
+        write_output(path, page(findings, f"Audit of {args.data}"))
         next_step = "decide on each finding, and save a file for train.py --amend"
         if not findings.has_labels:
             next_step = f"see each finding. To leave those out: train.py --exclude {path.with_name('exclude.csv')}"
-        runtime.log(f"Wrote {path}. Open it to {next_step}.")
+        log(f"Wrote {path}. Open it to {next_step}.")
     elif not args.json:
-        runtime.log("Add --output-dir DIR to see each finding, and to correct labels for train.py --amend.")
+        log("Add --output-dir DIR to see each finding, and to correct labels for train.py --amend.")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ DatasetConfig:
   balance: none  # for skewed sets: none, weights (in the loss) or sampling (each class equally often)
 
 ModelConfig:
-  model: resnet18.a1_in1k  # any timm model, one registered in models.py, or auto, which compares a few
+  model: resnet18.a1_in1k  # any timm model, one registered in own_models.py, or auto, which compares a few
   pretrained: true  # start from the model's published weights
   model_kwargs: {}  # further arguments of the model; as a flag: --model-kwargs act_layer=gelu
   init_checkpoint: null  # start from this checkpoint, run folder or state dict; other classes get a new head

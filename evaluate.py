@@ -8,10 +8,9 @@ torchrun --nproc-per-node 2 evaluate.py resnet18.a1_in1k imagenet/val
 import gc
 from collections.abc import Sequence
 
-import arguments
-import config
-from config import Config
-from errors import explained
+from plainfit import arguments, rules
+from plainfit.errors import UserError, explained, loss_of_images
+from plainfit.options import Config, input_files, updated
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -24,11 +23,11 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument(
         "--target-recall",
         metavar="CLASS=PERCENT",
-        type=arguments.class_and_number(config.number(float, 1, 100, above=True)),
+        type=arguments.class_and_number(rules.number(float, 1, 100, above=True)),
         help="find the threshold that catches this share of a class, and say what it costs",
     )
     arguments.add_inference_flags(parser)
-    config.add_flags(parser.add_argument_group("the data"), arguments.SOURCE_OPTIONS)
+    arguments.add_flags(parser.add_argument_group("the data"), arguments.SOURCE_OPTIONS)
     return arguments.parse(parser, argv)
 
 
@@ -44,20 +43,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import classifiers
-import metrics
-import report
-import runtime
-from cache import Pixels
-from duplicates import identical_images, report_duplicates
-from errors import UserError, loss_of_images
-from files import disown, write_output
-from label_kinds import AnyScores, trained_on_in_words
-from layouts import open_for_evaluation
-from models import Classifier
-from scoring import evaluate
-from sources import Source, read_class_map, with_classes
-from tables import csv_bytes, safe_path, safe_text
+from plainfit import ranks, runtime
+from plainfit.data.cache import Pixels
+from plainfit.data.class_maps import read_class_map, with_classes
+from plainfit.data.image_set import Source
+from plainfit.features.scoring import evaluate
+from plainfit.files import disown, write_output
+from plainfit.imaging.images import configure_process
+from plainfit.job import RANK
+from plainfit.logs import log
+from plainfit.models import classifiers
+from plainfit.models.models import Classifier
+from plainfit.pages import report
+from plainfit.scores import metrics
+from plainfit.scores.label_kinds import AnyScores, trained_on_in_words
+from plainfit.splits.duplicates import identical_images, report_duplicates
+from plainfit.splits.layouts import open_for_evaluation
+from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 
 COLUMNS = ["precision", "recall", "f1", "support", "specificity", "auc", "recall_interval"]
 COLUMNS += ["average_precision", "threshold"]
@@ -68,7 +70,7 @@ def open_set(args: Config, own: Classifier | None) -> Source:
     """A table is read with the run's column names. Its image folder and label pattern serve if nothing else does,
     since a test table's ids may well fit the training images too."""
     run = own.trained_with if own else {}
-    args = config.updated(args, multi_label=own.multi_label if own else args.multi_label)
+    args = updated(args, multi_label=own.multi_label if own else args.multi_label)
 
     def inherited(*keys: str) -> dict[str, Any]:
         return {key: run[key] for key in keys if run.get(key) and not getattr(args, key)}
@@ -81,12 +83,12 @@ def open_set(args: Config, own: Classifier | None) -> Source:
         if options in attempts[:number]:
             continue
         try:
-            source = open_for_evaluation(args.data, config.updated(args, **options))
+            source = open_for_evaluation(args.data, updated(args, **options))
         except UserError as problem:
             problems.append(problem)
             continue
         if options:
-            runtime.log(f"As in the run: {', '.join(f'{key} {value}' for key, value in options.items())}")
+            log(f"As in the run: {', '.join(f'{key} {value}' for key, value in options.items())}")
         if args.class_map:
             return with_classes(source, read_class_map(args.class_map, source.classes), drop_others=True)
         return source
@@ -150,14 +152,14 @@ def confusion_rows(scores: metrics.Scores) -> list[list]:
 
 
 def write_outputs(
-    folder: Path, scores: AnyScores, title: str, options: dict, duplicates: list[list[str]], heat_maps: Sequence = ()
+    folder: Path, scores: AnyScores, title: str, options: dict, duplicates: list[list[str]], heat_maps: Sequence
 ) -> None:
     mistakes: list[list] = [["path", "label", "predicted", "probability"]]
     mistakes += [
         [safe_path(wrong.path), safe_text(wrong.label), safe_text(wrong.predicted), f"{wrong.probability:.6f}"]
         for wrong in scores.mistakes
     ]
-    page = report.page(title, report.scores_sections(scores, "", heat_maps), scores.skipped, options, (), duplicates)
+    page = report.page(title, report.scores_sections(scores, heat_maps), scores.skipped, options, (), duplicates)
     write_output(folder / "metrics.json", json.dumps(scores.as_json()).encode())
     if isinstance(scores, metrics.Scores):
         write_output(folder / "confusion.csv", csv_bytes(confusion_rows(scores)))
@@ -170,12 +172,13 @@ def write_folder(args: Config, classifier: Classifier, source: Source, scores: A
     options = {key: value for key, value in vars(args).items() if value != defaults[key]}
     duplicates = report_duplicates([source], identical_images([source]))
     heat_maps = report.heat_maps_of_mistakes(classifier, scores)
-    disown(config.input_files(args), Path(args.output_dir))
+    disown(input_files(args), Path(args.output_dir))
     write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, duplicates, heat_maps)
-    runtime.log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
+    log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 
 
 def main(args: Config) -> None:
+    configure_process()
     own = classifiers.saved_by_us(args)
     source = open_set(args, own)
     classifier, settings = classifiers.prepare(
@@ -191,19 +194,19 @@ def main(args: Config) -> None:
     source = with_classes(source, classifier.classes)
     watched = arguments.class_number(args.target_recall[0], classifier.classes) if args.target_recall else None
     if os.path.abspath(source.location) == classifier.trained_with.get("data"):
-        runtime.log("Warning: the model was trained on these images. Its held-out ones are in the run's val_split.csv.")
+        log("Warning: the model was trained on these images. Its held-out ones are in the run's val_split.csv.")
     if args.output_dir:
         if Path(args.output_dir, "checkpoint.pth").exists():
             raise UserError(f"{args.output_dir} is a run folder with its own report. Choose another --output-dir.")
-        runtime.on_rank_0(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
+        ranks.on_rank_0(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
     scores = evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, watched=watched)
     runtime.finish()
-    if runtime.RANK != 0:
+    if RANK != 0:
         return
     for name, reason in scores.skipped.items():
-        runtime.log(f"Skipped {name}: {reason}")
+        log(f"Skipped {name}: {reason}")
     if warning := loss_of_images(scores.skipped, len(source)):
-        runtime.log(warning)
+        log(warning)
     if isinstance(scores, metrics.Scores) and watched is not None:
         scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1])
     print(json.dumps(scores.as_json()) if args.json else as_table(scores))

@@ -8,10 +8,9 @@ The graph takes uint8 `pixels` (batch, height, width, channels) and gives `logit
 
 from collections.abc import Sequence
 
-import arguments
-import config
-from config import Config
-from errors import UserError, explained, optional_import
+from plainfit import arguments, rules
+from plainfit.errors import UserError, explained, optional_import
+from plainfit.options import Config, input_files
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -23,7 +22,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     calibration.add_argument(
         "--quantization-split",
         metavar="SHARE",
-        type=config.as_argument(config.positive_share),
+        type=arguments.as_argument(rules.positive_share),
         help="or this share of the run's training images (default: a tenth, and at least 128)",
     )
     args = arguments.parse(parser, argv)
@@ -47,13 +46,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import classifiers
-import label_kinds
-import onnx_model
-import runtime
-from files import disown, write_output
-from models import Classifier
-from runtime import log
+from plainfit import runtime
+from plainfit.files import disown, write_output
+from plainfit.imaging.images import configure_process
+from plainfit.logs import log
+from plainfit.models import classifiers, onnx_model
+from plainfit.models.models import Classifier
+from plainfit.outputs import int8
+from plainfit.scores import label_kinds
 
 OPSET, OLDEST_RUNTIME = 18, "1.14"  # the oldest that torch's exporter writes, and the first release that runs it
 TOLERANCE = 1e-3  # of the largest logit
@@ -125,6 +125,7 @@ def check_agreement(classifier: Classifier, path: Path) -> float:
 
 
 def main(args: Config) -> None:
+    configure_process()
     for package in onnx_model.PACKAGES.split():
         optional_import(package, onnx_model.PACKAGES)
     if not Path(args.output).parent.is_dir():
@@ -132,8 +133,6 @@ def main(args: Config) -> None:
     runtime.start("cpu")
     classifier = classifiers.for_inference(args)
     if args.int8:
-        from extras import int8
-
         write_int8 = int8.quantiser(args, classifier)
     with tempfile.TemporaryDirectory() as scratch:
         float_path = Path(scratch, "float32.onnx")
@@ -143,7 +142,7 @@ def main(args: Config) -> None:
         if args.int8:
             write_int8(float_path, final_path)
         needs = mark_oldest_version(final_path)
-        disown(config.input_files(args), Path(args.output).parent)
+        disown(input_files(args), Path(args.output).parent)
         write_output(Path(args.output), final_path.read_bytes())
     print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB). {needs}")
 

@@ -9,25 +9,24 @@ torchrun --nproc-per-node gpu predict.py runs/pets paths.csv -o labels.csv
 import gc
 from collections.abc import Iterator, Sequence
 
-import arguments
-import config
-from config import Config
-from errors import UserError, explained
-from extras.downloads import conversion_advice
+from plainfit import arguments, rules
+from plainfit.downloads import conversion_advice
+from plainfit.errors import UserError, explained
+from plainfit.options import Config, input_files
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = arguments.model_parser(__doc__)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="image files, folders to search, and tables of paths")
-    parser.add_argument("--topk", type=config.as_argument(config.count), default=1, help="labels for each image")
+    parser.add_argument("--topk", type=arguments.as_argument(rules.count), default=1, help="labels for each image")
     parser.add_argument("--format", choices=["csv", "jsonl", "json"], help="default: by the ending of FILE, or csv")
     parser.add_argument("-o", "--output", metavar="FILE", help="default: stdout")
     unsure_help = "add the column `unsure`, true where the probability is below P"
-    parser.add_argument("--min-probability", metavar="P", type=config.as_argument(config.share), help=unsure_help)
+    parser.add_argument("--min-probability", metavar="P", type=arguments.as_argument(rules.share), help=unsure_help)
     parser.add_argument(
         "--threshold",
         metavar="CLASS=P",
-        type=arguments.class_and_number(config.share),
+        type=arguments.class_and_number(rules.share),
         action="append",
         help="answer CLASS exactly where its probability reaches P; evaluate.py --target-recall finds P",
     )
@@ -40,7 +39,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument("--sort-into", metavar="DIR", help="link or copy the images into a folder for each label")
     parser.add_argument("--review", metavar="FILE.html", help="write a page on which to check and correct the guesses")
     arguments.add_inference_flags(parser)
-    config.add_flags(parser.add_argument_group("a table of paths"), ["path_column", "image_dir"])
+    arguments.add_flags(parser.add_argument_group("a table of paths"), ["path_column", "image_dir"])
     return arguments.parse(parser, argv)
 
 
@@ -63,15 +62,19 @@ from typing import Any, TextIO
 
 import torch
 
-import classifiers
-import folders
-import inference
-import label_kinds
-import models
-import runtime
-from files import disown, replacing_output
-from models import Classifier
-from tables import safe_path, safe_text
+from plainfit import ranks, runtime
+from plainfit.files import disown, replacing_output
+from plainfit.imaging import folders, images
+from plainfit.imaging.images import configure_process
+from plainfit.job import RANK, WORLD_SIZE
+from plainfit.logs import log, progress_bar
+from plainfit.models import classifiers, explain, inference, models
+from plainfit.models.models import Classifier
+from plainfit.outputs import prediction_files
+from plainfit.pages import review_page
+from plainfit.scores import label_kinds
+from plainfit.tables import label_tables
+from plainfit.tables.writing import safe_path, safe_text
 
 Row = dict[str, Any]
 
@@ -79,11 +82,13 @@ FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"
 BATCHES_AT_A_TIME = 16  # under torchrun, from each rank
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Columns:
-    """What a row holds beside its labels."""
+    """What a row holds."""
 
+    topk: int = 1
     thresholds: dict[int, float] = field(default_factory=dict)  # by class number
+    min_probability: float | None = None  # adds `unsure`
     all_probabilities: bool = False
     unfamiliar: bool = False
     features: bool = False
@@ -91,22 +96,20 @@ class Columns:
     chances: bool = False  # of every class, for the review page
 
 
-def image_paths(paths: Sequence[str], passed_over: Counter[str], args: Config | None = None) -> Iterator[str]:
+def image_paths(args: Config, passed_over: Counter[str]) -> Iterator[str]:
     """Sorted, each once, and without ever holding all of a folder's."""
 
     def paths_in(path: str) -> Iterator[str]:
         if os.path.isdir(path):
-            outputs = [folder for folder in (args.explain, args.sort_into) if folder] if args else []
+            outputs = [folder for folder in (args.explain, args.sort_into) if folder]
             return outside_of(outputs, path, folders.walk(path, passed_over))
-        if args and folders.is_table(path):
-            from extras import label_tables
-
+        if folders.is_table(path):
             return iter(sorted(label_tables.listed_paths(path, args), key=folders.sort_key))
         return iter([path])
 
-    if missing := [path for path in paths if not os.path.lexists(path)]:
+    if missing := [path for path in args.paths if not os.path.lexists(path)]:
         raise UserError(f"{missing[0]} does not exist")
-    return (path for path, _ in groupby(heapq.merge(*map(paths_in, paths), key=folders.sort_key)))
+    return (path for path, _ in groupby(heapq.merge(*map(paths_in, args.paths), key=folders.sort_key)))
 
 
 def outside_of(outputs: list[str], folder: str, paths: Iterator[str]) -> Iterator[str]:
@@ -121,7 +124,7 @@ def outside_of(outputs: list[str], folder: str, paths: Iterator[str]) -> Iterato
         if real_output.is_relative_to(real_folder):
             inside.append(os.path.join(folder, real_output.relative_to(real_folder), ""))
             if real_output.exists():
-                runtime.log(f"Note: the images in {output} are not labelled, as this command writes there")
+                log(f"Note: the images in {output} are not labelled, as this command writes there")
     return (path for path in paths if not path.startswith(tuple(inside)))
 
 
@@ -140,12 +143,12 @@ def thresholds_of(classifier: Classifier, wanted: Columns) -> list[float] | None
     return [wanted.thresholds.get(label, stored) for label, stored in enumerate(classifier.thresholds or [])] or None
 
 
-def label_columns(classifier: Classifier, probabilities: torch.Tensor, topk: int, wanted: Columns) -> dict[str, list]:
+def label_columns(classifier: Classifier, probabilities: torch.Tensor, wanted: Columns) -> dict[str, list]:
     names = classifier.label_names
     if thresholds := thresholds_of(classifier, wanted):
         answers = label_kinds.answers(probabilities, names, thresholds)
         return {"labels": [labels for labels, _ in answers], "probabilities": [rounded(each) for _, each in answers]}
-    ranked = ranked_labels(probabilities, min(topk, len(names)), wanted.thresholds)
+    ranked = ranked_labels(probabilities, min(wanted.topk, len(names)), wanted.thresholds)
     columns: dict[str, list] = {}
     for rank, (labels, chances) in enumerate(zip(ranked.T, probabilities.gather(1, ranked).T, strict=True), 1):
         suffix = f"_{rank}" if rank > 1 else ""
@@ -159,15 +162,9 @@ def rounded(probabilities: list[float]) -> list[float]:
 
 
 def predict(
-    classifier: Classifier,
-    paths: Iterator[str],
-    settings: inference.Settings,
-    topk: int = 1,
-    min_probability: float | None = None,
-    wanted: Columns | None = None,
+    classifier: Classifier, paths: Iterator[str], settings: inference.Settings, wanted: Columns
 ) -> Iterator[Row]:
     """One row for each path, all with the same keys."""
-    wanted = wanted or Columns()
     needs_features = wanted.unfamiliar or wanted.features
     network, head = classifier.in_two_parts if needs_features else (classifier, None)
     if wanted.heat_map:  # a copy, since heat maps put hooks on the model while other threads run it
@@ -178,9 +175,9 @@ def predict(
         if head and result.pixels:
             logits = head(vectors)
         probabilities = classifier.calibrated(logits)
-        columns = label_columns(classifier, probabilities, topk, wanted)  # each has a value for every readable image
-        if min_probability is not None:
-            columns["unsure"] = [probability < min_probability for probability in columns["probability"]]
+        columns = label_columns(classifier, probabilities, wanted)  # each has a value for every readable image
+        if wanted.min_probability is not None:
+            columns["unsure"] = [probability < wanted.min_probability for probability in columns["probability"]]
         if wanted.unfamiliar and classifier.familiar:
             columns["unfamiliar"] = classifier.is_unfamiliar(vectors) if result.pixels else []
         if wanted.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
@@ -191,8 +188,6 @@ def predict(
         if wanted.features:
             columns["features"] = list(vectors.numpy())
         if wanted.heat_map:
-            from extras import explain
-
             answered = ranked_labels(probabilities, 1, wanted.thresholds)[:, 0].tolist()
             columns["heat_map"] = explain.overlays(explained_model, result.pixels, answered) if result.pixels else []
         values = zip(*columns.values(), strict=True)
@@ -204,12 +199,12 @@ def predict(
 
 def own_share(paths: Iterator[str], block: int) -> Iterator[str]:
     """The ranks take turns, a block at a time."""
-    return (path for number, path in enumerate(paths) if number // block % runtime.WORLD_SIZE == runtime.RANK)
+    return (path for number, path in enumerate(paths) if number // block % WORLD_SIZE == RANK)
 
 
 def from_all_ranks(rows: Iterator[Row], block: int) -> Iterator[Row]:
     """Undoes `own_share`."""
-    while any(blocks := runtime.gather(list(islice(rows, block)))):
+    while any(blocks := ranks.gather(list(islice(rows, block)))):
         yield from chain.from_iterable(blocks)
 
 
@@ -221,14 +216,14 @@ def csv_cell(key: str, value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def write_rows(rows: Iterator[Row], out: TextIO, as_jsonl: bool, as_array: bool = False) -> int:
+def write_rows(rows: Iterator[Row], out: TextIO, form: str) -> int:
     """Returns the number of rows with an error."""
     writer, errors = csv.writer(out, lineterminator="\n"), 0
-    for number, row in enumerate(rows if out.isatty() else runtime.progress_bar("Labelling", None, rows, unit="img")):
+    for number, row in enumerate(rows if out.isatty() else progress_bar("Labelling", None, rows, unit="img")):
         is_first = number == 0
-        if as_array:
+        if form == "json":
             out.write(("[\n" if is_first else ",\n") + json.dumps(row))
-        elif as_jsonl:
+        elif form == "jsonl":
             out.write(json.dumps(row) + "\n")
         else:
             if is_first:
@@ -236,7 +231,7 @@ def write_rows(rows: Iterator[Row], out: TextIO, as_jsonl: bool, as_array: bool 
             writer.writerow(csv_cell(key, value) for key, value in row.items())
         out.flush()
         errors += row["error"] is not None
-    out.write("\n]\n" if as_array else "")
+    out.write("\n]\n" if form == "json" else "")
     return errors
 
 
@@ -254,37 +249,44 @@ def columns_for(args: Config, classifier: Classifier) -> Columns:
             f"with. To store them with it, run: python unfamiliar.py {args.weights}"
         )
     thresholds = {arguments.class_number(name, classifier.classes): value for name, value in args.threshold or []}
-    for_files = map(bool, (args.embeddings, args.explain, args.review))
-    return Columns(thresholds, args.all_probabilities, args.unfamiliar, *for_files)
+    return Columns(
+        topk=args.topk,
+        thresholds=thresholds,
+        min_probability=args.min_probability,
+        all_probabilities=args.all_probabilities,
+        unfamiliar=args.unfamiliar,
+        features=bool(args.embeddings),
+        heat_map=bool(args.explain),
+        chances=bool(args.review),
+    )
 
 
 def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
     """Returns the number of rows with an error."""
     if args.embeddings or args.explain or args.sort_into:
-        from extras import prediction_files
-
         rows = prediction_files.saving(rows, labels, args.paths, args.embeddings, args.explain, args.sort_into)
     rows = chain([next(rows)], rows)  # an earlier output stays if the model fails at once
     form = args.format or FORMATS.get(Path(args.output or "rows.csv").suffix.lower())
     if not form:
-        runtime.log(f"Writing {args.output} as CSV. --format chooses another form.")
+        log(f"Writing {args.output} as CSV. --format chooses another form.")
     with ExitStack() as opened:
         out = sys.stdout
         if args.output:
-            disown(config.input_files(args), Path(args.output).parent)
+            disown(input_files(args), Path(args.output).parent)
             opened.enter_context(replacing_output(Path(args.output)))
             out = opened.enter_context(open(args.output, "w", encoding="utf-8", errors="surrogateescape", newline=""))
-        return write_rows(rows, out, as_jsonl=form == "jsonl", as_array=form == "json")
+        return write_rows(rows, out, form or "csv")
 
 
 def main(args: Config) -> int:
-    if args.output and (folders.is_image(args.output) or args.output.endswith((".pth", ".onnx", ".safetensors"))):
+    configure_process()
+    if args.output and (images.is_image(args.output) or args.output.endswith((".pth", ".onnx", ".safetensors"))):
         raise UserError(f"-o {args.output} would write rows over an image or a model. Name a .csv or .jsonl file.")
     for flag, file, ending in (("--embeddings", args.embeddings, ".npz"), ("--review", args.review, ".html")):
         if file and not (file.lower().endswith(ending) and Path(file).parent.is_dir()):
             raise UserError(f"{flag} must name an {ending} file in a folder that exists, not {file}")
     passed_over: Counter[str] = Counter()
-    paths = image_paths(args.paths, passed_over, args)
+    paths = image_paths(args, passed_over)
     if (first := next(paths, None)) is None:
         outside = " outside the folders that this command writes to" if args.explain or args.sort_into else ""
         raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
@@ -292,20 +294,18 @@ def main(args: Config) -> int:
     block = BATCHES_AT_A_TIME * settings.batch_size
     paths = own_share(chain([first], paths), block)
     wanted = columns_for(args, classifier)
-    rows = predict(classifier, paths, settings, args.topk, args.min_probability, wanted)
-    rows = from_all_ranks(rows, block) if runtime.WORLD_SIZE > 1 else rows
-    if runtime.RANK > 0:
+    rows = predict(classifier, paths, settings, wanted)
+    rows = from_all_ranks(rows, block) if WORLD_SIZE > 1 else rows
+    if RANK > 0:
         deque(rows, maxlen=0)  # works through them, and keeps none
     elif args.review:
-        from extras import review_page
-
         rows = review_page.saving(rows, Path(args.review), classifier.label_names, thresholds_of(classifier, wanted))
-    errors = write_all(rows, args, classifier.label_names) if runtime.RANK == 0 else 0
+    errors = write_all(rows, args, classifier.label_names) if RANK == 0 else 0
     runtime.finish()
     if passed_over:
-        runtime.log(folders.passed_over_note(passed_over))
+        log(folders.passed_over_note(passed_over))
     if errors:
-        runtime.log(f"{errors} files could not be read; their rows say why, under `error`")
+        log(f"{errors} files could not be read; their rows say why, under `error`")
     return 1 if errors else 0
 
 

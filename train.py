@@ -9,13 +9,15 @@ default.yaml describes every option.
 import gc
 
 import config
-from config import Config
-from errors import UserError, explained
+from plainfit.errors import UserError, explained, some, suggestion
+from plainfit.from_python import answer_caller
+from plainfit.options import DEFAULTS, Config, updated
 
 if __name__ == "__main__":
     with explained():
         CFG = config.parse(description=__doc__)
         config.apply_extras(CFG)
+        answer_caller(CFG)
     gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
 import importlib
@@ -25,7 +27,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -39,30 +40,30 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-import best_model
-import checkpoint
-import classifiers
-import inference
-import label_kinds
-import models
-import run_folder
-import runtime
-import unfamiliar
-from cache import Pixels
-from errors import some, suggestion
-from head_fit import feature_reader, fit_head
-from label_kinds import AnyScores
-from loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
-from metrics import TEMPERATURES
-from preprocess import memory_format
-from preview import save_preview
-from report import write_report
-from run_folder import Progress, Run, is_finished
-from runtime import RANK, WORLD_SIZE, log, on_rank_0
-from scoring import evaluate, score_test_set
-from spans import Spans, trace_window
-from splits import Splits, open_splits, reopen_splits
-from step_log import StepLog, announce_training
+from plainfit import devices, ranks, runtime, stopping
+from plainfit.data.cache import Pixels
+from plainfit.features.reader import FeatureReader
+from plainfit.features.scoring import evaluate
+from plainfit.imaging.images import configure_process
+from plainfit.imaging.preprocess import memory_format
+from plainfit.job import RANK, WORLD_SIZE
+from plainfit.logs import log
+from plainfit.models import checkpoint, classifiers, heads, inference, models
+from plainfit.models.backbones import traits_of
+from plainfit.ranks import on_rank_0
+from plainfit.scores import label_kinds
+from plainfit.scores.label_kinds import AnyScores
+from plainfit.scores.metrics import TEMPERATURES
+from plainfit.spans import Spans, trace_window
+from plainfit.splits.splits import Splits, open_splits, reopen_splits
+from plainfit.training import auto, best_model, diagnoses, ending, folds, freezing, pile, resuming, run_folder
+from plainfit.training.loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
+from plainfit.training.new_head import fit_head
+from plainfit.training.preview import save_preview
+from plainfit.training.run_report import write_report
+from plainfit.training.run_state import Progress, Run, Window, is_finished, is_log_due
+from plainfit.training.saving import save_state
+from plainfit.training.step_log import StepLog, announce_options, announce_run, announce_training
 
 # The model has three names here. `run.model` holds the weights that learn. `network` is that model as the loop calls
 # it, inside DDP and torch.compile. `run.classifier.model` is the one that is validated and saved: the moving average
@@ -72,21 +73,17 @@ from step_log import StepLog, announce_training
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
-        cfg = run_folder.with_stored_options(typed, saved["config"], saved["format_version"])
+        cfg = resuming.with_stored_options(typed, saved["config"], saved["format_version"])
         fingerprints = saved["training"]["progress"]["data"]
-        return cfg, reopen_splits(cfg, saved.get("split", checkpoint.FORMAT_1_SPLIT), fingerprints)
+        return cfg, reopen_splits(cfg, saved["split"], fingerprints)
     splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))
-    cfg = typed
-    if typed.model == "auto":
-        from extras import auto
-
-        cfg = auto.choose(typed, splits.train, device)
+    cfg = auto.choose(typed, splits.train, device) if typed.model == "auto" else typed
     by_task = {
         "lr": cfg.lr or default_lr(cfg, len(splits.train)),
-        "freeze_bn_stats": models.freezes_bn_stats(cfg, len(splits.train)),
+        "freeze_bn_stats": freezing.freezes_bn_stats(cfg, len(splits.train)),
         "eval_metric": "map" if cfg.multi_label and cfg.eval_metric == "top1" else cfg.eval_metric,
     }
-    return config.updated(cfg, **by_task, **classifiers.model_options(cfg)), splits
+    return updated(cfg, **by_task, **classifiers.model_options(cfg)), splits
 
 
 def default_lr(cfg: Config, images: int) -> float:
@@ -94,7 +91,7 @@ def default_lr(cfg: Config, images: int) -> float:
         log(f"Note: lr is not set, and its default suits adamw. {cfg.opt} may need quite another.")
     if cfg.freeze_backbone or not (cfg.pretrained or cfg.init_checkpoint):
         return 1e-3
-    return 5e-5 if images <= models.SMALL_SET else 3e-4  # a small set cannot teach back what large steps undo
+    return 5e-5 if images <= freezing.SMALL_SET else 3e-4  # a small set cannot teach back what large steps undo
 
 
 def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> float:
@@ -125,9 +122,9 @@ def build_optimizer(cfg: Config, model: nn.Module, device: torch.device, skips_s
         raise UserError(f"unknown optimizer '{cfg.opt}'.{suggestion(name, map(str, list_optimizers()))}")
     if get_optimizer_info(name).second_order:
         raise UserError(f"{name} needs second derivatives, which this loop does not compute. Choose another opt.")
-    if cfg.momentum != config.DEFAULTS["momentum"] and not get_optimizer_info(name).has_momentum:
+    if cfg.momentum != DEFAULTS["momentum"] and not get_optimizer_info(name).has_momentum:
         log(f"Note: momentum has no effect with {name}")
-    if "muon" in name and device.type == "cpu" and not runtime.has_fast_bf16(device):
+    if "muon" in name and device.type == "cpu" and not devices.has_fast_bf16(device):
         run_muon_in_float32()
     # Fused SGD leaves its momentum uninitialised if the fp16 scaler skips the first step.
     fused = name in ("adamw", "adam") or (name == "sgd" and not skips_steps)
@@ -146,9 +143,9 @@ def compute_loss(
     labels: torch.Tensor,
     targets: torch.Tensor,
     class_weights: torch.Tensor,
-    inputs: torch.Tensor | None = None,
-    run: Run | None = None,
-    batch: Batch | None = None,
+    inputs: torch.Tensor,
+    run: Run,
+    batch: Batch,
 ) -> torch.Tensor:
     """The mean over a batch. `targets` has each image's class shares, after mixing and smoothing.
     `inputs`, as the model saw them, `run` and `batch` are here for terms of your own: see docs/editing.md."""
@@ -169,7 +166,7 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     model = classifier.model
     if cfg.freeze_backbone:
         model.requires_grad_(False)
-        for parameter in models.head_parameters(model).values():
+        for parameter in heads.head_parameters(model).values():
             parameter.requires_grad_(True)
     if cfg.sync_bn and device.type != "cuda":
         raise UserError("sync_bn works only on CUDA devices. Set --sync-bn false.")
@@ -178,15 +175,14 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     model = model.to(device).to(memory_format=memory_format(device))  # type: ignore[call-overload]
     ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema else None
     classifier.model = ema.module if ema else model
-    dtype = runtime.amp_dtype(cfg.amp, device)
+    dtype = devices.amp_dtype(cfg.amp, device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimizer = build_optimizer(cfg, model, device, scaler.is_enabled())
-    return Run(
-        cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, with_features=feature_reader(cfg)
-    )
+    reader = FeatureReader.for_run(cfg)
+    return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, feature_reader=reader)
 
 
-def wrap(run: Run, loader: TrainLoader | None = None) -> nn.Module:
+def wrap(run: Run, loader: TrainLoader) -> nn.Module:
     """The model as the loop calls it. Everything else uses the bare model."""
     preprocess = run.classifier.preprocess
     blank = torch.zeros(2, *preprocess.img_size, len(preprocess.mean), dtype=torch.uint8, device=run.device)
@@ -235,14 +231,14 @@ def train_one_epoch(
     cfg, device, progress = run.cfg, run.device, run.progress
     length = epoch_length(cfg, loader.source)
     class_weights = label_kinds.class_weights(loader.source, balanced=cfg.balance == "weights").to(device)
-    models.set_training(run.model, cfg, len(loader.source))
+    freezing.set_training(run.model, cfg, len(loader.source))
     steps.begin_epoch()
-    progress.window = run_folder.Window()
+    progress.window = Window()
     batches = loader.batches(progress.epoch, progress.position, progress.shard_lanes)
 
     while progress.position < length:
         waiting_since = time.perf_counter()
-        with spans("data"), runtime.waiting_for_input():
+        with spans("data"), stopping.waiting_for_input():
             batch = next(batches)
         waited = time.perf_counter() - waiting_since
         request = batch.request  # what the sampler asked for: which images, and their place in the step
@@ -252,7 +248,7 @@ def train_one_epoch(
 
         with batch_mode(cfg, network, len(inputs), request.ends_step):
             with spans("forward", on_device=True):
-                with runtime.autocast(device, run.dtype):
+                with devices.autocast(device, run.dtype):
                     logits = network(inputs)
                 loss = compute_loss(cfg, logits.float(), batch.labels, targets, class_weights, inputs, run, batch)
             with spans("backward", on_device=True):
@@ -268,7 +264,7 @@ def train_one_epoch(
         progress.position += request.step_images
         progress.step += 1
         progress.lr = learning_rate(cfg, epochs_before, progress.epochs_done(length))
-        if run_folder.is_log_due(cfg, progress.position, length):
+        if is_log_due(cfg, progress.position, length):
             refuse_unoptimized_weights(run)
         with spans("optimizer", on_device=True):
             for group in run.optimizer.param_groups:
@@ -285,20 +281,20 @@ def train_one_epoch(
     spans.flush()
 
 
-def validate(run: Run, pixels: Pixels, signals: list[int], leaks: list[int] | None = None) -> AnyScores:
+def validate(run: Run, pixels: Pixels, signals: list[int], leaks: list[int]) -> AnyScores:
     """Also fits the model's temperature, or its thresholds."""
-    runtime.share_from_rank_0(run.classifier.model.buffers())
+    ranks.share_from_rank_0(run.classifier.model.buffers())
     settings = inference.default_settings(run.classifier, run.device, run.cfg.validation_batch_size)
     settings.profile = "evaluate" if run.cfg.profile else None
     classifier = models.optimized(run.classifier, run.device, share_weights=True)
-    scores = evaluate(classifier, pixels, settings, TEMPERATURES, signals, leaks or [])
+    scores = evaluate(classifier, pixels, settings, TEMPERATURES, signals, leaks)
     label_kinds.calibrate(run.classifier, scores)
     return scores
 
 
 def save_now(run: Run, spans: Spans) -> None:
     with spans("checkpoint"):
-        on_rank_0(lambda: run_folder.save_state(run))
+        on_rank_0(lambda: save_state(run))
         on_rank_0(run.writer.wait)
 
 
@@ -309,9 +305,9 @@ def end_step(
     mark_trace_step()
     with spans("sync"):
         overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * run.cfg.checkpoint_minutes
-        signalled, saving, write_failed = runtime.on_any_rank(bool(signals), overdue, run.writer.has_failed)
+        signalled, saving, write_failed = ranks.on_any_rank(bool(signals), overdue, run.writer.has_failed)
         # Reading the losses before a save keeps one that is not finite out of the checkpoint.
-        is_due = signalled or saving or run_folder.is_log_due(run.cfg, run.progress.position, epoch_images)
+        is_due = signalled or saving or is_log_due(run.cfg, run.progress.position, epoch_images)
         steps.show_step(run.progress.close_window(run.device) if is_due else None)
     if signalled:
         raise InterruptedError  # `saving_on_signal` catches it
@@ -323,12 +319,12 @@ def end_step(
 def saving_on_signal(run: Run, spans: Spans) -> Iterator[list[int]]:
     """Gives the list in which stop signals collect. Work that finds one there raises InterruptedError at a point
     where the state is whole, and this then saves and exits."""
-    with runtime.deferred_signals() as signals, run.writer.in_background():
+    with stopping.deferred_signals() as signals, run.writer.in_background():
         try:
             yield signals
         except InterruptedError:
             save_now(run, spans)
-            (signal,) = runtime.largest(max(signals, default=0))
+            (signal,) = ranks.largest(max(signals, default=0))
             log(f"Stopped by signal {signal} and saved at step {run.progress.step}. The same command resumes.")
             runtime.finish()
             sys.exit(128 + signal)
@@ -338,14 +334,16 @@ def saving_on_signal(run: Run, spans: Spans) -> Iterator[list[int]]:
 def fit(run: Run, splits: Splits, new_head: bool) -> None:
     """Train and validate until the run is finished, or a signal stops it."""
     cfg, progress, length = run.cfg, run.progress, epoch_length(run.cfg, splits.train)
-    loader, val_pixels = open_inputs(cfg, splits.train, splits.val, run.classifier, run.device, run.with_features)
+    if is_finished(cfg, progress):
+        return
+    loader, val_pixels = open_inputs(run, splits.train, splits.val)
     progress.shard_lanes = loader.shard_lanes(progress.shard_lanes, resuming=progress.step > 0)
     steps, spans = StepLog(cfg, progress, run.device, length), Spans(cfg.profile, "train", device=run.device)
     if cfg.profile:
         announce_training(run, loader, splits.held_out)
 
     if new_head and cfg.head_fit_images:
-        is_fitted = fit_head(run, splits.train, loader.pixels)
+        is_fitted = fit_head(run, splits.train, loader.pixels.features)
         if is_fitted and len(splits.val):
             best_model.record_head_fit(run, validate(run, val_pixels, signals=[], leaks=splits.val_leaks))
     network = wrap(run, loader)
@@ -354,7 +352,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
     with saving_on_signal(run, spans) as signals, tracing as mark_trace_step:
         after_step = partial(end_step, run, length, steps, spans, signals, mark_trace_step)
         while not is_finished(cfg, progress):
-            with models.quickest_attention(run.model, run.classifier.name, run.device, run.dtype):
+            with traits_of(run.classifier.name).training_mode(run.model, run.device, run.dtype):
                 train_one_epoch(run, network, loader, steps, spans, after_step)
             with spans("evaluation"):
                 scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
@@ -362,7 +360,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
                 on_rank_0(run.writer.wait)
                 best_model.record_epoch(run, splits, scores, loader.skipped)
                 numbered = bool(cfg.checkpoint_freq) and len(progress.history) % cfg.checkpoint_freq == 0
-                on_rank_0(partial(run_folder.save_state, run, numbered))
+                on_rank_0(partial(save_state, run, numbered))
             steps.end_epoch(scores)
             write_report(run, splits)  # every rank must call this, since it may score a model
 
@@ -376,73 +374,45 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
         saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))
         cfg, splits = (typed, fold) if fold else resolve(typed, saved, device)
         if saved:
-            run_folder.refuse_changes(cfg, saved, splits)
+            resuming.refuse_changes(cfg, saved, splits)
             on_rank_0(partial(run_folder.adopt_old_outputs, folder, splits, saved["format_version"]))
         if saved and saved["training"]["progress"]["step"]:
             classifier, new_head = checkpoint.restore(saved, folder), False
         else:
             classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
-        models.set_usual_temperature(classifier, cfg)
+        best_model.set_usual_temperature(classifier, cfg)
         classifier.trained_on = classifier.trained_on.and_also(splits.train)  # so that no later score counts these
         run = build_run(cfg, classifier, Progress(splits.fingerprints, by_auto=typed.model == "auto"), device)
         run.split = splits.stored
         if saved:
-            run_folder.restore(run, saved)
+            resuming.restore(run, saved)
         elif not fold:
-            from extras import diagnoses
-
             diagnoses.warn_of_lost_content(splits.train, classifier.preprocess)
         del saved  # a second copy of all the weights
         yield run, splits, new_head
 
 
-def log_outcome(run: Run, splits: Splits) -> None:
-    best_model.log_outcome(run, splits)
-    from extras import diagnoses
-
-    diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
-
-
-def main(cfg: Config) -> None:
-    began, folder = time.monotonic(), Path(cfg.output_dir)
-    device = runtime.start(cfg.device, cfg.deterministic)
-    log("Options: " + ", ".join(f"{key}: {value}" for key, value in config.changed(cfg).items()))
-    for note in config.idle_options(cfg):
-        log(f"Note: {note}")
-    if cfg.model == "auto" and cfg.class_map:
-        from extras import pile
-
-        if pile.is_pile(cfg) and cfg.amend:
-            cfg = pile.with_amendment_as_data(cfg)
-        elif pile.is_pile(cfg):
-            return pile.train(cfg, device)
-    if cfg.preview:
-        return save_preview(*resolve(cfg, None, device))
-
+def train(cfg: Config, device: torch.device) -> None:
     with opened_run(cfg, device) as (run, splits, new_head):
-        cfg = run.cfg
-        was_finished = is_finished(cfg, run.progress)
-        if was_finished:
-            log(f"{folder} is finished. Raise --epochs (or --patience, if it stopped early) to extend it.")
-        else:
-            precision = str(run.dtype or torch.float32).removeprefix("torch.")
-            log(f"Model: {run.classifier.name}, {run.parameter_count:,} parameters, input {cfg.img_size}")
-            log(f"Device: {device.type}, {precision}, {WORLD_SIZE} process{'es' * (WORLD_SIZE > 1)}")
-            run_folder.begin(run, splits)
-        if cfg.fold == "all":
-            from extras import folds
-
+        announce_run(run)
+        run_folder.begin(run, splits)
+        if run.cfg.fold == "all":
             folds.cross_validate(run, splits, opened_run, fit)
-        if not was_finished:
-            fit(run, splits, new_head)
+        fit(run, splits, new_head)
+        ending.finish_training(run, splits)
 
-        on_rank_0(lambda: run_folder.write_epoch_log(folder, run.progress))
-        unfamiliar.add_to_best(run, splits)
-        test_scores = None if splits.test is None else score_test_set(cfg, splits, device)
-        write_report(run, splits, is_final=True, test_scores=test_scores)  # on every rank too
-        if not was_finished:
-            log_outcome(run, splits)
-        log(f"{best_model.describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - began))}.")
+
+def main(typed: Config) -> None:
+    configure_process()
+    device = runtime.start(typed.device, typed.deterministic)
+    announce_options(typed)
+    cfg = pile.with_amendment_as_data(typed)
+    if not typed.amend and pile.starts_from_names(cfg):
+        pile.train(cfg, device)
+    elif cfg.preview:
+        save_preview(*resolve(cfg, None, device))
+    else:
+        train(cfg, device)
     runtime.finish()
 
 

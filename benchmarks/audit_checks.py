@@ -32,11 +32,12 @@ from timing import ROOT, absolute, linked_subset, timed
 sys.path.insert(0, str(ROOT))
 
 import audit
-import images
-import layouts
-import runtime
-from extras import audit_checks, audit_features, near_copies
-from sources import Source
+from plainfit import devices, runtime
+from plainfit.audit import checks as audit_checks
+from plainfit.audit.features import default_backbone, held_out_scores, suspect_rows
+from plainfit.data.image_set import Source
+from plainfit.imaging import images
+from plainfit.splits import layouts, near_copies
 
 TRIALS = 20
 
@@ -118,8 +119,8 @@ def look_alikes(*sets: Path) -> None:
 
 
 def our_ranking(vectors: torch.Tensor, labels: np.ndarray) -> np.ndarray:
-    scores = audit_features.held_out_scores(vectors, labels, labels.max() + 1, np.arange(len(labels)))
-    return audit_features.suspect_rows(scores, labels, np.arange(len(labels)))[0]
+    scores = held_out_scores(vectors, labels, labels.max() + 1, np.arange(len(labels)))
+    return suspect_rows(scores, labels, np.arange(len(labels)))[0]
 
 
 def cleanlab_ranking(vectors: torch.Tensor, labels: np.ndarray) -> np.ndarray:
@@ -138,7 +139,7 @@ def flips(*sets: Path) -> None:
         parts = list(parts_of(data).values())
         thumbnails = near_copies.read_thumbnails(parts)
         usual_side = int(thumbnails.sizes.amin(1).median())
-        finders = {"plainfit": (audit_features.default_backbone(len(thumbnails.places), usual_side), our_ranking)}
+        finders = {"plainfit": (default_backbone(len(thumbnails.places), usual_side), our_ranking)}
         if find_spec("cleanlab"):
             finders["cleanlab on ResNet-18"] = audit.given_backbone("resnet18.a1_in1k"), cleanlab_ranking
         for finder, (backbone, ranking) in finders.items():
@@ -182,7 +183,7 @@ def cifar(data: Path, cifair: Path, test_labels: Path) -> None:
 def cifar_copies(data: Path, cifair: Path, test_labels: Path) -> None:
     device, parts, began = runtime.start("cpu"), parts_of(data), time.process_time()
     found = audit_checks.check_pixels(parts)
-    print(f"{time.process_time() - began:.0f} CPU-seconds, {runtime.peak_memory_mib(device)} MiB")
+    print(f"{time.process_time() - began:.0f} CPU-seconds, {devices.peak_memory_mib(device)} MiB")
     compare_with_cifair(list(map(found.path, found.leaks)), cifair, test_labels)
 
 

@@ -84,7 +84,7 @@ def shared_flags(args: argparse.Namespace) -> str:
 
 
 def tests(args: argparse.Namespace) -> Figures:
-    chosen = "tests/test_gpu.py -m gpu -k 'not compile'"  # compiling is slow, and has a part of its own
+    chosen = "tests/systems/test_gpu.py -m gpu -k 'not compile'"  # compiling is slow, and has a part of its own
     run = python(args, f"-m pytest -q {chosen} --tb short -p no:cacheprovider --basetemp {args.work}/tests")
     return {"summary": run.lines[-1][1].strip()}
 

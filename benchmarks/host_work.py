@@ -19,8 +19,8 @@ from timing import ROOT, absolute, noise_set, timed
 def epoch_ends(data: str) -> None:
     """ResNet-18's pause between two epochs, less the validation itself. Each epoch has a new best model."""
     import config
-    import run_folder
     import train
+    from plainfit.training import best_model
 
     seconds: dict[str, list[tuple[float, float]]] = {"train_one_epoch": [], "evaluate": []}
 
@@ -34,8 +34,7 @@ def epoch_ends(data: str) -> None:
 
     for name in seconds:
         setattr(train, name, noting(name, getattr(train, name)))
-    for name in ("merit", "ranking_key"):  # as either checkout calls it
-        vars(run_folder)[name] = lambda _cfg, scores: scores.get("epoch", 0)
+    best_model.ranking_key = lambda cfg, scores: (scores.get("epoch", 0), 0)
     with tempfile.TemporaryDirectory() as out:
         train.main(
             config.parse(f"--data {data} --output-dir {out} --pretrained false --img-size 64 --epochs 7".split())
@@ -53,9 +52,9 @@ def erasing(data: str) -> None:
     import torch
 
     import config
-    import loaders
-    import models
-    from layouts import open_for_evaluation
+    from plainfit.models.published import resolve_preprocess
+    from plainfit.splits.layouts import open_for_evaluation
+    from plainfit.training import loaders
 
     times = []
     for probability in (0, 0.25):
@@ -63,7 +62,7 @@ def erasing(data: str) -> None:
             f"--data {data}/train --batch-size 512 --epoch-repeats 8 --reprob {probability} --workers 0".split()
         )
         loader = loaders.TrainLoader(
-            cfg, open_for_evaluation(cfg.data, cfg), models.resolve_preprocess(vars(cfg), {}), torch.device("cpu")
+            cfg, open_for_evaluation(cfg.data, cfg), resolve_preprocess(vars(cfg), {}), torch.device("cpu")
         )
         batch = next(loader.batches(1))
         inputs = loader.preprocess.normalize(batch.pixels)
@@ -76,8 +75,8 @@ def validation(count: str) -> None:
     import numpy as np
     import torch
 
-    import metrics
-    import runtime
+    from plainfit import devices, runtime
+    from plainfit.scores import metrics
 
     images, classes = int(count), 1000
     device, labels, tally = runtime.start("cpu"), np.arange(images) % classes, metrics.Tally(metrics.TEMPERATURES)
@@ -87,7 +86,7 @@ def validation(count: str) -> None:
             rows, labels[rows], torch.randn(len(rows), classes), [np.zeros((224, 224, 3), np.uint8) for _ in rows]
         )
     metrics.combine([tally], range(images), labels, list(map(str, range(classes))))
-    print(f"figure: {runtime.peak_memory_mib(device)}")
+    print(f"figure: {devices.peak_memory_mib(device)}")
 
 
 def figure(name: str, argument: object, checkout: Path) -> float:

@@ -12,10 +12,10 @@ import torch
 
 def ours(data: str, size: int, batch_size: int, cache_dir: str) -> tuple[Callable[[int], Iterable], int]:
     import config
-    import runtime
-    from layouts import open_for_evaluation
-    from loaders import TrainLoader
-    from models import resolve_preprocess
+    from plainfit import runtime
+    from plainfit.models.published import resolve_preprocess
+    from plainfit.splits.layouts import open_for_evaluation
+    from plainfit.training.loaders import TrainLoader
 
     cache = ["--cache", "false"] if cache_dir == "none" else ["--cache-dir", cache_dir]
     flags = f"--scale 0.08 1 --workers 0 --img-size {size} --batch-size {batch_size}".split()

@@ -24,9 +24,9 @@ def predicted(words: str) -> list[dict[str, Any]]:
 
 def routes(run: Path, images: Path) -> None:
     sys.path.insert(0, str(ROOT))
-    import classifiers
+    import plainfit
 
-    rows, model, recipe = predicted(f"{run} {images}"), classifiers.for_application(run, "cpu", {}), {}  # type: ignore[var-annotated]
+    rows, model, recipe = predicted(f"{run} {images}"), plainfit.load(run, "cpu"), {}  # type: ignore[var-annotated]
     timed(f"export.py {run} {Path.cwd()}/model.onnx")
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/inference.md").read_text(), re.DOTALL)[-1], recipe)
     paths = [row["path"] for row in rows]

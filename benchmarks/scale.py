@@ -39,7 +39,7 @@ def private_mib() -> float:
 
 def list_and_read(folder: str) -> None:
     import config
-    from layouts import open_for_evaluation
+    from plainfit.splits.layouts import open_for_evaluation
 
     began = time.perf_counter()
     source = open_for_evaluation(folder, config.parse(["--data", folder]))

@@ -13,7 +13,7 @@ from timing import ROOT
 
 sys.path.insert(0, str(ROOT))
 
-import metrics
+from plainfit.scores import metrics
 
 IMAGES, CLASSES, BATCH = 50_000, 1000, 64
 

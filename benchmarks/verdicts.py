@@ -28,10 +28,10 @@ def slowed(function: Callable, seconds: float) -> Callable:
 
 
 def train_with_fault(fault: str) -> None:
-    import cache
-    import checkpoint
     import config
     import train
+    from plainfit.data import cache
+    from plainfit.models import checkpoint
 
     owner, name, seconds = {
         "loader": (cache.Pixels, "__getitem__", 0.005),

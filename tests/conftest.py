@@ -1,10 +1,14 @@
 import pytest
 import torch
 
-import models
-from extras import auto, class_names, siglip
 from helpers import COLOURS, EVENTFUL, TINY, draw_set, train
 from listings import ROWS, touch
+from plainfit.features import class_names
+from plainfit.imaging.images import configure_process
+from plainfit.models import models, siglip
+from plainfit.training import auto
+
+configure_process()  # as every script does
 
 
 @pytest.fixture(scope="session", autouse=True)

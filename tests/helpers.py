@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
@@ -20,9 +21,11 @@ import evaluate as evaluate_script
 import export
 import predict as predict_script
 import train as train_script
-from extras.exclusion import Exclusion
-from sources import Names, Source, open_with_splits
-from splits import open_splits
+from forking import run_forked
+from plainfit.data.exclusion import Exclusion
+from plainfit.data.image_set import Names, Source
+from plainfit.data.sources import open_with_splits
+from plainfit.splits.splits import open_splits
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -32,6 +35,8 @@ TINY += " --amp false --device cpu --epochs 2"
 # Everything that is random or has state.
 EVENTFUL = f"{TINY} --grad-accum-steps 2 --batch-size 3 --mixup 0.4 --cutmix 1 --drop 0.2 --ema --reprob 0.3"
 EVENTFUL += " --aa rand-m5 --log-interval 2"
+# The environment of a test that is marked `hub`. It uses the user's own cache of models, which conftest.py hides.
+ONLINE = {"HF_HUB_OFFLINE": "0", "HF_HOME": huggingface_hub.constants.HF_HOME}
 ALWAYS_SAVE = "--checkpoint-minutes 1e-9"
 
 
@@ -105,12 +110,16 @@ def command(script, words, processes=0, launcher=""):
     return [sys.executable, *(torchrun if processes else []), str(ROOT / script), *shlex.split(words)]
 
 
+def environment(**own):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(ROOT)} | own
+
+
 def start(script, words, processes=0, launcher="", **env):
-    env = (
-        os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT)} | env
-    )
+    """A real launch, for what depends on torchrun or on a new interpreter."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command(script, words, processes, launcher), env=env, start_new_session=True, **pipes)
+    launch = command(script, words, processes, launcher)
+    return subprocess.Popen(launch, env=environment(**env), start_new_session=True, **pipes)
 
 
 def finish(process, status=0):
@@ -124,7 +133,20 @@ def finish(process, status=0):
 
 
 def run(script, words, processes=0, status=0, **env):
-    return finish(start(script, words, processes, **env), status)
+    """As `finish(start(...))`, but forked where the system can, with the variables that torchrun would set."""
+    if sys.platform != "linux":
+        return finish(start(script, words, processes, **env), status)
+    job = {
+        "WORLD_SIZE": processes,
+        "LOCAL_WORLD_SIZE": processes,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }
+    job = {name: str(value) for name, value in job.items()} | {"OMP_NUM_THREADS": "1"}
+    ranks = [environment(**job | env, RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(processes)]
+    found, out, err = run_forked([str(ROOT / script), *shlex.split(words)], ranks or [environment(**env)])
+    assert found != 0 if status is None else found == status, err
+    return out, err
 
 
 def free_port():
@@ -175,7 +197,7 @@ def listed(labels, groups=None):
 
 def open_source(location, cfg):
     with Exclusion(cfg) as exclusion:
-        return open_with_splits(location, cfg, exclusion)[0]
+        return open_with_splits(location, cfg, exclusion, training=False)[0]
 
 
 def splits_of(data, flags=""):
@@ -200,10 +222,10 @@ def fixed_view(folder, count):
 
 
 def copy_of_project(folder):
-    for pattern in ("*.py", "*.yaml", "*.css", "*.toml", "*.txt", "README.md"):
+    for pattern in ("*.py", "*.yaml", "*.toml", "*.txt", "README.md"):
         for file in ROOT.glob(pattern):
             shutil.copy(file, folder)
-    for name in ("configs", "extras"):
+    for name in ("configs", "plainfit"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     return folder
 

@@ -17,11 +17,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 import config
-import errors
 import evaluate
-import loaders
-import runtime
 import train
+from plainfit import errors, ranks, runtime
+from plainfit.job import RANK
+from plainfit.training import loaders
 
 model_input = loaders.TrainLoader.model_input
 
@@ -29,13 +29,13 @@ model_input = loaders.TrainLoader.model_input
 def watched_model_input(loader, batch, step):
     if "FAULT" in os.environ and not os.path.exists(os.environ["FAULT_MARK"]):
         kind, rank, at_step = os.environ["FAULT"].split()
-        if (int(rank), int(at_step)) == (runtime.RANK, step + 1):
+        if (int(rank), int(at_step)) == (RANK, step + 1):
             Path(os.environ["FAULT_MARK"]).touch()
             # As Slurm does: from outside, and to every process.
             processes = [*(child.pid for child in multiprocessing.active_children()), os.getpid()]
             subprocess.run(f"kill -{kind.upper()} {' '.join(map(str, processes))}", shell=True)
     if "SEEN" in os.environ:
-        with open(f"{os.environ['SEEN']}{runtime.RANK}", "a") as seen:
+        with open(f"{os.environ['SEEN']}{RANK}", "a") as seen:
             seen.write(json.dumps([batch.request.epoch, batch.request.rows.tolist()]) + "\n")
     return model_input(loader, batch, step)
 
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     if "START_METHOD" in os.environ:
         multiprocessing.set_start_method(os.environ["START_METHOD"])
     loaders.TrainLoader.model_input = watched_model_input
-    finish, runtime.finish = runtime.finish, lambda: dist.is_initialized() and runtime.gather(None)
+    finish, runtime.finish = runtime.finish, lambda: dist.is_initialized() and ranks.gather(None)
     with errors.explained():
         for job in sys.argv[1:]:
             script, *words = shlex.split(job)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-import layouts
 from helpers import options
+from plainfit.splits import layouts
 
 NAMES = ["blue", "green", "red"]
 ROWS = [(i, NAMES[i % 3]) for i in range(6)]

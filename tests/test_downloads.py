@@ -3,9 +3,9 @@
 import pytest
 
 import config
-from errors import UserError
 from helpers import predict
 from listings import labelled, parts, touch, write
+from plainfit.errors import UserError
 
 NUMBERS = [str(number) for number in range(100)]
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-import errors
+from plainfit import errors
 
 
 def test_any_name_can_be_printed(capfd):

@@ -3,7 +3,6 @@
 import os
 
 import evaluate as evaluate_script
-import files
 from helpers import (
     TINY,
     on_call,
@@ -11,6 +10,8 @@ from helpers import (
     raising,
     train,
 )
+from plainfit import files
+from plainfit.data.cache_folder import entry_path, remembered
 
 
 def test_evaluation_and_preview_keep_other_files(trained, data, tmp_path):
@@ -33,6 +34,6 @@ def test_a_rename_is_retried_while_another_program_has_the_file(tmp_path, monkey
 
 def test_a_damaged_memory_is_built_again(data, tmp_path):
     cfg = options(f"--cache-dir {tmp_path}", data)
-    files.remembered(cfg, "key", lambda: [1])
-    files.entry_path(cfg, "key", ".json").write_bytes(b"[\xff")
-    assert files.remembered(cfg, "key", lambda: [2]) == files.remembered(cfg, "key", lambda: [3]) == [2]
+    remembered(cfg, "key", lambda: [1])
+    entry_path(cfg, "key", ".json").write_bytes(b"[\xff")
+    assert remembered(cfg, "key", lambda: [2]) == remembered(cfg, "key", lambda: [3]) == [2]

@@ -12,18 +12,19 @@ import pytest
 import torch
 import tqdm
 
-import runtime
-from errors import UserError
 from helpers import (
     ROOT,
     TINY,
     draw_set,
     finish,
-    run,
     start,
     train,
     wait_for,
 )
+from plainfit import devices
+from plainfit.errors import UserError
+from plainfit.job import cpu_quota
+from plainfit.logs import progress_bar
 
 
 def test_sigterm_to_every_process_saves(data, plain, tmp_path):
@@ -34,7 +35,7 @@ def test_sigterm_to_every_process_saves(data, plain, tmp_path):
         "OMP_NUM_THREADS": "2",
         "OPENBLAS_NUM_THREADS": "2",
     }
-    assert "saved at step 3" in run("tests/jobs.py", f"'{job}'", status=143, **fault)[1]
+    assert "saved at step 3" in finish(start("tests/jobs.py", f"'{job}'", **fault), status=143)[1]
 
 
 def test_a_killed_worker_is_a_message(data, tmp_path):
@@ -48,7 +49,7 @@ def test_a_killed_worker_is_a_message(data, tmp_path):
 
 @pytest.mark.parametrize("cache_flag", ["true", "false"])  # the cache's workers, and the loader's
 def test_a_worker_leaves_if_its_parent_died_while_it_started(tmp_path, cache_flag):
-    program = """import os, sys, time, config, runtime, train
+    program = """import os, sys, time, config, train
 from torch.utils.data._utils import worker
 parent, real_loop = os.getpid(), worker._worker_loop
 def loop_of_an_orphan(*args):
@@ -57,7 +58,7 @@ def loop_of_an_orphan(*args):
     while os.getppid() == parent:
         time.sleep(0.01)
     real_loop(*args)
-worker._worker_loop, runtime.MACHINE_CORES = loop_of_an_orphan, 1
+worker._worker_loop = loop_of_an_orphan
 train.main(config.parse(sys.argv[1:]))"""
     (tmp_path / "orphan.py").write_text(program)
     data = draw_set(tmp_path / "data", 1000 if cache_flag == "true" else 5)  # a small cache needs no workers
@@ -66,9 +67,10 @@ train.main(config.parse(sys.argv[1:]))"""
 
 
 def test_a_signal_ends_a_wait_for_images_that_never_come():
-    program = """import os, threading, runtime
-runtime.PATIENCE_SECONDS = 0.2
-with runtime.deferred_signals(), runtime.waiting_for_input():
+    program = """import os, threading
+from plainfit import stopping
+stopping.PATIENCE_SECONDS = 0.2
+with stopping.deferred_signals(), stopping.waiting_for_input():
     os.kill(os.getpid(), 15)
     threading.Event().wait()"""
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=60)
@@ -89,7 +91,7 @@ def test_the_cgroup_quota(tmp_path, limits, cores):
     for name, text in {**limits, "membership": "0::/pod/app\n"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert runtime.cpu_quota(tmp_path, tmp_path / "membership") == cores
+    assert cpu_quota(tmp_path, tmp_path / "membership") == cores
 
 
 def test_deterministic_reaches_torch(data, tmp_path, request):
@@ -112,17 +114,17 @@ def test_a_torch_that_does_not_fit_the_gpu_is_explained(monkeypatch, capsys, req
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: fault)
-    runtime.cuda_problem.cache_clear()
-    request.addfinalizer(runtime.cuda_problem.cache_clear)
+    devices.cuda_problem.cache_clear()
+    request.addfinalizer(devices.cuda_problem.cache_clear)
     with pytest.raises(UserError, match=f"{said}.*pip install"):
-        runtime.pick_device("cuda")
-    assert runtime.pick_device("auto").type == "cpu" and said in capsys.readouterr().err
+        devices.pick_device("cuda")
+    assert devices.pick_device("auto").type == "cpu" and said in capsys.readouterr().err
 
 
 def test_without_a_terminal_a_long_wait_shows_its_progress_in_lines(monkeypatch, capsys):
     seconds = count(step=8)
     monkeypatch.setattr(tqdm.std, "time", lambda: next(seconds))
-    assert sum(runtime.progress_bar("Reading", 10, range(10))) == 45
+    assert sum(progress_bar("Reading", 10, range(10))) == 45
     lines = capsys.readouterr().err.split("\n")[:-1]
     assert 2 <= len(lines) < 6 and all(line.startswith("Reading: ") and "\r" not in line for line in lines)
 

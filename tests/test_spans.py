@@ -8,7 +8,7 @@ from helpers import (
 def test_ending_a_trace_never_overtakes_gloo(tmp_path):
     """Each window ends straight after DDP's sum. Without a wait for gloo's thread, some corrupt the heap."""
     (tmp_path / "windows.py").write_text(
-        "import pathlib, sys, torch, runtime, spans\n"
+        "import pathlib, sys, torch\nfrom plainfit import runtime, spans\n"
         "runtime.start('cpu')\n"
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))\n"
         "for _ in range(300):\n"

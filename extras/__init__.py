@@ -1,1 +1,0 @@
-"""What a user may never need. Delete a file here, or the folder, and only that capability goes."""

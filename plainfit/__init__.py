@@ -1,0 +1,25 @@
+"""plainfit as a library: `plainfit.train(DATA)` and `plainfit.load(MODEL)`.
+
+The packages below hold what the scripts call, in layers: docs/editing.md has the map. This file runs before every
+script, so it imports nothing that is slow.
+"""
+
+import os
+from typing import Any
+
+
+def load(weights: str | os.PathLike, device: Any = "auto", **options: Any) -> Any:
+    """A run folder, checkpoint, ONNX file or timm model's name, ready for `.predict(x)` and `.probabilities(list)`.
+
+    `options` are predict.py's flags for the model, such as `model="resnet50"` and `class_map` for bare weights."""
+    from plainfit.models import classifiers
+
+    return classifiers.for_application(weights, device, options)
+
+
+def train(data: str | os.PathLike, **options: Any) -> Any:
+    """Trains or resumes as train.py does, with its options as arguments, and returns what `load` would."""
+    from plainfit import from_python
+
+    run_folder, device = from_python.train(data, options)
+    return load(run_folder, device)

@@ -1,0 +1,119 @@
+"""Options as command-line flags, and the flags that the scripts share. Never imports torch."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from plainfit import rules
+from plainfit.errors import UserError, some, suggestion
+from plainfit.names import folded
+from plainfit.options import DEFAULT_TEXT, DEFAULTS, OPEN_LISTS, RULES, Config, convert
+from plainfit.rules import EXPONENT_FORM, Rule
+
+MODEL_OPTIONS = ["model_kwargs", "class_map", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode"]
+MODEL_OPTIONS += ["interpolation", "pixel_range"]
+SOURCE_OPTIONS = ["path_column", "label_column", "image_dir", "data_root", "data_download", "cache_dir"]
+SOURCE_OPTIONS += ["label_pattern", "multi_label", "exclude", "amend"]
+
+
+def model_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("weights", metavar="MODEL", help="checkpoint, run folder, .onnx file or pretrained timm model")
+    group = parser.add_argument_group("the model (a checkpoint carries all of these)")
+    group.add_argument("--model", metavar="NAME", help="the timm architecture of a bare state dict")
+    add_flags(group, MODEL_OPTIONS)
+    return parser
+
+
+def add_inference_flags(parser: argparse.ArgumentParser) -> None:
+    switch = {"type": as_argument(rules.boolean), "nargs": "?", "const": True, "default": False, "metavar": "true"}
+    group = parser.add_argument_group("inference")
+    group.add_argument("--flip", **switch, help="average each image with its mirror image")  # type: ignore[arg-type]
+    group.add_argument("--profile", **switch, help="write PROFILE lines to stderr")  # type: ignore[arg-type]
+    group.add_argument("--batch-size", type=as_argument(rules.count), help="default: 8 on a CPU, 64 on a GPU")
+    group.add_argument("--workers", type=as_argument(RULES["workers"]), help="threads; default: one a core")
+    group.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    amp_help = "mixed precision: true, bf16 or fp16 is quicker, but can change a close call; default: false"
+    group.add_argument("--amp", type=as_argument(RULES["amp"]), nargs="?", const=True, default=False, help=amp_help)
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Config:
+    """The parser's own arguments, with those from default.yaml checked and filled in."""
+    args = parser.parse_args(with_dashes(argv))
+    shared = [*MODEL_OPTIONS, *SOURCE_OPTIONS]
+    defaults = {key: DEFAULTS[key] for key in [*shared, "cache", "group_column", "group_pattern"]}
+    return Config(**vars(args) | defaults | given_flags(args, [key for key in shared if key in args]))
+
+
+def class_and_number(rule: rules.Rule) -> rules.Rule:
+    """An argparse `type` for CLASS=NUMBER."""
+
+    def convert(raw: str) -> tuple[str, float]:
+        name, _, number = raw.rpartition("=")
+        if not name:
+            raise ValueError("a class, an equals sign and a number")
+        return name, rule(number)
+
+    return as_argument(convert)
+
+
+def class_number(name: str, classes: list[str]) -> int:
+    spelt_alike = [number for number, known in enumerate(classes) if folded(known) == folded(name)]
+    if name not in classes and len(spelt_alike) != 1:
+        raise UserError(f"the model has no class '{name}'. Its classes are {some(classes)}.{suggestion(name, classes)}")
+    return classes.index(name) if name in classes else spelt_alike[0]
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def with_dashes(argv: Sequence[str] | None) -> list[str]:
+    """The command line, with --batch_size read as --batch-size."""
+    words = [
+        re.sub(r"^--([\w-]+)", lambda name: flag(name[1]), word) for word in (sys.argv[1:] if argv is None else argv)
+    ]
+    # argparse would take -1e-3 for a flag, but not with a space in front.
+    return [" " + word if word.startswith("-") and EXPONENT_FORM.match(word) else word for word in words]
+
+
+def as_argument(rule: Rule) -> Rule:
+    """A rule as an argparse `type`, for the scripts that have no config file."""
+
+    def convert(raw: str) -> Any:
+        try:
+            return rule(raw)
+        except ValueError as wanted:
+            raise argparse.ArgumentTypeError(f"must be {wanted}, not {raw!r}") from None
+
+    return convert
+
+
+def add_flags(parser: Any, keys: Sequence[str]) -> None:
+    """Declare options of default.yaml as flags, with its comments as help. `given_flags` reads them."""
+    for key in keys:
+        line = re.search(rf"^ +{key}: *(?P<default>.*?)(?: +# *(?P<comment>.*))?$", DEFAULT_TEXT, re.MULTILINE)
+        about = f"{line['comment'] or ''} [{line['default']}]" if line else ""
+        adds_up = key in OPEN_LISTS or (isinstance(DEFAULTS[key], list) and key not in RULES)
+        action = "extend" if adds_up else "store"
+        parser.add_argument(flag(key), nargs="*", action=action, metavar="V", help=about.replace("%", "%%"))
+
+
+def flag_value(key: str, words: list[str]) -> Any:
+    """The words after a flag, in the form that a file would give."""
+    if not words and isinstance(DEFAULTS[key], bool):
+        return "true"  # a bare --ema
+    if not words:
+        raise UserError(f"{flag(key)} needs a value")
+    if isinstance(DEFAULTS[key], dict) or key in OPEN_LISTS:  # there, brackets and commas have a meaning
+        return words
+    return words[0] if len(words) == 1 else [word.strip("[], ") for word in words]
+
+
+def given_flags(args: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]:
+    words = {key: getattr(args, key) for key in keys if getattr(args, key) is not None}
+    return {key: convert(key, flag_value(key, words[key]), flag(key)) for key in words}

@@ -1,0 +1,1 @@
+"""The checks of audit.py, and what it writes."""

@@ -1,0 +1,115 @@
+"""audit.html: one offline page that shows each finding, and on which the user decides what to do about it."""
+
+from collections import Counter
+from html import escape
+from itertools import zip_longest
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from plainfit.audit.findings import SPLITS, Findings, summary
+from plainfit.pages import decisions
+from plainfit.pages.elements import section, table
+from plainfit.splits.duplicates import Place
+
+MOST_SHOWN, MOST_OF_GROUP = 120, 5  # findings of one kind, and images of one finding
+MOST_TO_DECIDE, MOST_TO_DECIDE_OF_GROUP = 1000, 20  # likewise, where there is a choice to make
+CSS = ".summary li { margin: 3px 0; overflow-wrap: anywhere; }"
+NEXT_STEP = "Then train with --amend corrections.csv"
+
+
+class Gallery(NamedTuple):
+    title: str
+    note: str
+    groups: list[list[Place]]
+    has_choices: bool = False
+
+
+def galleries_of(found: Findings) -> list[Gallery]:
+    shown_above = {group[0] for group in found.leaking + found.conflicts}
+    other_copies = [group for group in found.copies if group[0] not in shown_above]
+    by_reason = [[place for place in found.odd if found.odd[place] == why] for why in sorted(set(found.odd.values()))]
+    return [
+        Gallery("Suspect labels", "The most suspect first.", [[suspect.place] for suspect in found.suspects], True),
+        Gallery("Conflicts", "Copies under different labels.", found.conflicts, True),
+        Gallery(
+            "Odd ones",
+            "Blanks, masks and images of something else.",
+            [[at] for at in in_turn(by_reason)],
+            found.has_labels,
+        ),
+        Gallery("Leaks", "Copies in training and in another split.", found.leaking),
+        Gallery("Groups in two splits", "By --group-column or --group-pattern.", found.straddling),
+        Gallery("Other copies", "Under one label, and no leak.", other_copies),
+    ]
+
+
+def in_turn(kinds: list[list[Place]]) -> list[Place]:
+    """One of each kind first, so that the few that are shown make the point."""
+    return [place for turn in zip_longest(*kinds) for place in turn if place]
+
+
+def shown_of(found: Findings, gallery: Gallery) -> list[list[Place]]:
+    most, most_of_group = (
+        (MOST_TO_DECIDE, MOST_TO_DECIDE_OF_GROUP) if gallery.has_choices else (MOST_SHOWN, MOST_OF_GROUP)
+    )
+    shown = []
+    for group in gallery.groups[:most]:
+        kinds: dict[tuple, list[Place]] = {}
+        for place in group:
+            kinds.setdefault((found.split(place), found.label(place)), []).append(place)
+        shown.append(in_turn(list(kinds.values()))[:most_of_group])
+    return shown
+
+
+def page(found: Findings, title: str) -> bytes:
+    galleries = galleries_of(found)
+    shown = [shown_of(found, gallery) for gallery in galleries]
+    places = sorted({place for groups in shown for group in groups for place in group})  # as shards are read
+    pictures = {place: decisions.thumbnail(found.source(place).read(place[1])) for place in places}
+    suggestions = {suspect.place: suspect.suggested for suspect in found.suspects}
+
+    lines = "".join(f"<li>{escape(line)}</li>" for line in summary(found))
+    sections = [section("Summary", f'<ul class="summary">{lines}</ul>')]
+    has_choices = any(gallery.has_choices and gallery.groups for gallery in galleries)
+    if has_choices:
+        train, about = found.parts["train"], [(found.whole_path(place), found.label(place)) for place in places]
+        columns = ["path", "label", "in_split", "escaped"]
+        sections.append(decisions.bar("corrections.csv", columns, train.classes, train.multi_label, about, NEXT_STEP))
+    for gallery, groups in zip(galleries, shown, strict=True):
+        boxes, note = [], gallery.note
+        for group, whole in zip(groups, gallery.groups, strict=False):
+            figures = (figure(found, at, pictures[at], suggestions.get(at), gallery.has_choices) for at in group)
+            more = f"<small>and {len(whole) - len(group):,} more</small>" if len(whole) > len(group) else ""
+            boxes.append(f'<div class="gallery">{"".join(figures)}{more}</div>')
+        if len(gallery.groups) > len(groups):
+            note += f" The first {len(groups):,} of {len(gallery.groups):,}; the CSV files have all."
+        if boxes:
+            sections.append(section(gallery.title, f'<div class="findings">{"".join(boxes)}</div>', note))
+    if unreadable := [(found.path(place), reason) for place, reason in found.skipped.items()]:
+        sections.append(section("Unreadable files", table(["File", "Problem"], unreadable, "text")))
+    return decisions.page(title, "".join(sections) + balance_and_sizes(found), has_choices, CSS)
+
+
+def figure(found: Findings, place: Place, thumbnail: str, suggested: str | None, has_choices: bool) -> str:
+    path, label = found.whole_path(place), found.label(place)
+    split = f"{SPLITS[found.split(place)]}: " if len(found.parts) > 1 else ""
+    remark = found.odd.get(place) or (f"looks like {suggested}" if suggested else "")
+    content = thumbnail + decisions.caption(path, label if found.has_labels else "", remark, prefix=split)
+    if not has_choices:
+        return f'<figure title="{escape(path)}">{content}</figure>'
+    return decisions.figure(path, content, label, suggested, found.split(place))
+
+
+def balance_and_sizes(found: Findings) -> str:
+    counts = np.array([part.counts() for part in found.parts.values()]).T
+    total = sum(map(len, found.parts.values()))
+    rows = zip(found.parts["train"].classes, counts.tolist(), strict=True)
+    classes = sorted(((name, *row, 100 * sum(row) / total) for name, row in rows), key=itemgetter(-1), reverse=True)
+    header = ["Class", *(SPLITS[name].capitalize() if len(found.parts) > 1 else "Images" for name in found.parts), "%"]
+    commonest = Counter(map(tuple, found.sizes.tolist())).most_common(10)
+    sizes = [(f"{width} x {height}", count, 100 * count / len(found.sizes)) for (width, height), count in commonest]
+    balance = section("Classes", table(header, classes)) if found.has_labels else ""
+    shapes = section("Commonest sizes", table(["Width x height", "Images", "%"], sizes))
+    return f'<div class="columns">{balance}{shapes}</div>'

@@ -1,0 +1,1 @@
+"""A set of labelled images, and its cache."""

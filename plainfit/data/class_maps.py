@@ -1,0 +1,61 @@
+"""Read a list of classes, and number a set by it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import numpy as np
+
+from plainfit.data.image_set import Source, label_matrix
+from plainfit.errors import UserError, read_text, some, suggestion
+from plainfit.logs import log
+from plainfit.names import composed, loosely
+
+
+def class_lines(file: str, known: Collection[str] | None) -> list[tuple[str, str]]:
+    """(name, description). A line may be 'name: description', unless it is the name of one of the `known` classes.
+    Without those there is no telling, and every line is a name."""
+    lines = [composed(line.strip()) for line in read_text(file).split("\n") if line.strip()]
+    whole = set(map(loosely, lines if known is None else known))
+    parts = [(line, "", "") if loosely(line) in whole else line.partition(":") for line in lines]
+    return [(name.strip(), description.strip()) for name, _, description in parts]
+
+
+def read_class_map(file: str, known: Collection[str] | None = None) -> list[str]:
+    classes = [name for name, _ in class_lines(file, known)]
+    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        raise UserError(f"{file} lists {some(repeated)} more than once")
+    if not classes:
+        raise UserError(f"{file} is empty. It needs one class name a line.")
+    return classes
+
+
+def with_classes(
+    source: Source, classes: list[str], drop_others: bool = False, alike: Callable[[str], str] = loosely
+) -> Source:
+    """Renumber a source to `classes`, by name. Letter case, outer spaces and the .0 of a whole number count only
+    where they tell two classes apart. With several labels, `drop_others` drops labels and keeps their images."""
+    spellings = Counter(map(alike, classes))
+    number = {alike(name): i for i, name in enumerate(classes) if spellings[alike(name)] == 1}
+    number |= {name: i for i, name in enumerate(classes)}
+    new_number = np.array([number.get(name, number.get(alike(name), -1)) for name in source.classes], np.int64)
+    present = np.flatnonzero(source.counts())
+    unknown = [source.classes[old] for old in present if new_number[old] < 0]
+    if unknown and (not drop_others or len(unknown) == len(present)):
+        raise UserError(
+            f"{source.location} has classes that the model does not: {some(unknown)}. The model's are {some(classes)}."
+            f"{suggestion(unknown[0], classes)} Rename them, merge them with --amend, or pick classes with --class-map."
+        )
+    if source.multi_label:
+        labels = label_matrix(len(source), len(classes))
+        for old in present[new_number[present] >= 0]:
+            labels[:, new_number[old]] |= source.labels[:, old]
+        if unknown:
+            log(f"{source.location}: class_map leaves out the labels {some(unknown)}")
+        return replace(source, labels=labels, classes=classes)
+    labels = new_number[source.labels]
+    renumbered = replace(source, labels=labels, classes=classes)
+    if unknown:
+        log(f"{source.location}: class_map leaves out {(labels < 0).sum()} images of {some(unknown)}")
+        return renumbered.subset(np.flatnonzero(labels >= 0))
+    return renumbered

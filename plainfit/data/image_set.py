@@ -1,0 +1,181 @@
+"""`Source`, a numbered list of labelled images, which is how every script holds a set."""
+
+import hashlib
+import os
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from plainfit.data import shards
+from plainfit.errors import UserError
+from plainfit.imaging.images import Encoded
+from plainfit.names import JOINER, composed, natural
+from plainfit.scores import label_kinds
+
+MAX_CLASSES = 100_000
+MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
+
+
+class Names:
+    """Many strings in one buffer. A list of them would be copied into every loader worker as it reads them."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.buffer, self.ends = bytearray(), array("q", [0])
+        for name in names:
+            self.buffer += os.fsencode(name)
+            self.ends.append(len(self.buffer))
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return os.fsdecode(bytes(self.buffer[self.ends[row] : self.ends[row + 1]]))
+
+    def __iter__(self) -> Iterator[str]:
+        return (self[row] for row in range(len(self)))
+
+
+@dataclass
+class Source:
+    location: str
+    names: Names  # paths, for files
+    labels: np.ndarray  # indices into `classes`; with multi_label, a bool matrix of (images, classes)
+    classes: list[str]
+    stamps: np.ndarray  # (size, modification time) of a file; (size, hash) of an image in `store`
+    store: np.ndarray | shards.Shards | None = None  # holds the images when they are not files
+    groups: np.ndarray | None = None  # equal for the images of one patient or the like, also between sources
+    unamended: "Source | None" = None  # of a training part: itself, as it was before --amend
+
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, row: int) -> Encoded:
+        return self.names[row] if self.store is None else self.store[row]
+
+    def label_names(self, row: int) -> tuple[str, ...]:
+        numbers = np.flatnonzero(self.labels[row]) if self.multi_label else [self.labels[row]]
+        return tuple(self.classes[number] for number in numbers)
+
+    def whole_path(self, row: int) -> str:
+        """For lists that work from any folder."""
+        return os.path.abspath(self.names[row]) if self.store is None else self.names[row]
+
+    def subset(self, rows: np.ndarray) -> "Source":
+        store = self.store
+        if store is not None:
+            store = store.subset(rows) if isinstance(store, shards.Shards) else store[rows]
+        names = Names(self.names[row] for row in rows)
+        groups = None if self.groups is None else self.groups[rows]
+        return replace(
+            self, names=names, labels=self.labels[rows], stamps=self.stamps[rows], store=store, groups=groups
+        )
+
+    def counts(self) -> np.ndarray:
+        return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=len(self.classes))
+
+    def class_weights(self) -> torch.Tensor:
+        """Every class weighs the same in sum, and the mean image weighs 1."""
+        return torch.tensor(len(self) / len(self.classes) / np.maximum(self.counts(), 1), dtype=torch.float32)
+
+    def version(self) -> str:
+        """Changes whenever an image is added, removed, renamed or touched."""
+        where = os.fsencode(os.path.abspath(self.location))
+        return hashlib.sha1(where + self.names.buffer + self.stamps.tobytes()).hexdigest()
+
+    def content_hash(self, row: int, most_bytes: int = -1) -> int | None:
+        if self.store is not None:
+            return int(self.stamps[row, 1])
+        try:
+            with open(self.names[row], "rb") as file:
+                return shards.content_stamp(file.read(most_bytes))[1]
+        except OSError:
+            return None  # it is named when it is decoded
+
+    @cached_property
+    def content_hashes(self) -> np.ndarray:
+        """Of every image's bytes; 0 for a file that cannot be read."""
+        with ThreadPoolExecutor(8) as pool:  # a cold or remote disk answers several requests as quickly as one
+            return np.array([found or 0 for found in pool.map(self.content_hash, range(len(self)))], np.int64)
+
+    def lots(self, seed: int) -> np.ndarray:
+        """A random number for each image, which stays the same when it is moved, or other images come and go."""
+        if self.store is not None:  # there, a name may be only a position
+            return drawn_lots(self.stamps[:, 1].tolist(), seed)
+        names = (composed(os.path.basename(name)) for name in self.names)
+        return drawn_lots(zip(names, self.stamps[:, 0].tolist(), strict=True), seed)
+
+
+def drawn_lots(keys: Iterable[object], seed: int) -> np.ndarray:
+    return np.array([shards.content_stamp(ascii((seed, key)).encode())[1] for key in keys], np.int64)
+
+
+def numbered(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    classes = sorted({composed(label) for label in set(labels)}, key=natural)
+    if len(classes) > MAX_CLASSES:
+        raise UserError(f"{len(classes)} classes is over the limit of {MAX_CLASSES}. Is this the right label column?")
+    number = {name: i for i, name in enumerate(classes)}
+    number |= {label: number[composed(label)] for label in set(labels)}
+    return np.array([number[label] for label in labels], np.int64), classes
+
+
+def label_matrix(images: int, classes: int) -> np.ndarray:
+    if images * classes > MAX_LABEL_CELLS:
+        raise UserError(
+            f"{images} images times {classes} labels is over the limit of {MAX_LABEL_CELLS:,} for multi_label. "
+            "Is this the right label column?"
+        )
+    return np.zeros((images, classes), bool)
+
+
+def numbered_lists(lists: Sequence[Sequence[str]]) -> tuple[np.ndarray, list[str]]:
+    numbers, classes = numbered([label for labels in lists for label in labels])
+    if joined := [name for name in classes if JOINER in name]:
+        raise UserError(f"the label '{joined[0]}' holds '{JOINER}', which parts the labels of an image. Rename it.")
+    matrix = label_matrix(len(lists), len(classes))
+    matrix[np.repeat(np.arange(len(lists)), [len(labels) for labels in lists]), numbers] = True
+    return matrix, classes
+
+
+def from_files(location: str, labelled_paths: Iterable[tuple[str, str]]) -> Source:
+    labels, stamps = [], array("q")
+
+    def paths() -> Iterator[str]:
+        for path, label in labelled_paths:
+            labels.append(str(label))
+            try:
+                status = os.stat(path)
+                stamps.extend((status.st_size, status.st_mtime_ns))
+            except OSError:
+                stamps.extend((0, 0))
+            yield path
+
+    names = Names(paths())
+    return Source(location, names, *numbered(labels), np.array(stamps, np.int64).reshape(-1, 2))
+
+
+def fingerprint(source: Source) -> str:
+    """The same for a copy of the data in another place: file names, labels, sizes, and the bytes of a sample."""
+    digest = hashlib.sha1(source.labels.tobytes() + source.stamps[:, 0].tobytes())
+    for name in source.names:
+        digest.update(os.fsencode(composed(os.path.basename(name))))
+    sample = [source.content_hash(row) for row in range(0, len(source), len(source) // 32 + 1)]
+    digest.update(repr(sample).encode())
+    return digest.hexdigest()
+
+
+def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:
+    """Up to `most` rows, with the classes in their own proportions and none left out. Adding images changes few."""
+    strata = label_kinds.strata(source.labels)
+    order = np.lexsort((source.lots(seed), strata))
+    counts = np.bincount(strata)
+    place_in_class = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return np.sort(order[np.argsort(place_in_class / np.repeat(counts, counts), kind="stable")[:most]])

@@ -1,0 +1,220 @@
+"""WebDataset tar shards, read as streams: files, URLs or `pipe:` commands."""
+
+import glob
+import hashlib
+import os
+import re
+import tarfile
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plainfit.errors import UserError, optional_import, some
+from plainfit.imaging.images import EXTENSIONS
+from plainfit.logs import progress_bar
+
+SHUFFLE_WINDOW = 1000  # samples
+OPEN_STREAMS = 8
+REMOTE = re.compile(r"[a-zA-Z][\w+.-]+:")  # one letter is a Windows drive
+PHOTO_KINDS = ("rgb", "image", "img", "color", "colour", "input")  # as in 0.rgb.png beside 0.depth.png
+
+Reader = Callable[[str], Iterator[tuple[str, bytes, str]]]  # such as `stream`
+
+
+def is_shards(location: str) -> bool:
+    if os.path.isdir(location):
+        return bool(expand(location)) and not any(entry.is_dir() for entry in os.scandir(location))
+    return location.startswith("pipe:") or location.split("?")[0].lower().endswith((".tar", ".tar.gz", ".tgz"))
+
+
+def expand(location: str) -> list[str]:
+    if os.path.isdir(location):
+        return sorted(glob.glob(os.path.join(glob.escape(location), "*.tar")))
+    if not REMOTE.match(location) and not os.path.exists(location):
+        location = location.replace("\\", "/")  # braceexpand would take a backslash for an escape
+    patterns = optional_import("braceexpand", "webdataset").braceexpand(location, escape=bool(REMOTE.match(location)))
+    return [url for pattern in patterns for url in sorted(glob.glob(pattern)) or [pattern]]
+
+
+def members(url: str) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each file in a shard. It ends in an error unless the whole shard came."""
+    is_local = os.path.exists(url) or not REMOTE.match(url)
+    opener: Any = open if is_local else optional_import("webdataset", "webdataset").gopen
+    file = opener(url, "rb")
+    try:
+        with tarfile.open(fileobj=file, mode="r|*") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+                is_meta = re.search(r"(^|/)(\.[^/]*$|__MACOSX/)|^__[^/]*__($|/)", member.name)
+                if member.isreg() and not is_meta and (content := archive.extractfile(member)):
+                    yield member.name, content.read()
+            check_end(archive)
+        file.close()  # raises if a command has failed
+    finally:
+        with suppress(OSError):  # a command whose output is no longer wanted may fail
+            file.close()
+
+
+def check_end(archive: tarfile.TarFile) -> None:
+    """tarfile takes any break for the end. A whole archive ends in two empty blocks, padded to a record."""
+    content: Any = archive.fileobj
+    while rest := content.read(2**16):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("it breaks off, and other data follows")
+    size = content.tell()
+    padding = size - archive.offset
+    if padding < tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it ends early")
+    record = max(tarfile.RECORDSIZE, size & -size)  # tar's own, or any power of two that divides the size
+    if padding >= record + 2 * tarfile.BLOCKSIZE:
+        raise tarfile.ReadError(f"its last {padding} bytes are zeros, as a broken download leaves them")
+
+
+def stem(name: str) -> str:
+    return os.path.splitext(name)[0]
+
+
+def key_of(name: str) -> str:
+    """WebDataset's rule: the path up to the first dot of the file's name."""
+    folder, slash, base = name.rpartition("/")
+    return folder + slash + base.partition(".")[0]
+
+
+def sample_files(url: str) -> Iterator[dict[str, bytes]]:
+    """The images and the label of each sample. Where names hold dots (cat.1.jpg, cat.2.jpg), the label's decides."""
+    files: dict[str, bytes] = {}
+    label = ""
+    for name, content in members(url):
+        is_label = name.lower().endswith(".cls")
+        if not is_label and os.path.splitext(name)[1].lower() not in EXTENSIONS:
+            continue
+        is_whole = label and sum(stem(other) == stem(label) for other in files) > 1
+        has_own_key = files and key_of(name) != key_of(next(iter(files)))
+        if has_own_key or (label and is_label) or (is_whole and not name.startswith(stem(label) + ".")):
+            yield files
+            files, label = {}, ""
+        if name in files:
+            raise ValueError(f"it holds {name} twice")
+        files[name] = content
+        label = name if is_label else label
+    if files:
+        yield files
+
+
+def labelled(url: str, files: dict[str, bytes]) -> tuple[str, bytes, str]:
+    label_file = next((name for name in files if name.lower().endswith(".cls")), "")
+    key = re.sub(r"\.(output|target|label)$", "", stem(label_file))
+    images = [name for name in files if name != label_file]
+    strays = [stem(name) for name in images if not name.startswith(key + ".")]
+    label = files[label_file].decode("utf-8-sig").strip() if label_file else ""
+    if strays or not label:
+        name = strays[0] if strays else key
+        raise UserError(f"{url}/{name} has no label: each sample needs a .cls file with its class name or number")
+    named = [name for name in images if stem(name) == key]
+    named = named or [name for name in images if stem(name)[len(key) + 1 :].lower() in PHOTO_KINDS]
+    if not named and len(images) > 1:
+        raise UserError(f"{url}/{key} has several images: {some(images)}. Name the one to use like its .cls file.")
+    jpegs = [name for name in named if name.lower().endswith((".jpg", ".jpeg"))]  # 0.png beside 0.jpg is its mask
+    return f"{url}/{key}", next((files[name] for name in jpegs or named or images), b""), label
+
+
+def stream(url: str) -> Iterator[tuple[str, bytes, str]]:
+    """(name, image, label) for each sample of one shard. A sample without an image gets an empty one."""
+    try:
+        for files in sample_files(url):
+            yield labelled(url, files)
+    except (OSError, ValueError, tarfile.TarError, EOFError) as error:
+        reason = getattr(error, "strerror", None)
+        if not reason and isinstance(error, ValueError):
+            reason = str(error)
+        status = re.search(r"exit (-?\d+) \(read\)", str(error))  # as webdataset reports a command's failure
+        cause = f"its command failed with status {status[1]}" if status else error
+        reason = reason or f"it is incomplete ({cause}). Fetch or write it again."
+        raise UserError(f"cannot read the shard {url}: {reason}") from None
+
+
+def content_stamp(content: bytes) -> tuple[int, int]:
+    return len(content), int.from_bytes(hashlib.sha1(content).digest()[:7], "big")
+
+
+def index(urls: list[str], reader: Reader | None = None) -> dict[str, list]:
+    """One pass over all shards, for each sample's name, label, stamp and place."""
+    found: dict[str, list] = {"names": [], "labels": [], "stamps": [], "places": []}
+    for shard, url in enumerate(progress_bar("Indexing shards", len(urls), urls)):
+        for position, (name, image, label) in enumerate((reader or stream)(url)):
+            for column, value in zip(
+                found.values(), (name, label, content_stamp(image), (shard, position)), strict=True
+            ):
+                column.append(value)
+    return found
+
+
+@dataclass
+class Shards:
+    """Looks like a list of encoded images. Any order is read correctly, and `streaming_order` is read quickly."""
+
+    urls: list[str]
+    places: np.ndarray  # (shard, position in it) of each sample, in rising order
+    sizes: np.ndarray
+    reader: Reader | None = None  # in place of `stream`
+
+    def __post_init__(self) -> None:
+        self.keys = self.places[:, 0] * 2**32 + self.places[:, 1]
+        self.parents_streams: list[OrderedDict] = []
+        self.start_reading()
+
+    def start_reading(self) -> None:
+        self.lock, self.pid = threading.Lock(), os.getpid()
+        self.streams: OrderedDict[int, tuple[int, Iterator]] = OrderedDict()  # shard to (next position, samples)
+        self.passed: OrderedDict[int, bytes] = OrderedDict()  # read on the way to another sample, and wanted soon
+
+    def __reduce__(self) -> tuple:
+        return Shards, (self.urls, self.places, self.sizes, self.reader)
+
+    def subset(self, rows: np.ndarray) -> "Shards":
+        return Shards(self.urls, self.places[rows], self.sizes[rows], self.reader)
+
+    def __getitem__(self, row: int) -> bytes:
+        if self.pid != os.getpid():
+            # A forked worker shares its parent's open files and pipes. Reading them would move the parent's place,
+            # and dropping them would close them, which can too. So they are kept aside, and it opens its own.
+            self.parents_streams.append(self.streams)
+            self.start_reading()
+        with self.lock:
+            image = self.passed.pop(row) if row in self.passed else self.read_up_to(row)
+        if len(image) != self.sizes[row]:
+            raise UserError(f"{self.urls[self.places[row, 0]]} has changed. Index it again: python cache.py --clear")
+        return image
+
+    def read_up_to(self, row: int) -> bytes:
+        shard, wanted = self.places[row].tolist()
+        position, samples = self.streams.pop(shard, (2**62, iter([])))
+        if position > wanted:
+            position, samples = 0, (self.reader or stream)(self.urls[shard])
+        for passing in range(position, wanted):
+            image = next(samples, ("", b"", ""))[1]
+            other = int(np.searchsorted(self.keys, shard * 2**32 + passing))
+            if self.keys[other] == shard * 2**32 + passing:
+                self.passed[other] = image
+            if len(self.passed) > 2 * SHUFFLE_WINDOW:
+                self.passed.popitem(last=False)
+        self.streams[shard] = wanted + 1, samples
+        if len(self.streams) > OPEN_STREAMS:
+            self.streams.popitem(last=False)
+        return next(samples, ("", b"", ""))[1]
+
+    def streaming_order(self, generator: np.random.Generator, lanes: int, batch_size: int) -> np.ndarray:
+        """Shuffle the shards, cut the sequence into one lane for each worker of each rank, and shuffle each lane
+        in windows. Batches then take turns among the lanes. Lanes are equally long, however uneven the shards."""
+        sequence = np.argsort(generator.permutation(len(self.urls))[self.places[:, 0]], kind="stable")
+        lane_of = np.arange(len(sequence)) // batch_size % lanes
+        order = np.empty_like(sequence)
+        for lane, rows in enumerate(np.split(sequence, np.cumsum(np.bincount(lane_of))[:-1])):
+            windows = np.arange(len(rows)) // SHUFFLE_WINDOW
+            order[lane_of == lane] = rows[np.lexsort((generator.random(len(rows)), windows))]
+        return order

@@ -1,0 +1,1 @@
+"""A model over a whole set, and heads on its features."""

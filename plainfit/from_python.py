@@ -1,0 +1,84 @@
+"""`plainfit.train`: train.py in a process of its own, since training sets seeds, threads and signal handlers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from plainfit import arguments, commands
+from plainfit.errors import UserError
+from plainfit.options import DEFAULTS, Config
+
+# Names a folder that the caller shares with train.py. The caller holds the lock in it for as long as it wants the run.
+CALLER_VARIABLE = "PLAINFIT_CALLER"
+LEASH, ANSWER = "leash", "run.json"
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    words = []
+    for key, value in options.items():
+        if value is None and (key == "config" or DEFAULTS.get(key) is not None):
+            continue  # null is no value of this option, so it is as if not given
+        if isinstance(value, list | tuple | set):
+            words += [arguments.flag(key), *map(str, value)] if value else []
+        else:
+            words.append(f"{arguments.flag(key)}={json.dumps(value) if isinstance(value, dict) else value}")
+    return words
+
+
+def train(data: str | os.PathLike, options: dict[str, Any]) -> tuple[str, str]:
+    """Returns the run's folder and its device."""
+    command = commands.command("train.py", as_flags({"data": os.fspath(data), **options}))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as shared, FileLock(Path(shared, LEASH)) as leash:
+        run_on_leash(command, commands.environment() | {CALLER_VARIABLE: shared}, leash)
+        run_folder, device = json.loads(Path(shared, ANSWER).read_text())
+    return run_folder, device
+
+
+def run_on_leash(command: list[str], environment: dict[str, str], leash: BaseFileLock) -> None:
+    """Shows the script's log as it comes, and raises its error."""
+    # Not the caller's stdin, and a group of its own, so that Ctrl-C arrives once whether from a terminal or a notebook.
+    pipes: dict = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "start_new_session": True}
+    if sys.platform == "win32":
+        pipes["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+    last_lines: deque[str] = deque(maxlen=30)
+    with subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes) as process:
+        assert process.stderr is not None
+        try:
+            for line in process.stderr:
+                last_lines.append(line)
+                print(line, end="", file=sys.stderr, flush=True)
+        except BaseException:
+            leash.release()  # it saves first, and the same call resumes
+            print(process.communicate()[1], end="", file=sys.stderr)
+            raise
+    if process.returncode:
+        _, is_mistake, message = ("\n" + "".join(last_lines)).rpartition("\nerror: ")
+        if is_mistake:
+            raise UserError(message.strip())
+        raise RuntimeError(f"train.py ended with status {process.returncode}:{message}")
+
+
+def answer_caller(cfg: Config) -> None:
+    """train.py's side. If `plainfit.train` started it, say where the model will be, and stop when the caller does."""
+    shared = os.environ.pop(CALLER_VARIABLE, None)
+    if shared is None:
+        return
+    if cfg.preview:
+        raise UserError("preview trains nothing, so there is no model to return. Run train.py for it.")
+    Path(shared, ANSWER).write_text(json.dumps([cfg.output_dir, cfg.device]))
+    threading.Thread(target=stop_when_free, args=(Path(shared, LEASH),), daemon=True).start()
+
+
+def stop_when_free(leash: Path) -> None:
+    """The system frees the lock however the caller ends. Windows cannot send SIGTERM from outside the process."""
+    with FileLock(leash).acquire(poll_interval=0.2):
+        signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,124 @@
+"""Scientific TIFFs: which ones Pillow misreads, and their samples through tifffile."""
+
+import io
+import math
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from plainfit.errors import UnreadableImage
+
+BITS, COMPRESSION, PHOTOMETRIC, DESCRIPTION, ORIENTATION, SAMPLES, PLANAR = 258, 259, 262, 270, 274, 277, 284
+WHITE_IS_ZERO = 0
+CHANNELS_AS_PAGES = re.compile(r'channels=|SizeC="(?!1")|"axes": "\w*C')  # ImageJ, OME and tifffile
+TRUNCATED_STACK = re.compile(r'images=(?!1\b)|"truncated": true')  # only its first page has a header
+WARNED: set[str] = set()
+ToImage = Callable[[np.ndarray], Image.Image]  # makes 8 bits of any values
+
+
+def warn_once(kind: str, file: str | bytes, message: str) -> None:
+    if kind not in WARNED:
+        WARNED.add(kind)
+        name = file if isinstance(file, str) else "an image"
+        sys.stderr.write(f"Warning: {name} {message}. Other files like it are not named.\n")
+
+
+def warn_of_bands(file: str | bytes, bands: int, used: int) -> None:
+    if bands > used:
+        warn_once("bands", file, f"has {bands} bands, and all but the first {used} are left out")
+
+
+def warn_of_pages(file: str | bytes) -> None:
+    warn_once("pages", file, "has several pages, and all but the first are left out")
+
+
+def pillow_misreads(image: Any) -> bool:
+    """Pillow keeps the others: it needs no extra package, and has more codecs."""
+    tags = image.tag_v2
+    is_deep = max(np.atleast_1d(tags.get(BITS, 1))) > 8
+    in_planes = tags.get(PLANAR) == 2 and tags.get(SAMPLES, 1) > 1
+    swaps_twice = tags.prefix == b"MM" and tags.get(COMPRESSION, 1) != 1 and image.mode in ("I", "F")
+    description = str(tags.get(DESCRIPTION, ""))
+    is_stack = image.is_animated or TRUNCATED_STACK.search(description)
+    has_channel_pages = is_stack and len(image.getbands()) == 1 and CHANNELS_AS_PAGES.search(description)
+    return bool((is_deep and in_planes) or swaps_twice or has_channel_pages)
+
+
+def read_samples(file: str | bytes, most_pixels: int) -> tuple[np.ndarray, bool, int]:
+    """(values as (height, width, 1 to 4 bands), whether 0 is white, EXIF orientation). A 2nd or 4th band is alpha."""
+    try:
+        import tifffile
+    except ImportError:
+        raise UnreadableImage("this kind of TIFF needs an optional package: pip install tifffile") from None
+    with tifffile.TiffFile(io.BytesIO(file) if isinstance(file, bytes) else file) as tiff:
+        series: Any = tiff.series[0]
+        page = series.keyframe
+        if math.prod(page.shape) > 4 * most_pixels or page.imagewidth * page.imagelength > most_pixels:
+            raise UnreadableImage(f"larger than the limit of {most_pixels // 10**6} megapixels")
+        if page.photometric > 2 or page.dtype is None or page.dtype.kind not in "buif" or page.imagedepth > 1:
+            raise UnreadableImage("a kind of TIFF that holds neither grey values nor RGB")
+        # Of a stack over time or depth, only the first plane's pages are read.
+        axes, shape = series.axes[: -len(page.shape)], series.shape[: -len(page.shape)]
+        channels = shape[axes.index("C")] if "C" in axes and page.samplesperpixel == 1 else 1
+        stride = math.prod(shape[axes.index("C") + 1 :]) if channels > 1 else 1
+        try:
+            planes = [plane_of(tiff, series, channel * stride) for channel in range(min(channels, 3))]
+        except (ValueError, ImportError) as error:
+            if "imagecodecs" not in str(error):
+                raise
+            raise UnreadableImage(
+                "this TIFF's compression needs an optional package: pip install imagecodecs"
+            ) from None
+        if math.prod(shape) > channels or len(tiff.series) > 1:
+            warn_of_pages(file)
+        orientation = int(page.tags.valueof(ORIENTATION, 1))
+    values = np.moveaxis(planes[0], 0, 2) if page.axes.startswith("S") else np.dstack(planes)
+    bands = max(channels, values.shape[2])
+    has_alpha = (bands, page.photometric == 2) in ((2, False), (4, True)) and any(page.extrasamples)
+    if not has_alpha:
+        warn_of_bands(file, bands, 3)
+        values = np.dstack([values, np.zeros_like(values[..., 0])]) if bands == 2 else values[..., :3]
+    return values, page.photometric == WHITE_IS_ZERO, orientation
+
+
+def plane_of(tiff: Any, series: Any, number: int) -> np.ndarray:
+    if not series.is_truncated:
+        return series.pages[number].asarray()
+    page = series.keyframe  # the others follow it, uncompressed
+    tiff.filehandle.seek(series.dataoffset + number * page.nbytes)
+    return tiff.filehandle.read_array(tiff.byteorder + page.dtype.char, page.size).reshape(page.shape)
+
+
+def read_with_tifffile(file: str | bytes, to_image: ToImage, most_pixels: int) -> Image.Image:
+    values, white_is_zero, orientation = read_samples(file, most_pixels)
+    image = to_image(values)
+    image = ImageOps.invert(image) if white_is_zero and image.mode in ("L", "RGB") else image
+    image.getexif()[ORIENTATION] = orientation
+    return without_false_alpha(ImageOps.exif_transpose(image), file)
+
+
+def as_meant(pixels: Image.Image, opened: Any, file: str | bytes, to_image: ToImage) -> Image.Image:
+    """What Pillow passes over in a TIFF that it can read."""
+    warn_of_bands(file, opened.tag_v2.get(SAMPLES, 1), len(pixels.getbands()))
+    if opened.is_animated:
+        warn_of_pages(file)
+    if pixels.mode.startswith(("I", "F")) and opened.tag_v2.get(PHOTOMETRIC) == WHITE_IS_ZERO:
+        return ImageOps.invert(to_image(np.asarray(pixels)))
+    return without_false_alpha(pixels, file)
+
+
+def without_false_alpha(image: Image.Image, file: str | bytes) -> Image.Image:
+    """TIFF writers tag a fourth band as alpha unless told otherwise. Real alpha is even, or opaque somewhere."""
+    if image.mode != "RGBA":
+        return image
+    shares = np.array(image.getchannel("A").histogram()) / (image.width * image.height)
+    if shares[255] < 0.001 and shares.max() < 1:
+        warn_once("alpha", file, "has a fourth band that is tagged as alpha but nowhere opaque. It is left out")
+        return image.convert("RGB")
+    if shares[0] + shares[255] < 0.5:
+        warn_once("alpha", file, "has a fourth band that is taken as alpha. If it is infrared, save 3 bands")
+    return image

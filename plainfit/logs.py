@@ -1,0 +1,36 @@
+"""Messages and progress bars, which go to stderr."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from plainfit.job import RANK
+
+LINE_SECONDS = 20  # between the lines that stand in for a progress bar
+
+
+def log(message: str, every_rank: bool = False) -> None:
+    if RANK == 0 or every_rank:
+        # A closed pipe or terminal must not cost the run, least of all in the middle of its last save.
+        with suppress(OSError), tqdm.external_write_mode(sys.stderr, nolock=True):
+            line = message.encode(errors="backslashreplace").decode() + "\n"  # a file's name need not be valid text
+            sys.stderr.write(line)  # one write, so that lines of several processes never interleave
+
+
+class BarAsLines:
+    """Where a bar cannot be redrawn, as in a file or a notebook, each drawing becomes a line of the log."""
+
+    def write(self, drawing: str) -> None:
+        if drawing.strip():
+            log(drawing.strip())
+
+
+def progress_bar(description: str, total: int | None, items: Iterable | None = None, **options: Any) -> tqdm:
+    if sys.stderr.isatty():
+        options |= {"dynamic_ncols": True}
+    else:
+        options |= {"file": BarAsLines(), "position": 0, "miniters": 1, "delay": 5, "mininterval": LINE_SECONDS}
+    return tqdm(items, description, total, leave=False, disable=RANK != 0, **options)

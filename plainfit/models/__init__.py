@@ -1,0 +1,1 @@
+"""Build, open and run a model."""

@@ -1,0 +1,184 @@
+"""Checkpoint files: written whole or not at all, checked when read, and never able to run code."""
+
+import io
+import pickle
+import re
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+
+from plainfit.data.trained_on import TrainedOn
+from plainfit.errors import OUT_OF_MEMORY, UserError, some
+from plainfit.files import write_atomically
+from plainfit.imaging.preprocess import Preprocess
+from plainfit.models import foreign_weights, models, onnx_model
+from plainfit.models.models import Classifier
+
+FORMAT_VERSION = 4
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+MAKERS = {
+    r"(^|\.)(embeddings|embedder|encoder\.(layers?|stages)\.\d+)\.": "Transformers'",
+    r"(^|\.)(features\.\d+\.|encoder_layer_|heads\.head\.|trunk_output\.|conv_proj\.)": "torchvision's",
+}
+# Arguments that make timm fetch or open a file. They are never stored, and never accepted from a checkpoint.
+FETCHING = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path"}
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def describe(classifier: Classifier) -> dict[str, Any]:
+    """The part of a checkpoint that evaluation needs."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": {name: tensor.to("cpu", copy=True) for name, tensor in classifier.model.state_dict().items()},
+        "model_name": classifier.name,
+        "model_kwargs": classifier.kwargs,
+        "classes": classifier.classes,
+        "preprocess": asdict(classifier.preprocess),
+        "temperature": classifier.temperature,
+        "thresholds": classifier.thresholds,
+        "trained_on": {
+            "contents": torch.from_numpy(classifier.trained_on.contents),
+            "is_complete": classifier.trained_on.is_complete,
+        },
+    }
+
+
+def trained_on_in(content: dict[str, Any]) -> TrainedOn:
+    """Formats 1 and 2 cannot tell. Other people's weights are taken not to have seen the user's images."""
+    if not is_ours(content):
+        return TrainedOn(is_complete=True)
+    stored = content.get("trained_on")
+    return TrainedOn(stored["contents"].numpy(), stored["is_complete"]) if stored else TrainedOn()
+
+
+def save(content: dict[str, Any], path: Path, keep_old_as: Path | None = None) -> None:
+    buffer = io.BytesIO()  # straight to a file, torch reports a full disk as "unexpected pos"
+    torch.save(content, buffer)
+    write_atomically(path, buffer.getbuffer(), keep_old_as)
+
+
+def is_hub_folder(path: str | Path) -> bool:
+    return Path(path, "config.json").is_file() and not Path(path, "best.pth").exists()
+
+
+def file_of_model(path: Path) -> Path:
+    if is_hub_folder(path):
+        for name in HUB_FILES:
+            if (path / name).exists():
+                return path / name
+    return path / "best.pth" if path.is_dir() else path
+
+
+def unpickled(file: io.BytesIO) -> Any:
+    file.seek(0)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise
+    return foreign_weights.unpickled_with_stand_ins(file)
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    """One of our checkpoints, or someone else's file of weights. A run folder means its best.pth."""
+    path = file_of_model(Path(path))
+    if not path.is_file():
+        raise UserError(f"{path} does not exist")
+    file = io.BytesIO(path.read_bytes())  # first, so that a failing disk is not taken for a damaged file
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load(file.getvalue())
+        if zipfile.is_zipfile(file):  # torch.load itself does not look at the checksums
+            with zipfile.ZipFile(file) as archive:
+                if archive.testzip() or any(entry.external_attr for entry in archive.infolist()):
+                    raise zipfile.BadZipFile("a checksum is wrong")
+        content = unpickled(file)
+    except Exception as error:
+        if isinstance(error, MemoryError | ImportError) or OUT_OF_MEMORY.search(str(error)):
+            raise
+        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{path} is refused: opening it would run code ({named[1]}). Ask for a plain state dict or safetensors."
+            ) from None
+        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({type(error).__name__})") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds neither a checkpoint nor a state dict")
+    if content.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {content['format_version']}, and this plainfit reads up to {FORMAT_VERSION}. "
+            "Update plainfit."
+        )
+    return upgraded(content) if is_ours(content) else content
+
+
+def upgraded(content: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that earlier formats lack, and without those that no longer exist."""
+    split_of_format_1 = {"reading_rules": 1}  # it stored none, and the same one is cut again
+    content = {"config": {}, "thresholds": None, "split": split_of_format_1} | content
+    progress = content.get("training", {}).get("progress", {})
+    progress.pop("best_sections", None)
+    if (top1 := progress.pop("head_fit_top1", None)) is not None and not progress.get("head_fit"):
+        progress["head_fit"] = {"top1": top1}
+    return content
+
+
+def is_ours(content: dict[str, Any]) -> bool:
+    return "format_version" in content and "model_name" in content
+
+
+def maker_hint(names: list[str]) -> str:
+    """A hint, from the names that the model does not have."""
+    for pattern, maker in MAKERS.items():
+        if sum(bool(re.search(pattern, name)) for name in names) > len(names) / 2:
+            return (
+                f" The names look like {maker}, and only timm's models load here: look for timm's copy of the weights."
+            )
+    return ""
+
+
+def load_weights(classifier: Classifier, weights: dict[str, torch.Tensor], origin: str | Path) -> None:
+    own = classifier.model.state_dict()
+    if unfit := models.unfit_weights(weights, classifier.model):
+        hint = maker_hint([name for name in weights if name not in own])
+        raise UserError(f"the weights in {origin} do not fit {classifier.name}: {some(unfit, 3)}. Check --model.{hint}")
+    classifier.model.load_state_dict(own | {name: tensor for name, tensor in weights.items() if name in own})
+
+
+def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, dict[str, Any]]:
+    """Only a model that is registered already, and no argument that would make timm fetch or open a file."""
+    name, kwargs = content["model_name"], content["model_kwargs"]
+    if ":" in name or not timm.is_model(name):
+        raise UserError(f"{origin} needs the model '{name}', which neither this timm nor own_models.py has")
+    if fetching := FETCHING & kwargs.keys():
+        raise UserError(f"{origin} is refused: its model arguments name other files ({some(fetching)})")
+    return name, kwargs
+
+
+def restore(content: dict[str, Any], origin: str | Path) -> Classifier:
+    name, kwargs = architecture_in(content, origin)
+    model = models.build(name, kwargs, len(content["classes"])).eval()
+    preprocess = Preprocess(**content["preprocess"])
+    classifier = Classifier(model, name, kwargs, content["classes"], preprocess, content["temperature"])
+    classifier.thresholds, classifier.familiar = content["thresholds"], content.get("familiar")
+    classifier.trained_on = trained_on_in(content)
+    classifier.trained_with = content["config"] | {"split": content["split"]}
+    load_weights(classifier, content["model"], origin)
+    return classifier
+
+
+def load(path: str | Path) -> Classifier:
+    """A checkpoint, a run folder or an exported ONNX file, ready for `.predict(image)`."""
+    if str(path).lower().endswith(".onnx"):
+        return onnx_model.load(str(path))
+    content = read(path)
+    if not is_ours(content):
+        raise UserError(f"{path} holds weights alone. Name their architecture with --model, such as --model resnet50.")
+    return restore(content, path)

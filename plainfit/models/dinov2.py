@@ -1,0 +1,111 @@
+"""DINOv2 from its makers (Apache-2.0), as timm's model, and with a head that also sees where things are."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+from huggingface_hub import hf_hub_download
+from timm.models import register_model
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
+from torch.nn import functional
+
+PATCH = 14  # pixels
+MOST_PLAIN_PATCHES = 256  # plain attention's memory grows with their square
+LAYOUT_BLOCK = 8  # counted from 0. The last blocks know what is in an image, but forget where.
+LAYOUT_WEIGHT = 1.5  # the grid varies less from image to image than the class token does
+RENAMED = {
+    "embeddings.cls_token": "cls_token",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "encoder.layer": "blocks",
+    "attention.output.dense": "attn.proj",
+    "layer_scale1.lambda1": "ls1.gamma",
+    "layer_scale2.lambda1": "ls2.gamma",
+    "layernorm": "norm",
+}
+
+
+def in_timm_names(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """From Transformers' names. timm holds the query, key and value of a block as one matrix."""
+    converted = {}
+    for name, tensor in weights.items():
+        if re.search(r"\.(key|value)\.|mask_token", name):
+            continue
+        if ".query." in name:
+            tensor = torch.cat([weights[name.replace("query", part)] for part in ("query", "key", "value")])
+        for theirs, ours in (RENAMED | {"attention.attention.query": "attn.qkv"}).items():
+            name = name.replace(theirs, ours)
+        converted[name] = tensor
+    return converted
+
+
+def from_makers_file(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
+    is_theirs = "embeddings.mask_token" in weights and "encoder.layer.0.layer_scale1.lambda1" in weights
+    return in_timm_names(weights) if is_theirs else None
+
+
+def published_weights(repository: str, model_kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """With the argument `depth`, only that many blocks."""
+    weights = in_timm_names(safetensors.torch.load_file(hf_hub_download(repository, "model.safetensors")))
+    dropped = tuple(f"blocks.{block}." for block in range(model_kwargs.get("depth") or 12, 12))
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(dropped)}
+
+
+class WithGrid(VisionTransformer):
+    """The head sees the class token and a coarse grid of patches, which tells one pose or position from another."""
+
+    def add_grid(self, side: int, classes: int) -> None:
+        rows, columns = self.patch_embed.grid_size
+        one_patch_each = torch.eye(rows * columns).view(-1, rows, columns)
+        cells = functional.adaptive_avg_pool2d(one_patch_each, side).flatten(1).T
+        self.content_values = self.embed_dim  # so many of the features say what is shown, and the others where
+        self.cells = nn.Buffer(cells.contiguous(), persistent=False)  # a matrix, since ONNX has no such pooling
+        self.head = nn.Linear((1 + side**2) * self.embed_dim, classes) if classes else nn.Identity()  # type: ignore
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        tokens = self.norm_pre(self._pos_embed(self.patch_embed(x)))
+        for number, block in enumerate(self.blocks):
+            tokens = block(tokens)
+            if number <= LAYOUT_BLOCK:
+                layout = tokens
+        grid = self.cells @ self.norm(layout)[:, self.num_prefix_tokens :]
+        token = self.norm(tokens)[:, 0]
+        features = torch.cat([functional.normalize(token), LAYOUT_WEIGHT * functional.normalize(grid.flatten(1))], 1)
+        return self.head(self.head_drop(features * self.embed_dim**0.5))  # so that the token's values are about 1
+
+
+def with_grid(size: str, pretrained: bool, num_classes: int = 0, grid: int = 3, **kwargs: Any) -> WithGrid:
+    model: Any = timm.create_model(f"vit_{size}_patch14_dinov2", pretrained, num_classes=0, **kwargs)
+    model.__class__ = WithGrid  # timm builds it and loads its weights; only the head differs
+    model.add_grid(grid, num_classes)
+    return model
+
+
+@register_model
+def grid_small_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGrid:
+    return with_grid("small", pretrained, **kwargs)
+
+
+@register_model
+def grid_base_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGrid:
+    return with_grid("base", pretrained, **kwargs)
+
+
+@contextmanager
+def quickest_attention(model: Any, device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """For training. In bfloat16 on a CPU, plain matrix products make a step a quarter shorter than torch's fused
+    attention does."""
+    is_slow = device.type == "cpu" and dtype == torch.bfloat16 and model.patch_embed.num_patches <= MOST_PLAIN_PATCHES
+    fused = [block.attn for block in model.blocks if block.attn.fused_attn] if is_slow else []
+    for attention in fused:
+        attention.fused_attn = False
+    try:
+        yield
+    finally:
+        for attention in fused:
+            attention.fused_attn = True

@@ -1,0 +1,37 @@
+"""A model's last layer, which turns features into a score for each class."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def linear_head(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
+    """The last layer, if it is a linear one or the 1x1 convolution that some models use in its place."""
+    head: Any = getattr(model, "get_classifier", lambda: None)()
+    is_pointwise = isinstance(head, nn.Conv2d) and head.kernel_size == (1, 1) and head.groups == 1
+    return head if (isinstance(head, nn.Linear) or is_pointwise) and head.bias is not None else None
+
+
+class HeadAlone(nn.Module):
+    """A model's head, applied to stored features. It shares the model's weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.head: Any = linear_head(model)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return functional.linear(features, self.head.weight.flatten(1), self.head.bias)
+
+
+def head_on_cpu(model: nn.Module) -> nn.Module:
+    """A copy, for features that have left the device."""
+    return copy.deepcopy(HeadAlone(model)).cpu().requires_grad_(False)
+
+
+def head_parameters(model: Any) -> dict[str, nn.Parameter]:
+    heads = model.get_classifier()
+    own = {id(weight) for head in (heads if isinstance(heads, tuple) else [heads]) for weight in head.parameters()}
+    return {name: weight for name, weight in model.named_parameters() if id(weight) in own}

@@ -1,0 +1,189 @@
+"""A model, built from its name, and the `Classifier` that holds it with its classes and preprocessing."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import nn
+from torch.nn import functional
+
+from plainfit.data.trained_on import TrainedOn
+from plainfit.errors import UserError, root_cause
+from plainfit.imaging.images import Encoded
+from plainfit.imaging.preprocess import Preprocess, memory_format
+from plainfit.models import (
+    backbones,
+    batchnorm,
+    inference,
+    own_models,  # noqa: F401  (importing it registers them)
+)
+from plainfit.models.backbones import traits_of
+from plainfit.models.heads import HeadAlone, head_on_cpu, linear_head
+from plainfit.models.hub import is_on_hub, offline_without_hub
+from plainfit.scores import label_kinds
+
+SIGLIP = backbones.SIGLIP.name  # the model of a pile, since it reads class names
+NO_FEATURES = "the output of {} is not one linear layer on one feature vector, so it has no features to give"
+
+
+@dataclass
+class Classifier:
+    """A model with all that it needs to label an image."""
+
+    model: nn.Module
+    name: str
+    kwargs: dict[str, Any]
+    classes: list[str]
+    preprocess: Preprocess
+    temperature: float = 1.0
+    descriptions: list[str] | None = None  # for classes that are ids, such as ImageNet's
+    trained_with: dict[str, Any] = field(default_factory=dict)  # the options of its run, where known
+    thresholds: list[float] | None = None  # one for each class, if an image can have several labels
+    familiar: dict[str, Any] | None = None  # what unfamiliar.py stored
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    usual_temperature: float | None = None  # of models trained like this one; a fit on few images stays near it
+
+    @property
+    def multi_label(self) -> bool:
+        return self.thresholds is not None
+
+    @property
+    def is_exported(self) -> bool:
+        """An ONNX file, which normalises the pixels itself."""
+        return getattr(self.model, "takes_pixels", False)
+
+    @property
+    def label_names(self) -> list[str]:
+        return self.descriptions or self.classes
+
+    def logits(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From uint8 (batch, height, width, channels)."""
+        return self.model(pixels if self.is_exported else self.preprocess.normalize(pixels))
+
+    def calibrated(self, logits: torch.Tensor) -> torch.Tensor:
+        return label_kinds.probabilities(logits / self.temperature, self.multi_label)
+
+    @cached_property
+    def in_two_parts(self) -> tuple["Classifier", nn.Module]:
+        """The backbone, which gives features, and the head on the CPU, which makes logits of them."""
+        backbone = backbone_of(self)
+        if backbone is None:
+            raise UserError(NO_FEATURES.format(self.name))
+        return backbone, head_on_cpu(self.model)
+
+    def is_unfamiliar(self, features: torch.Tensor) -> list[bool]:
+        assert self.familiar is not None
+        nearest = cosines(self.familiar["features"], features).amax(1)
+        return (nearest < self.familiar["threshold"]).tolist()
+
+    def probabilities(self, images: Sequence[Encoded]) -> np.ndarray:
+        """A row for each image, and a column for each of `classes`. See `predict` for the forms of an image."""
+        return self.calibrated(inference.logits_of_images(self, images)).numpy()
+
+    def predict(self, image: Encoded | Sequence[Encoded], unfamiliar: bool = False) -> Any:
+        """(label, probability) for a path, a file's bytes, a binary file, a PIL image or an array; for a list, a list
+        of those. An array is (height, width, channels) in RGB order: turn OpenCV's BGR with `array[..., ::-1]`.
+        If an image can have several labels, it gets (labels, probabilities).
+        With `unfamiliar`, a third value says whether the image is unlike any training image."""
+        images: Any = image if isinstance(image, list | tuple) else [image]
+        if unfamiliar and not self.familiar:
+            raise UserError("this model holds no features of its training images. Store them with unfamiliar.py.")
+        answers: list[tuple]
+        if unfamiliar and images:
+            backbone, head = self.in_two_parts
+            features = inference.logits_of_images(backbone, images)
+            answers = label_kinds.answers(self.calibrated(head(features)), self.label_names, self.thresholds)
+            answers = [(*answer, flag) for answer, flag in zip(answers, self.is_unfamiliar(features), strict=True)]
+        else:
+            probabilities = torch.from_numpy(self.probabilities(images))
+            answers = label_kinds.answers(probabilities, self.label_names, self.thresholds)
+        return answers if images is image else answers[0]
+
+
+def optimized(classifier: Classifier, device: torch.device, share_weights: bool = False) -> Classifier:
+    """A copy for inference alone, with BatchNorm folded into the convolutions where that can be done.
+    With `share_weights` it is quick to make, and valid only until the model changes."""
+    original = classifier.model
+    if classifier.is_exported:
+        return classifier
+    shared = {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters() if share_weights}
+    model: Any = copy.deepcopy(original, shared).eval().requires_grad_(False)
+    shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
+    batchnorm.fold(model, original, torch.zeros(shape, device=inference.device_of(model)))
+    return replace(classifier, model=model.to(device, memory_format=memory_format(device)))
+
+
+@torch.no_grad()
+def backbone_of(classifier: Classifier) -> Classifier | None:
+    """A copy without the head, whose "logits" are features. None unless the head, given those, reproduces the
+    model's output on a trial batch: some models go on computing after it, or have a second head."""
+    head = linear_head(classifier.model)
+    if head is None:
+        return None
+    trial = copy.deepcopy(classifier.model).eval()
+    name = next(name for name, part in classifier.model.named_modules() if part is head)
+    trial_head, generator = HeadAlone(trial), torch.Generator().manual_seed(0)
+    trial_head.head.weight.copy_(torch.randn(head.weight.shape, generator=generator))  # a new head may be all zeros
+    shape = (2, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
+    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(head.weight.device)
+    backbone = replace(classifier, model=trial)
+    expected = backbone.logits(pixels)
+    trial.set_submodule(name, nn.Identity())
+    try:
+        found = trial_head(backbone.logits(pixels))
+    except RuntimeError:  # the features have another shape than the rest of the model expects
+        return None
+    agrees = found.shape == expected.shape and (found - expected).abs().max() <= 1e-2 * expected.abs().max()
+    return backbone if agrees else None
+
+
+def cosines(reference: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    """Of each feature vector to each row of the reference."""
+    return functional.normalize(features.float()) @ functional.normalize(reference.float()).T
+
+
+def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bool = False) -> nn.Module:
+    """With `classes` None, the model keeps its published head."""
+    traits, arguments = traits_of(name), dict(kwargs)
+    try:
+        with offline_without_hub(pretrained and is_on_hub(name)):
+            if pretrained and traits.repository and traits.read_weights:
+                weights = traits.read_weights(traits.repository, kwargs)
+                arguments.setdefault("pretrained_cfg_overlay", {"state_dict": weights})
+            model = timm.create_model(traits.name, pretrained=pretrained, num_classes=classes, **arguments)
+        getattr(model, "pretrained_cfg", {}).pop("state_dict", None)  # or every copy of the model would hold two
+    except (TypeError, AssertionError, KeyError) as error:
+        raise UserError(f"{name} cannot be built with the arguments {kwargs}: {error}") from None
+    except Exception as error:  # the hub client raises many kinds
+        if not pretrained:
+            raise
+        raise UserError(
+            f"cannot fetch pretrained weights for {name}: {root_cause(error)}\n"
+            "Check the connection to huggingface.co, give downloaded weights with --init-checkpoint FILE, "
+            "or train from scratch with --pretrained false."
+        ) from None
+    return model
+
+
+@torch.no_grad()
+def check_runs(classifier: Classifier) -> None:
+    """Find out now, and not inside a loop, that the model cannot take these images."""
+    height, width = classifier.preprocess.img_size
+    try:
+        logits = classifier.model.eval()(torch.zeros(1, len(classifier.preprocess.mean), height, width))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(f"{classifier.name} cannot take {height}x{width} images: {error}. Change --img-size.") from None
+    if getattr(logits, "shape", None) != (1, len(classifier.classes)):
+        raise UserError(f"{classifier.name} with {classifier.kwargs} does not give one score for each class")
+
+
+def unfit_weights(weights: dict[str, torch.Tensor], model: nn.Module) -> list[str]:
+    """The names that one side lacks, or has in another shape."""
+    own = model.state_dict()
+    differing = [name for name in own if getattr(weights.get(name), "shape", None) != own[name].shape]
+    return [name for name in [*differing, *sorted(weights.keys() - own.keys())] if "num_batches_tracked" not in name]

@@ -1,0 +1,47 @@
+"""An exported ONNX file, behind the same interface as a PyTorch model."""
+
+import json
+
+import torch
+from torch import nn
+
+from plainfit.errors import UserError, optional_import
+from plainfit.imaging.preprocess import Preprocess
+from plainfit.models.models import Classifier
+
+PACKAGES = "onnx onnxruntime onnxscript"
+
+
+class OnnxModel(nn.Module):
+    takes_pixels = True  # the graph normalises them itself
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        onnxruntime = optional_import("onnxruntime", PACKAGES)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # inference runs one stream on each core
+        options.log_severity_level = 4
+        try:
+            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no base class
+            raise UserError(f"{path} is damaged or is not an ONNX file: {error}") from None
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self.session.run(["logits"], {"pixels": pixels.cpu().numpy()})[0])
+
+
+def metadata(classifier: Classifier) -> dict[str, str]:
+    values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature", "thresholds")}
+    return {key: json.dumps(value) for key, value in (values | {"preprocess": vars(classifier.preprocess)}).items()}
+
+
+def load(path: str) -> Classifier:
+    model = OnnxModel(path)
+    stored = model.session.get_modelmeta().custom_metadata_map
+    if not {"classes", "preprocess"} <= stored.keys():
+        raise UserError(f"{path} has no class names or resize settings. Write it with export.py.")
+    name, classes, descriptions, temperature, preprocess = (
+        json.loads(stored[key]) for key in ("name", "classes", "descriptions", "temperature", "preprocess")
+    )
+    thresholds = json.loads(stored.get("thresholds", "null"))
+    return Classifier(model, name, {}, classes, Preprocess(**preprocess), temperature, descriptions, {}, thresholds)

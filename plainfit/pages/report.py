@@ -1,0 +1,226 @@
+"""Scores and history to one self-contained HTML page, with no scripts and no network use."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from html import escape
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plainfit.errors import UserError, by_product
+from plainfit.models import explain
+from plainfit.models.models import Classifier
+from plainfit.names import JOINER
+from plainfit.pages.elements import Card, chart, document, picture, row_of_cards, section, table
+from plainfit.scores.label_kinds import AnyScores
+from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval
+
+HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
+SECTION_ORDER = ["test", "headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
+
+
+def score_card(name: str, score: dict[str, Any]) -> Card:
+    """`score` has `count`, and `top1` or `map`."""
+    if "map" in score:
+        return name, f"{score['map']:.1f}%", "mean average precision"
+    return (
+        name,
+        f"{score['top1']:.1f}%",
+        "95% interval {:.1f} to {:.1f}".format(*interval(score["top1"], score["count"])),
+    )
+
+
+def honest_cards(figures: dict[str, Any]) -> list[Card]:
+    titles = {"without_leaks": "Without the copies", "without_trained_on": "Without those trained on"}
+    return [
+        score_card(title, figures[key]) for key, title in titles.items() if figures.get(key) and figures[key]["count"]
+    ]
+
+
+def caveats(figures: dict[str, Any]) -> str:
+    texts = {"without_leaks": "have a copy in training", "without_trained_on": "were trained on"}
+    counts = {key: figures["count"] - figures[key]["count"] for key in texts if figures.get(key)}
+    return "".join(f" <b>{count:,} of the images {texts[key]}.</b>" for key, count in counts.items())
+
+
+def test_headline(result: dict[str, Any]) -> str:
+    """From a run's test.json."""
+    about = f"On the test set, which played no part in choosing the model: {result['count']:,} images."
+    return row_of_cards(about + caveats(result), [score_card("Test score", result), *honest_cards(result)])
+
+
+def pooled_headline(result: dict[str, Any], subject: str) -> str:
+    """From a run's folds.json."""
+    about = f"{escape(subject)} {result['count']:,} images."
+    return row_of_cards(about + caveats(result), [score_card("Pooled score", result), *honest_cards(result)])
+
+
+def accuracy_cards(scores: Scores) -> list[Card]:
+    cards = [score_card("Top-1 accuracy", vars(scores)), *honest_cards(vars(scores))]
+    if scores.top5 is not None:
+        cards.append(score_card("Top-5 accuracy", {"top1": scores.top5, "count": scores.count}))
+    cards += [
+        ("Guessing", f"{scores.baseline_top1:.1f}%", "always the commonest class"),
+        ("Balanced accuracy", f"{scores.balanced_accuracy:.1f}%", "mean recall of the classes"),
+        ("Macro F1", f"{scores.macro_f1:.1f}%", "mean F1 of the classes"),
+    ]
+    return cards + ([] if scores.auc is None else [("AUC", f"{scores.auc:.1f}%", "each class against the rest")])
+
+
+def multi_label_cards(scores: Any) -> list[Card]:
+    return [
+        ("Mean average precision", f"{scores.map:.1f}%", f"guessing gives {scores.baseline_map:.1f}%"),
+        *honest_cards(vars(scores)),
+        ("Micro F1", f"{scores.micro_f1:.1f}%", "all labels together"),
+        ("Macro F1", f"{scores.macro_f1:.1f}%", "mean F1 of the labels"),
+    ]
+
+
+def headline(scores: AnyScores, subject: str) -> str:
+    cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
+    cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
+    about = f"{escape(subject)} {scores.count:,} images, {len(scores.classes):,} classes."
+    return row_of_cards(about + caveats(vars(scores)), cards)
+
+
+def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None, multi_label: bool = False) -> str:
+    pictures = picture(np.asarray(mistake.pixels)) + ("" if heat_map is None else picture(heat_map))
+    label, said = (escape(name or "nothing") for name in (mistake.label, mistake.predicted))
+    certainty = f" {mistake.probability:.0%}"
+    if multi_label:  # the probability belongs to the worst label alone, which may be one that was not said
+        label, said, certainty = label.replace(JOINER, ", "), said.replace(JOINER, ", "), ""
+    return (
+        f'<figure title="{escape(mistake.path)}"><div class="pair">{pictures}</div>'
+        f'<figcaption><span class="right">is <b>{label}</b></span>'
+        f'<span class="wrong">said <b>{said}</b>{certainty}</span>'
+        f"<small>{escape(Path(mistake.path).name)}</small></figcaption></figure>"
+    )
+
+
+def confusion(scores: Scores, where: str) -> str:
+    names = scores.classes
+    if len(names) > HEAT_MAP_CLASSES:
+        pairs = [(names[a], names[b], count) for (a, b), count in scores.pairs.most_common() if a != b][:50]
+        return section(
+            f"Most confused pairs{where}", table(["True class", "Taken for", "Images"], pairs), "The top 50."
+        )
+    rows = ["<tr><td></td>" + "".join(f"<th><span>{escape(name)}</span></th>" for name in names) + "</tr>"]
+    for true, counts in enumerate(scores.confusion()):
+        cells = []
+        for predicted, count in enumerate(counts):
+            kind, shade = "right" if predicted == true else "wrong", 60 * math.sqrt(count / max(1, sum(counts)))
+            cells.append(f'<td class="{kind}" style="--v:{shade:.0f}%">{count or ""}</td>')
+        rows.append(f"<tr><th>{escape(names[true])}</th>{''.join(cells)}</tr>")
+    grid = f'<div class="scroll tall"><table class="heat">{"".join(rows)}</table></div>'
+    return section(f"Confusion{where}", grid, "Rows are true classes; columns are predictions.")
+
+
+def confidence(scores: Scores, where: str) -> str:
+    thresholds, coverage, accuracy = ([point[key] for point in scores.coverage] for key in scores.coverage[0])
+    plot = chart("Accuracy against coverage", "images answered, %", coverage, {"accuracy, %": accuracy})
+    rows = [
+        row for row in zip(thresholds, coverage, accuracy, strict=True) if row[0] in (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+    ]
+    choices = table(["--min-probability", "Answered", "Accuracy"], [(f"{row[0]:g}", *row[1:]) for row in rows])
+    note = (
+        f"Expected calibration error: {scores.ece:.1f} points at temperature {scores.temperature:.2f}, "
+        f"{scores.ece_uncalibrated:.1f} without it. A higher threshold answers fewer images."
+    )
+    return section(f"Confidence{where}", f'<div class="columns">{plot}{choices}</div>', note)
+
+
+def roc(scores: Scores, where: str) -> str:
+    if not scores.roc:
+        return ""
+    false_alarms, recalls = zip(*scores.roc, strict=True)
+    plot = chart("ROC curve", "false alarms (100 - specificity), %", false_alarms, {"recall, %": recalls})
+    note = f"Finding {scores.classes[1]}, at every threshold. evaluate.py --target-recall chooses one."
+    return section(f"Recall against false alarms{where}", plot, note)
+
+
+def class_rows(scores: AnyScores, where: str) -> str:
+    def cell(key: str, value: Any) -> object:
+        if key == "recall_interval":
+            return "{:.0f} to {:.0f}".format(*value)
+        return f"{value:.3f}" if key == "threshold" else value
+
+    titles = {"f1": "F1", "support": "Images", "precision": "Precision", "recall": "Recall"}  # a phone shows the first
+    titles |= {"recall_interval": "Its 95% interval", "specificity": "Specificity", "auc": "AUC"}
+    titles |= {"average_precision": "Average precision", "threshold": "Threshold"}
+    present = sorted((item for item in scores.per_class.items() if item[1]["support"]), key=lambda item: item[1]["f1"])
+    keys = [key for key in titles if key in scores.per_class[scores.classes[0]]]
+    rows = [(name, *(cell(key, row[key]) for key in keys)) for name, row in present]
+    return section(f"Classes{where}", table(["Class", *(titles[key] for key in keys)], rows), "Worst F1 first.")
+
+
+def pictured_mistakes(scores: AnyScores) -> list[Mistake]:
+    return [mistake for mistake in scores.mistakes if mistake.pixels is not None][:THUMBNAILS]
+
+
+def heat_maps_of_mistakes(classifier: Classifier, scores: AnyScores) -> list[np.ndarray]:
+    """For the `pictured_mistakes`; none where they cannot be drawn, as for an ONNX file."""
+    with by_product("drawing the heat maps"), suppress(UserError):
+        return explain.for_mistakes(classifier, pictured_mistakes(scores))
+    return []
+
+
+def scores_sections(scores: AnyScores, heat_maps: Sequence[np.ndarray], where: str = "") -> dict[str, str]:
+    """The parts of the page that describe one evaluation. `heat_maps` go with the `pictured_mistakes`, and `where`
+    names the split in each heading."""
+    pictured = pictured_mistakes(scores)
+    note = f"{len(pictured)} of {len(scores.mistakes):,}, as the model saw them. Look for wrong labels here."
+    note += " Beside each, the places that spoke for the model's answer are lit." if heat_maps else ""
+    multi_label = not isinstance(scores, Scores)
+    figures = "".join(thumbnail(mistake, lit, multi_label) for mistake, lit in zip_longest(pictured, heat_maps))
+    gallery = f'<div class="gallery{" wide" if heat_maps else ""}">{figures}</div>'
+    sections = {
+        "headline": headline(scores, ""),
+        "mistakes": section(f"Most confident mistakes{where}", gallery, note if pictured else "There are none."),
+        "classes": class_rows(scores, where),
+    }
+    if isinstance(scores, Scores):
+        sections["classes"] += f'<div class="columns">{confusion(scores, where)}{roc(scores, where)}</div>'
+        sections["confidence"] = confidence(scores, where)
+    return sections
+
+
+def curves(history: Sequence[dict[str, Any]]) -> str:
+    plots = {
+        "Loss": {"validation": "test_loss", "training": "train_loss"},
+        "Accuracy, %": {"top-1": "test_top1", "balanced": "test_balanced_accuracy"},
+        "Scores, %": {"mAP": "test_map", "micro F1": "test_micro_f1"},
+        "Learning rate": {"at the epoch's end": "train_lr"},
+    }
+    epochs = [line["epoch"] for line in history]
+    charts = (
+        chart(title, "epoch", epochs, {name: [line.get(key) for line in history] for name, key in keys.items()}, 1)
+        for title, keys in plots.items()
+    )
+    note = "Epoch 0 is the head fit." if epochs[0] == 0 else ""
+    return section("Training", f'<div class="charts">{"".join(charts)}</div>', note)
+
+
+def page(
+    title: str,
+    sections: dict[str, str],
+    skipped: dict[str, str],
+    options: dict[str, Any],
+    history: Sequence[dict[str, Any]] = (),
+    duplicates: Sequence[Sequence[str]] = (),
+    checked: str = "",
+) -> bytes:
+    """`checked` says which kinds of copy were looked for."""
+    copies = ((" = ".join(names[:4]), "copies, in two splits or classes") for names in duplicates)
+    problems = [*skipped.items(), *copies]
+    files = table(["File", "Problem"], problems, "text") if problems else "<p>That check found nothing.</p>"
+    checked = checked or "Only identical files within this set were looked for. audit.py checks for more."
+    given = table(["Option", "Value"], [(key, str(value)) for key, value in options.items()], "text")
+    sections = sections | {
+        "curves": curves(history) if history else "",
+        "files": section("Skipped and duplicate files", files, checked),
+        "options": section("Options that differ from the defaults", given),
+    }
+    return document(title, "".join(sections.get(name, "") for name in SECTION_ORDER))

@@ -1,0 +1,144 @@
+"""What differs between one label an image and any number of them.
+
+One label: `labels` holds class numbers, and a softmax picks one. Several: `labels` is a bool matrix (images, classes),
+and each class has a sigmoid and a threshold of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from timm.data.mixup import one_hot
+from torch.nn import functional
+
+from plainfit.names import JOINER
+from plainfit.scores import metrics, multi_label_metrics
+from plainfit.scores.metrics import Scores, Tally
+from plainfit.scores.multi_label_metrics import MultiLabelScores, MultiLabelTally
+
+AnyScores = Scores | MultiLabelScores
+
+
+def memberships(labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """(row, class) of every label that an image has, as two arrays."""
+    return np.nonzero(labels) if labels.ndim == 2 else (np.arange(len(labels)), labels)
+
+
+def strata(labels: np.ndarray) -> np.ndarray:
+    """One number for each image, to sample by: its class, or its rarest label."""
+    if labels.ndim == 1:
+        return labels
+    rarest_first = np.argsort(labels.sum(0), kind="stable")
+    return np.where(labels.any(1), labels[:, rarest_first].argmax(1), labels.shape[1])
+
+
+def as_text(label: Any, classes: list[str]) -> str:
+    """`label` is one image's entry of `labels`."""
+    if np.ndim(label):
+        return JOINER.join(classes[number] for number in np.flatnonzero(label))
+    return classes[label]
+
+
+def class_weights(source: Any, balanced: bool) -> torch.Tensor:
+    """With several labels, a class's weight is on the images that have it, and makes them count as much as the rest."""
+    if not balanced:
+        return torch.ones(len(source.classes))
+    if source.labels.ndim == 1:
+        return source.class_weights()
+    return torch.tensor(np.maximum(len(source) - source.counts(), 1) / np.maximum(source.counts(), 1)).float()
+
+
+def targets(labels: torch.Tensor, classes: int, smoothing: float) -> torch.Tensor:
+    """The probabilities that the model should give."""
+    if labels.ndim == 2:
+        return labels.float() * (1 - smoothing) + smoothing / 2
+    floor = smoothing / classes
+    return one_hot(labels, classes, on_value=1 - smoothing + floor, off_value=floor)
+
+
+def summed_loss(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    if labels.ndim == 2:
+        return functional.binary_cross_entropy_with_logits(logits, labels.float(), pos_weight=weights, reduction="sum")
+    return functional.cross_entropy(logits, labels, weights, reduction="sum")
+
+
+def quick_score(logits: torch.Tensor, labels: torch.Tensor) -> float:
+    """Top-1 accuracy, or mean average precision."""
+    if labels.ndim == 2:
+        return multi_label_metrics.mean_average_precision(logits.numpy(), labels.numpy())
+    return 100 * float((logits.argmax(1) == labels).double().mean())
+
+
+def probabilities(logits: torch.Tensor, multi_label: bool) -> torch.Tensor:
+    return logits.sigmoid() if multi_label else logits.softmax(1)
+
+
+def evidence(logits: torch.Tensor, labels: torch.Tensor, multi_label: bool) -> torch.Tensor:
+    """The log-odds of each image's label: under a softmax, what speaks against its rivals speaks for it."""
+    own = logits.gather(1, labels[:, None])[:, 0]
+    return own if multi_label else own - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+
+
+def decided(probabilities: torch.Tensor, thresholds: list[float] | None) -> torch.Tensor:
+    """In the form of `labels`."""
+    return probabilities.argmax(1) if thresholds is None else probabilities >= torch.tensor(thresholds)
+
+
+def answers(probabilities: torch.Tensor, names: list[str], thresholds: list[float] | None) -> list[tuple[Any, Any]]:
+    """(label, probability) for each image; with thresholds, (labels, probabilities), the likeliest first."""
+    found: list[tuple[Any, Any]] = []
+    for row, decision in zip(probabilities, decided(probabilities, thresholds), strict=True):
+        if thresholds is None:
+            found.append((names[decision], float(row[decision])))
+        else:
+            labels = [label for label in row.argsort(descending=True).tolist() if decision[label]]
+            found.append(([names[label] for label in labels], row[labels].tolist()))
+    return found
+
+
+def new_tally(classifier: Any, temperatures: Sequence[float] | None, watched: int | None) -> Tally | MultiLabelTally:
+    """Giving `temperatures` asks for a calibration: of the temperature, or of the thresholds."""
+    if classifier.multi_label:
+        return MultiLabelTally(None if temperatures else classifier.thresholds)
+    return Tally(
+        temperatures or [classifier.temperature], watched=watched, usual_temperature=classifier.usual_temperature
+    )
+
+
+def combine(tallies: list, source: Any, classes: list[str], leaks: Sequence[int]) -> AnyScores:
+    if source.multi_label:
+        return multi_label_metrics.combine(tallies, source.names, source.labels, classes, leaks)
+    return metrics.combine(tallies, source.names, source.labels, classes, leaks)
+
+
+def calibrate(classifier: Any, scores: AnyScores) -> None:
+    if isinstance(scores, Scores):
+        classifier.temperature = scores.temperature
+    else:
+        classifier.thresholds = scores.thresholds
+
+
+def main_metric(headline: dict[str, Any]) -> str:
+    return "map" if "map" in headline else "top1"
+
+
+def in_words(headline: dict[str, Any]) -> str:
+    """For a log line."""
+    titles = {"top1": "top-1", "top5": "top-5", "balanced_accuracy": "balanced"}
+    if "map" in headline:
+        titles = {"map": "mAP", "micro_f1": "micro F1", "macro_f1": "macro F1"}
+    parts = [f"{title}: {headline[key]:.2f}%" for key, title in titles.items() if headline.get(key) is not None]
+    if "loss" in headline:
+        parts.append(f"loss: {headline['loss']:.4f}")
+    return ", ".join(parts)
+
+
+def trained_on_in_words(images: str, count: int, others: dict[str, Any]) -> str:
+    """`others` is the score without the images that the model has trained on."""
+    if not others["count"]:
+        return f"the model has trained on all {count} {images}, so this score says nothing about new ones"
+    seen = count - others["count"]
+    return (
+        f"the model has trained on {seen} of the {count} {images}. On the other {others['count']}: {in_words(others)}"
+    )

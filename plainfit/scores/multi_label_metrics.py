@@ -1,0 +1,158 @@
+"""Scores for images that have any number of labels, and the thresholds that turn probabilities into labels."""
+
+import heapq
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from plainfit.scores.metrics import THUMBNAILS, Mistake, operating_points, refuse_if_none_read
+
+FEWEST_TO_FIT = 10  # images with a label; a threshold fitted on fewer is mostly noise
+
+
+@dataclass
+class MultiLabelTally:
+    """What one rank has seen. Average precision needs every logit."""
+
+    thresholds: list[float] | None  # None fits them
+    rows: list[int] = field(default_factory=list)
+    logits: list[np.ndarray] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    worst: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # (surprise, row, pixels)
+
+    def add(self, rows: list[int], labels: np.ndarray, logits: torch.Tensor, pixels: list[np.ndarray]) -> None:
+        self.rows += rows
+        self.logits.append(logits.cpu().numpy())
+        found = zip(surprise(self.logits[-1], labels).tolist(), rows, pixels, strict=True)
+        self.worst = heapq.nlargest(2 * THUMBNAILS, [*self.worst, *found])
+
+
+@dataclass
+class MultiLabelScores:
+    classes: list[str]
+    count: int
+    skipped: dict[str, str]
+    loss: float
+    map: float
+    micro_f1: float
+    macro_f1: float
+    baseline_map: float  # of a model that ranks the images at random
+    per_class: dict[str, dict[str, Any]]
+    thresholds: list[float]
+    mistakes: list[Mistake]  # most confident first; the labels of each are joined by |
+    answers: tuple[list[int], np.ndarray, np.ndarray]  # the rows that were scored, their logits and their labels
+    without_leaks: dict[str, Any] | None = None
+    trained_on: int | None = None  # how many of the images the model has trained on, if it can tell
+    without_trained_on: dict[str, Any] | None = None
+
+    def without(self, left_out: Any) -> dict[str, Any] | None:
+        """The score of the other rows; None if that would leave out nothing."""
+        rows, logits, truth = self.answers
+        kept = ~np.isin(rows, left_out)
+        if kept.all():
+            return None
+        return {
+            "count": int(kept.sum()),
+            "map": mean_average_precision(logits[kept], truth[kept]) if kept.any() else None,
+        }
+
+    def headline(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("loss", "map", "micro_f1", "macro_f1")}
+
+    def as_json(self) -> dict[str, Any]:
+        rest = {key: getattr(self, key) for key in ("baseline_map", "per_class", "classes", "trained_on")}
+        rest |= {key: getattr(self, key) for key in ("without_leaks", "without_trained_on") if getattr(self, key)}
+        return {"count": self.count, "skipped": list(self.skipped), **self.headline(), **rest}
+
+
+def surprise(logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """For each image, the logit for the wrong answer on the label where that is largest."""
+    return np.where(truth, -logits, logits).max(1)
+
+
+def best_threshold(probabilities: np.ndarray, truth: np.ndarray, otherwise: float) -> float:
+    """The one with the best F1, halfway between two images."""
+    if truth.sum() < FEWEST_TO_FIT:
+        return otherwise
+    levels, hits, claimed = operating_points(probabilities, truth)
+    best = int(np.argmax(hits / (claimed + truth.sum())))
+    return float(np.append(levels, 0)[best : best + 2].mean())
+
+
+def fit_thresholds(probabilities: np.ndarray, truth: np.ndarray) -> list[float]:
+    """Rare labels share the threshold that suits all labels together."""
+    shared = best_threshold(probabilities.ravel(), truth.ravel(), otherwise=0.5)
+    return [best_threshold(*columns, otherwise=shared) for columns in zip(probabilities.T, truth.T, strict=True)]
+
+
+def average_precision(scores: np.ndarray, is_positive: np.ndarray) -> float | None:
+    if not is_positive.any():
+        return None
+    _, hits, claimed = operating_points(scores, is_positive)
+    return float(100 * np.sum(np.diff(hits, prepend=0) * hits / claimed) / hits[-1])
+
+
+def average_precisions(logits: np.ndarray, truth: np.ndarray) -> list[float | None]:
+    return [average_precision(*columns) for columns in zip(logits.T, truth.T, strict=True)]
+
+
+def mean_of_known(values: list[float | None]) -> float:
+    return float(np.mean([value for value in values if value is not None] or 0))
+
+
+def mean_average_precision(logits: np.ndarray, truth: np.ndarray) -> float:
+    return mean_of_known(average_precisions(logits, truth))
+
+
+def combine(
+    tallies: list[MultiLabelTally], names: Any, all_labels: np.ndarray, classes: list[str], leaks: Any = ()
+) -> MultiLabelScores:
+    """Means are over the labels that some image of the set has."""
+    skipped = {name: reason for tally in tallies for name, reason in tally.skipped.items()}
+    rows = [row for tally in tallies for row in tally.rows]
+    refuse_if_none_read(len(rows), skipped)
+    logits, truth = np.concatenate([part for tally in tallies for part in tally.logits]), all_labels[rows]
+    probabilities = torch.from_numpy(logits).sigmoid().numpy()
+    thresholds = tallies[0].thresholds or fit_thresholds(probabilities, truth)
+    said = probabilities >= np.array(thresholds, np.float32)
+
+    support, claimed, hits = truth.sum(0), said.sum(0), (said & truth).sum(0)
+    f1, precisions = 200 * hits / np.maximum(support + claimed, 1), average_precisions(logits, truth)
+    columns = {
+        "precision": (100 * hits / np.maximum(claimed, 1)).tolist(),
+        "recall": (100 * hits / np.maximum(support, 1)).tolist(),
+        "f1": f1.tolist(),
+        "support": support.tolist(),
+        "average_precision": precisions,
+        "threshold": thresholds,
+    }
+    pictures = {row: pixels for tally in tallies for _, row, pixels in tally.worst}
+    confidence = torch.from_numpy(surprise(logits, truth)).sigmoid().tolist()
+    wrong = sorted(np.flatnonzero((said != truth).any(1)), key=lambda i: -confidence[i])
+    mistakes = []
+    for i in wrong:
+        labels, answer = joined(truth[i], classes), joined(said[i], classes)
+        mistakes.append(Mistake(names[rows[i]], labels, answer, confidence[i], pictures.get(rows[i])))
+    scores = MultiLabelScores(
+        classes=classes,
+        count=len(rows),
+        skipped=skipped,
+        loss=float(functional.binary_cross_entropy_with_logits(torch.tensor(logits), torch.tensor(truth).float())),
+        map=mean_of_known(precisions),
+        micro_f1=float(200 * hits.sum() / max(1, support.sum() + claimed.sum())),
+        macro_f1=mean_of_known(f1[support > 0].tolist()),
+        baseline_map=mean_of_known((100 * support[support > 0] / len(rows)).tolist()),
+        per_class={name: {key: column[i] for key, column in columns.items()} for i, name in enumerate(classes)},
+        thresholds=thresholds,
+        mistakes=mistakes,
+        answers=(rows, logits, truth),
+    )
+    scores.without_leaks = scores.without(leaks)
+    return scores
+
+
+def joined(has_label: np.ndarray, classes: list[str]) -> str:
+    return "|".join(classes[label] for label in np.flatnonzero(has_label))

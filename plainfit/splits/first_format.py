@@ -1,0 +1,102 @@
+"""The data as runs of checkpoint format 1 saw it, so that they resume with their own images, order and labels.
+
+These rules are frozen. They need few refusals: the run's fingerprint tells whether the data is still what it was.
+"""
+
+import csv
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from plainfit.data import shards, sources
+from plainfit.data.image_set import Source, from_files
+from plainfit.errors import UserError, optional_import, read_text
+from plainfit.imaging import folders
+from plainfit.imaging.images import EXTENSIONS
+from plainfit.names import FORMULA
+from plainfit.options import Config
+from plainfit.splits.cutting import check_held_out
+from plainfit.tables.table_cells import column_named
+
+PATH_COLUMNS = ["path", "filepath", "imagepath", "filename", "file", "image", "imagename", "img", "imageid", "id"]
+LABEL_COLUMNS = ["label", "class", "classname", "category", "target", "labels", "species", "breed"]
+VAL_NAMES = ["val", "valid", "validation", "test"]
+
+
+def has_labels(folder: str) -> bool:
+    return any(folders.is_folder(entry) or entry.name.endswith(".tar") for entry in folders.visible(folder))
+
+
+def open_source(location: str, cfg: Config, training: bool) -> Source:
+    if location.startswith("torch/") and not os.path.exists(location):
+        return sources.from_torchvision(location, cfg, training)
+    if shards.is_shards(location):
+        return sources.from_shards(location, cfg, first_images)
+    images = sources.class_folder_images(location) if os.path.isdir(location) else table_images(location, cfg)
+    return from_files(location, images)
+
+
+def first_images(url: str) -> Iterator[tuple[str, bytes, str]]:
+    """Each sample's first image, of as much of the shard as there is."""
+    try:
+        for sample in optional_import("webdataset", "webdataset").tariterators.tarfile_samples([{"url": url}]):
+            image = next((sample[key] for key in sample if "." + key.rsplit(".")[-1] in EXTENSIONS), b"")
+            yield f"{url}/{sample['__key__']}", image, sample["cls"].decode("utf-8-sig").strip()
+    except Exception as error:
+        raise UserError(f"cannot read the shard {url}: {error}") from None
+
+
+def table_rows(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
+    lines = [line + "\n" for line in read_text(file).split("\n")]
+    for above, line in enumerate(lines[:100]):
+        for separator in ",;\t|":
+            header = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+            image_at = column_named(header, [cfg.path_column] if cfg.path_column else PATH_COLUMNS)
+            label_at = column_named(header, [cfg.label_column] if cfg.label_column else LABEL_COLUMNS)
+            if image_at is None or label_at is None or image_at == label_at:
+                continue
+            for row in csv.reader(lines[above + 1 :], delimiter=separator, skipinitialspace=True):
+                cells = [cell.strip() for cell in row] + [""] * len(header)
+                if any(cells) and cells[: len(header)] != [name.strip() for name in header]:
+                    label = cells[label_at]
+                    yield cells[image_at], label[1:] if label[:1] == "'" and FORMULA.match(label[1:]) else label
+            return
+
+
+def table_images(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
+    folder = cfg.image_dir or os.path.dirname(file) or "."
+    rows = [(os.path.join(folder, image.replace("\\", "/")), label) for image, label in table_rows(file, cfg)]
+    lost = {path for path, _ in rows if not os.path.isfile(path)}
+    by_name = defaultdict(list)
+    are_most_lost = sum(path in lost for path, _ in rows) >= len(rows) / 2
+    files = folders.walk(folder, Counter()) if are_most_lost else []
+    for path in files:
+        for name in {os.path.basename(path), os.path.splitext(os.path.basename(path))[0]}:
+            by_name[name].append(path)
+    own = os.path.join(folder, os.path.splitext(os.path.basename(file))[0])
+    has_own = any(match.startswith(own) for name in set(map(os.path.basename, lost)) for match in by_name[name])
+    for path, label in rows:
+        if path in lost:
+            parent, name = os.path.split(os.path.relpath(path, folder))
+            matches = (
+                found for found in by_name[name] if not parent or os.path.dirname(found).endswith(os.sep + parent)
+            )
+            path = next((found for found in matches if found.startswith(own) or not has_own), path)
+        yield os.path.normpath(path), label
+
+
+def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray:
+    """A stratified mask of validation rows. Every class keeps a training image, and copies all stay in training.
+    Runs of format 1 did not store their split, and resume by repeating this."""
+    order = np.random.default_rng([cfg.seed, 0]).permutation(len(source))
+    order = order[~np.isin(order, [row for group in copies if len(group) > 1 for row in group])]
+    order = order[np.argsort(source.labels[order], kind="stable")]
+    starts = np.searchsorted(source.labels[order], np.arange(len(source.classes) + 1))
+    held_out = np.zeros(len(source), bool)
+    for label, count in enumerate(source.counts()):
+        wanted = min(max(1, round(count * cfg.val_fraction)), max(0, count - 1))
+        held_out[order[starts[label] : starts[label + 1]][:wanted]] = True
+    check_held_out(source, held_out)
+    return held_out

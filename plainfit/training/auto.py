@@ -1,0 +1,308 @@
+"""--model auto: compare a few pretrained models on a sample of the training images, and choose a recipe for the best.
+
+Each question costs one pass over the sample: which model, which crop, and whether flips and colour changes keep an
+image's class. The models, and what is done with each, are in plainfit/models/backbones.py.
+Validation and test images are never opened.
+"""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plainfit import devices, ranks
+from plainfit.data.image_set import Source, sample_rows
+from plainfit.errors import UnreadableImage, UserError, some
+from plainfit.features import class_names, ridge
+from plainfit.features.reader import Change, FeatureReader
+from plainfit.imaging.images import decode
+from plainfit.job import WORLD_SIZE
+from plainfit.logs import log
+from plainfit.models import classifiers, hub, inference, models
+from plainfit.models.backbones import BACKBONES, Backbone, traits_of
+from plainfit.models.inference import Settings
+from plainfit.models.models import Classifier
+from plainfit.options import DEFAULTS, Config, chosen_by_user, idle_options, updated
+from plainfit.scores import label_kinds
+
+SAMPLE_IMAGES = (200, 1000)  # the least and the most; between them, ten a class
+CHANGED_IMAGES = 80  # of the sample are also looked at flipped and grey
+# On a CPU, a run may cost this many passes of the smallest model over its images, or over a tiny set's worth.
+PASSES, TINY_SET = 8, 160
+FEWEST_EPOCHS, MOST_EPOCHS = 3, 15
+GPU_EPOCHS = 10
+TRAINING_COST = 3.5  # of an image, in forward passes
+TRANSFORMER_RECIPE = {
+    **{"lr": 5e-5, "layer_decay": 0.85, "batch_size": 16, "clip_grad": 1.0, "smoothing": 0.1},
+    **{"scale": [0.7, 1.0], "aa": "rand-m5-mstd0.5-inc1", "train_interpolation": "bicubic"},
+    "ema": True,  # in mid-run the live weights score up to 15 points less than their average
+}
+FEW_IMAGES = 500
+SMALLER_STEPS = {"batch_size": 8, "lr": 3e-5}  # few images cannot teach back what large steps undo
+FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "eval_metric": "steady_loss"}
+FROZEN_RECIPE["head_penalty"] = 0.1  # the default suits a head that fine-tuning goes on to sharpen
+# An option that the user gives, and those of the recipe that would clash with it or have no effect.
+RULED_OUT_BY = {
+    "freeze_backbone": ["lr", "layer_decay"],
+    "no_aug": ["aa", "scale", "train_interpolation"],
+    "color_jitter": ["aa"],
+    "multi_label": ["smoothing", "eval_metric"],
+    "opt": ["lr"],
+}
+
+
+class Candidate(NamedTuple):
+    """A backbone at one of its sizes. `backbones.Size` explains the fields."""
+
+    model: str
+    size: int
+    cost: float
+    handicap: float = 1.0
+    needs_side: int = 0
+
+    @property
+    def traits(self) -> Backbone:
+        return traits_of(self.model)
+
+
+def candidates_of(backbones: list[Backbone], needing_gpu: bool) -> list[Candidate]:
+    """The cheapest first."""
+    found = [
+        Candidate(backbone.name, size.side, size.cost, size.handicap, size.needs_side)
+        for backbone in backbones
+        for size in backbone.sizes
+        if size.needs_gpu == needing_gpu
+    ]
+    return sorted(found, key=lambda candidate: candidate.cost)
+
+
+CANDIDATES = candidates_of(BACKBONES, needing_gpu=False)
+GPU_CANDIDATES = candidates_of(BACKBONES, needing_gpu=True)
+FALLBACK = Candidate(DEFAULTS["model"], 224, 1)  # if none of the others can be had
+
+
+@dataclass
+class Trial:
+    """A candidate's frozen features of the sample, and how well a head does on them."""
+
+    candidate: Candidate
+    options: dict[str, Any]
+    backbone: Classifier
+    settings: Settings
+    sample: Source  # its readable images
+    features: Tensor
+    score: float = 0.0  # top-1, or mean average precision
+    loss: float = 0.0
+
+
+def choose(cfg: Config, train: Source, device: torch.device) -> Config:
+    """`cfg` with the winner's options, under those that the user gave. Call this on every rank."""
+    given = {key: value for key, value in chosen_by_user(cfg).items() if key != "model"}
+    sample = train.subset(sample_rows(train, int(np.clip(10 * len(train.classes), *SAMPLE_IMAGES)), cfg.seed))
+    trials = compare(cfg, given, sample, device)
+    best = min(trials, key=lambda trial: trial.loss * trial.candidate.handicap)
+
+    if best.candidate.traits.stays_frozen:
+        options = best.options | without_clashes(FROZEN_RECIPE, given)
+    else:
+        options = best.options | recipe(best.candidate, given, len(train), device)
+        if not cfg.no_aug:
+            options |= augmentation(cfg, trials[0], undecided={"hflip", "vflip", *options} - given.keys())
+    log("Chosen: " + ", ".join(f"{key}: {value}" for key, value in options.items() if key not in given))
+    chosen = updated(cfg, **options | given)
+    log_duration(chosen, best, len(train))
+    return chosen
+
+
+def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.device) -> list[Trial]:
+    """A trial of each candidate that can be had, the cheapest first."""
+    candidates = CANDIDATES + (GPU_CANDIDATES if device.type == "cuda" else [])
+    if "img_size" in given:  # then each model is tried once
+        names = [candidate.model for candidate in candidates]
+        candidates = [at_size(candidates[names.index(name)], given["img_size"]) for name in dict.fromkeys(names)]
+    if clashing := options_of_fine_tuning(cfg, given):
+        for name in {candidate.model for candidate in candidates if candidate.traits.stays_frozen}:
+            log(f"Note: {name} is not tried, as it would stay frozen, and that leaves no part for {some(clashing)}")
+        candidates = [candidate for candidate in candidates if not candidate.traits.stays_frozen]
+    side, stretch = usual_shape(sample)
+    candidates = [candidate for candidate in candidates if side >= candidate.needs_side]
+    crop_modes = ["squash", "center"] if stretch > 1.2 else ["squash"]
+    if "crop_mode" in given:
+        crop_modes = [given["crop_mode"]]
+
+    hub.announce_downloads(candidate.model for candidate in candidates)
+    log(f"Comparing models by leave-one-out head fits on {len(sample)} training images")
+    log(f"  {'model':33} size crop    file, MB  relative cost {'mAP' if cfg.multi_label else 'top-1':>6}   loss")
+    trials: list[Trial] = []
+    for candidate in [*candidates, FALLBACK]:
+        if candidate is FALLBACK and trials:
+            break
+        own_crop_mode = None if "crop_mode" in given else candidate.traits.crop_mode
+        options = {"model": candidate.model, "img_size": given.get("img_size", [candidate.size])}
+        by_crop = (
+            run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device)
+            for crop_mode in ([own_crop_mode] if own_crop_mode else crop_modes)
+        )
+        if best := min(filter(None, by_crop), key=lambda trial: trial.loss, default=None):
+            trials.append(best)
+            crop_modes = [trials[0].options["crop_mode"]]  # the cheapest settles the crop for the others
+    if not trials:
+        raise UserError(
+            "model: auto could try none of its models. Check the connection to huggingface.co, or name one."
+        )
+    return trials
+
+
+def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
+    return candidate._replace(cost=candidate.cost * img_size[0] * img_size[-1] / candidate.size**2)
+
+
+def usual_shape(sample: Source) -> tuple[float, float]:
+    """The median of the images' longer sides, and of that side over the shorter one."""
+    sizes = []
+    for row in range(0, len(sample), len(sample) // 32 + 1):
+        with suppress(UnreadableImage):
+            sizes.append(decode(sample.read(row), shortest_side=512).size)
+    shorter, longer = np.sort(sizes or [(1, 1)], axis=1).T
+    return float(np.median(longer)), float(np.median(longer / shorter))
+
+
+def run_trial(
+    cfg: Config, candidate: Candidate, options: dict[str, Any], sample: Source, device: torch.device
+) -> Trial | None:
+    """None if the model cannot be had."""
+    problem = None
+    try:
+        classifier = classifiers.for_training(updated(cfg, **options), sample.classes)[0]
+    except UserError as error:
+        problem = str(error).splitlines()[0]
+    if problems := [problem for problem in ranks.gather(problem) if problem]:
+        log(f"  Skipped {candidate.model}: {problems[0]}")
+        return None
+    megabytes = sum(weight.nbytes for weight in classifier.model.parameters()) / 1e6
+    classifier.model.reset_classifier(0)  # type: ignore[operator]
+    settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
+    settings.dtype = devices.amp_dtype(cfg.amp, device)
+    rows, features = FeatureReader(cached_as=cfg).read(classifier, sample, settings).readable()
+    if not len(rows):
+        raise UserError(f"no training image in {sample.location} could be read")
+
+    trial = Trial(candidate, options, classifier, settings, sample.subset(rows), features)
+    trial.score, trial.loss = ranks.on_rank_0(lambda: held_out_figures(cfg, trial))
+    log(
+        f"  {candidate.model:33} {options['img_size'][0]:4} {options['crop_mode']:7} {megabytes:8.0f} "
+        f"{candidate.cost:14.1f} {trial.score:6.1f} {trial.loss:6.3f}"
+    )
+    return trial
+
+
+def held_out_figures(cfg: Config, trial: Trial) -> tuple[float, float]:
+    """(score, loss)"""
+    labels, features = torch.from_numpy(trial.sample.labels), trial.features
+    scores, hints = ridge.held_out_scores(trial.sample, features, features), torch.zeros(())
+    prior = class_names.prior(cfg, trial.candidate.traits, trial.sample, features)
+    if prior is not None:
+        hints = (features - features.mean(0)) @ prior.T
+    losses = ridge.losses_by_trust(scores, labels, hints)
+    trust = min(losses, key=losses.__getitem__)
+    return label_kinds.quick_score(hints + max(trust, 1e-3) * scores, labels), losses[trust]
+
+
+def mirrored(pixels: np.ndarray) -> np.ndarray:
+    return pixels[:, ::-1]
+
+
+def upside_down(pixels: np.ndarray) -> np.ndarray:
+    return pixels[::-1]
+
+
+def grey(pixels: np.ndarray) -> np.ndarray:
+    return pixels.mean(2, keepdims=True).astype(np.uint8).repeat(pixels.shape[2], axis=2)
+
+
+class Check(NamedTuple):
+    change: Change
+    least_kept: float  # share of the head's lead over guessing, for the change to count as harmless
+    if_harmless: Any
+    otherwise: Any
+
+
+CHECKS = {
+    "hflip": Check(mirrored, 0.85, 0.5, 0.0),
+    "vflip": Check(upside_down, 0.95, 0.5, 0.0),  # few subjects come upside down, so this takes more evidence
+    "aa": Check(grey, 0.85, TRANSFORMER_RECIPE["aa"], None),
+}
+
+
+def augmentation(cfg: Config, trial: Trial, undecided: set[str]) -> dict[str, Any]:
+    """A change is used in training only if the head still knows the changed images."""
+    options = {}
+    for key, check in CHECKS.items():
+        if key in undecided:
+            kept, kind = kept_skill(cfg, trial, check.change), check.change.__name__.replace("_", "-")
+            options[key] = check.if_harmless if kept >= check.least_kept else check.otherwise
+            log(f"  On {kind} images, the head keeps {kept:.0%} of its lead over guessing: {key} {options[key]}")
+    return options
+
+
+def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
+    rows = sample_rows(trial.sample, CHANGED_IMAGES, cfg.seed)
+    reader = FeatureReader(cached_as=cfg)
+    readable, features = reader.read(trial.backbone, trial.sample.subset(rows), trial.settings, change).readable()
+    rows, changed = rows[readable], trial.features.clone()
+    changed[rows] = features
+    labels = torch.from_numpy(trial.sample.labels[rows])
+
+    def lead_over_guessing(views: Tensor) -> float:
+        losses = ridge.losses_by_trust(ridge.held_out_scores(trial.sample, trial.features, views)[rows], labels)
+        return losses[0] - min(losses.values())
+
+    return ranks.on_rank_0(lambda: lead_over_guessing(changed) / max(lead_over_guessing(trial.features), 1e-6))
+
+
+def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: torch.device) -> dict[str, Any]:
+    affordable = PASSES * max(1, TINY_SET / images) / candidate.cost
+    epochs = int(np.clip(np.ceil(affordable), GPU_EPOCHS if device.type == "cuda" else FEWEST_EPOCHS, MOST_EPOCHS))
+    options: dict[str, Any] = {"epochs": epochs, "eval_metric": "steady_loss"}
+    if candidate is not FALLBACK:
+        options |= TRANSFORMER_RECIPE | {"warmup_epochs": given.get("epochs", epochs) / 4}
+        options |= SMALLER_STEPS if images <= FEW_IMAGES else {}
+        options["lr"] *= candidate.traits.lr_scale
+    return without_clashes(options, given)
+
+
+def options_of_fine_tuning(cfg: Config, given: dict[str, Any]) -> list[str]:
+    """Those that the user gave, and that a frozen model without augmentation would ignore or undo."""
+    frozen = updated(cfg, freeze_backbone=True, no_aug=True)
+    idle = [note.split()[0] for note in idle_options(frozen) if note not in idle_options(cfg)]
+    turned_off = [key for key in ("freeze_backbone", "no_aug", "head_fit_images") if key in given and not given[key]]
+    return idle + turned_off + [key for key in ("layer_decay", "drop", "drop_path") if given.get(key)]
+
+
+def without_clashes(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    causes = [cause for cause in RULED_OUT_BY if given.get(cause) not in (None, DEFAULTS[cause])]
+    unwanted = [key for cause in causes for key in RULED_OUT_BY[cause]]
+    return {key: value for key, value in options.items() if key not in unwanted}
+
+
+def log_duration(cfg: Config, trial: Trial, images: int) -> None:
+    """From the time of one batch."""
+    classifier, settings = models.optimized(trial.backbone, trial.settings.device, True), trial.settings
+    batch_size = min(4, settings.batch_size) if settings.device.type == "cpu" else settings.batch_size
+    shape = (batch_size, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
+    for _ in range(2):  # the first warms up
+        began = time.perf_counter()
+        inference.logits_of(classifier, torch.zeros(shape, dtype=torch.uint8, device=settings.device), settings).cpu()
+    minutes_an_image = (time.perf_counter() - began) / batch_size / WORLD_SIZE / 60
+    if cfg.freeze_backbone and cfg.no_aug:  # features are computed once, for validation too
+        known = len(trial.sample) if trial.candidate.traits.caches_features and cfg.cache else 0
+        first = whole = minutes_an_image * (1.25 * images - known)
+    else:
+        first = minutes_an_image * min(images, cfg.head_fit_images or images) * 2  # with validation, in float32
+        whole = first + minutes_an_image * images * cfg.epochs * (1.5 if cfg.freeze_backbone else TRAINING_COST + 0.5)
+    first, whole = (max(minutes, 0.1) for minutes in (first, whole))
+    log(f"A first model should be on disk in about {first:.1f} min, and the run should end in about {whole:.1f} min")

@@ -1,0 +1,117 @@
+"""How every run ends: the test score, the report, and the last lines of the log."""
+
+import json
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+from plainfit import ranks
+from plainfit.data.image_set import fingerprint
+from plainfit.errors import loss_of_images
+from plainfit.files import write_output
+from plainfit.job import BEGAN
+from plainfit.logs import log
+from plainfit.models import checkpoint
+from plainfit.models.backbones import BACKBONES, traits_of
+from plainfit.options import Config
+from plainfit.scores import label_kinds
+from plainfit.scores.label_kinds import AnyScores
+from plainfit.splits.splits import Splits
+from plainfit.training import best_model, diagnoses, saving
+from plainfit.training.best_model import history_from_head_fit, origin, unscored
+from plainfit.training.run_folder import earlier_result
+from plainfit.training.run_report import Outcome, outcome_of, write_final_report
+from plainfit.training.run_state import Progress, Run
+
+
+def finish(outcome: Outcome) -> None:
+    """The ending of any run whose best.pth is final. Call this on every rank."""
+    test_scores = None if outcome.splits.test is None else score_test_set(outcome.cfg, outcome.splits, outcome.device)
+    write_final_report(outcome, test_scores)
+
+
+def finish_training(run: Run, splits: Splits) -> None:
+    """The same, for a run that has trained."""
+    ranks.on_rank_0(lambda: saving.write_epoch_log(run.folder, run.progress))
+    best_model.add_familiar(run, splits)
+    finish(outcome_of(run, splits))
+    log_outcome(run, splits)
+    diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
+    log(f"{describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
+
+
+def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScores | None:
+    """Once for each best model, and never for choosing it. Returns None if that was done before."""
+    assert splits.test is not None
+    path = Path(cfg.output_dir, "test.json")
+    epoch = ranks.on_rank_0(lambda: checkpoint.read(cfg.output_dir)["epoch"])
+    about = {"epoch": epoch, "data": fingerprint(splits.test)}
+    result, scores = ranks.on_rank_0(lambda: earlier_result(path)), None
+    if not about.items() <= result.items():
+        scores = best_model.score_best(cfg, splits.test, splits.test_leaks, device)
+        if warning := loss_of_images(scores.skipped, len(splits.test)):
+            log(warning)
+        result = about | scores.as_json()
+        result["leaks"] = [splits.test.names[row] for row in splits.test_leaks]
+        ranks.on_rank_0(lambda: write_output(path, json.dumps(result).encode()))
+    metric = label_kinds.main_metric(result)
+    score = label_kinds.in_words({metric: result[metric]})
+    log(f"Test set  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
+    log_honest_scores("test", result["count"], result.get("without_leaks"), result.get("without_trained_on"))
+    return scores
+
+
+def log_honest_scores(split: str, count: int, without_leaks: dict | None, without_trained_on: dict | None) -> None:
+    if without_leaks and without_leaks["count"]:
+        score = label_kinds.in_words(without_leaks)
+        log(f"On the {without_leaks['count']} {split} images that have no copy in training: {score}")
+    elif without_leaks:
+        log(f"Warning: every {split} image has a copy in training, so this score says nothing about new images")
+    if without_trained_on:
+        log(f"Warning: {label_kinds.trained_on_in_words(f'{split} images', count, without_trained_on)}")
+
+
+def describe_best(run: Run) -> str:
+    best, metric, path = run.progress.best, run.cfg.eval_metric, run.folder / "best.pth"
+    assert best is not None
+    if run.cfg.fold == "all":
+        return f"The model that trained on all images is in {path}, calibrated on the folds"
+    if metric not in best:
+        return f"The last epoch's model is in {path}. It is {unscored(run)}, as val_fraction is 0"
+    main_metric = label_kinds.main_metric(best)
+    accuracy = label_kinds.in_words({main_metric: best[main_metric]})
+    if metric == "steady_loss":
+        return f"The model from {origin(best['epoch'])} ({accuracy}), chosen by steady_loss, is in {path}"
+    score = f"{best[metric]:.4f} ({accuracy})" if metric == "loss" else f"{best[metric]:.2f}%"
+    return f"Best {metric} {score}, from {origin(best['epoch'])}, is in {path}"
+
+
+def why_lower_score_won(cfg: Config, progress: Progress) -> str | None:
+    assert progress.best is not None
+    metric = label_kinds.main_metric(progress.best)
+    peak = max(line.get(f"test_{metric}") or 0 for line in history_from_head_fit(progress))
+    if peak <= progress.best.get(metric, peak):
+        return None
+    if cfg.eval_metric != "steady_loss":
+        return f"another model scored {peak:.2f}%, but eval_metric is {cfg.eval_metric}"
+    return f"another model scored {peak:.2f}%, but so small a lead may be chance, and this one's loss is as low"
+
+
+def log_outcome(run: Run, splits: Splits) -> None:
+    cfg, progress = run.cfg, run.progress
+    if len(progress.history) < cfg.epochs:
+        log(f"Stopped early: no better model in {cfg.patience} epochs")
+    if progress.best and progress.best["epoch"] == 0 and not (progress.by_auto and cfg.freeze_backbone):
+        next_try = "--model auto, with another --output-dir"
+        if progress.by_auto or traits_of(cfg.model) in BACKBONES:
+            next_try = "more images, a larger --img-size, or audit.py to find wrong labels"
+        how = "loss, at an accuracy as good" if cfg.eval_metric == "steady_loss" else cfg.eval_metric
+        log(f"No epoch beat the head fit in {how}, so that is kept. Next, try {next_try}.")
+    if progress.best and (reason := why_lower_score_won(cfg, progress)):
+        log(f"best.pth is from {origin(progress.best['epoch'])}: {reason}")
+    if scores := run.best_scores:
+        log_honest_scores("validation", scores.count, scores.without_leaks, scores.without_trained_on)
+    if warning := loss_of_images(progress.skipped, len(splits.train) + len(splits.val)):
+        log(warning)

@@ -1,0 +1,61 @@
+"""Fit a new head on frozen features before fine-tuning.
+
+One forward pass gives a good model already, and fine-tuning then starts without a random head's large gradients.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from plainfit import ranks
+from plainfit.data.cache import Features
+from plainfit.data.image_set import Source, sample_rows
+from plainfit.features import class_names
+from plainfit.features.head_fit import logistic_regression
+from plainfit.features.reader import FeatureReader
+from plainfit.logs import log
+from plainfit.models import heads, inference, models
+from plainfit.models.backbones import traits_of
+from plainfit.scores import label_kinds
+from plainfit.training.run_state import Run
+
+IMAGES_PER_CLASS = 2  # with fewer, the fit is no better a start than a random head
+
+
+def fit_head(run: Run, source: Source, known: Features | None) -> bool:
+    """Sets the head's weights on every rank. Returns False, and says why, where that cannot be done.
+
+    `known` has the features of `source`, if they have been read already."""
+    cfg, classifier = run.cfg, run.classifier
+    head, backbone = heads.linear_head(classifier.model), models.backbone_of(classifier)
+    if head is None or backbone is None:
+        log(f"No head fit: {models.NO_FEATURES.format(classifier.name)}")
+        return False
+    if len(source) > cfg.head_fit_images and cfg.head_fit_images < IMAGES_PER_CLASS * len(source.classes):
+        log(f"No head fit: head_fit_images is too few for {len(source.classes)} classes")
+        return False
+
+    chosen = sample_rows(source, cfg.head_fit_images, cfg.seed)
+    sample = source.subset(chosen)
+    if known is None:
+        settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
+        rows, vectors = FeatureReader().read(backbone, sample, replace(settings, dtype=run.dtype)).readable()
+    else:
+        rows, vectors = known.subset(chosen).readable()
+    if not len(rows):
+        log("No head fit: it needs readable images")
+        return False
+
+    def regression() -> tuple[torch.Tensor, torch.Tensor]:
+        labels = torch.from_numpy(sample.labels[rows])
+        class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
+        prior = class_names.prior(cfg, traits_of(classifier.name), sample.subset(rows), vectors)
+        return logistic_regression(vectors, labels, class_weights, cfg.head_penalty, prior=prior)
+
+    weight, bias = ranks.on_rank_0(regression)
+    if cfg.bce_loss and not cfg.multi_label:  # a softmax ignores a common offset, but a sigmoid needs a class's odds
+        bias -= np.log(len(bias) - 1)
+    head.load_state_dict({"weight": weight.view_as(head.weight), "bias": bias})
+    run.model.load_state_dict(classifier.model.state_dict())  # with ema, that was the head of the average
+    return True

@@ -1,0 +1,168 @@
+"""A pile of images without labels: its model comes from the class names alone."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from plainfit import options as config
+from plainfit import ranks
+from plainfit.data import sources
+from plainfit.data.cache import Pixels
+from plainfit.data.class_maps import class_lines, read_class_map, with_classes
+from plainfit.data.exclusion import Exclusion
+from plainfit.data.image_set import Source, fingerprint, from_files, sample_rows
+from plainfit.errors import UserError, some
+from plainfit.features import class_names, unfamiliar
+from plainfit.features.reader import FeatureReader, training_features_dtype
+from plainfit.imaging import folders
+from plainfit.logs import log
+from plainfit.models import checkpoint, classifiers, heads, hub, inference, models
+from plainfit.models.backbones import traits_of
+from plainfit.models.models import Classifier
+from plainfit.names import NO_LABEL, SPLIT_NAMES, loosely
+from plainfit.options import DEFAULTS, Config, updated
+from plainfit.splits.layouts import open_for_evaluation
+from plainfit.splits.splits import Splits
+from plainfit.training import ending, resuming, run_folder
+from plainfit.training.run_report import Outcome
+from plainfit.training.run_state import Progress
+
+NAME_WEIGHT = 100  # on the cosine, as SigLIP was trained
+# Some names fit every image a little better than others, and the pile's mean shows which. Taking all of it away
+# would also hide that a pile is mostly of one class.
+MEAN_REMOVED = 0.5
+MOST_IMAGES = 1000  # for that mean
+OWN_OPTIONS = {
+    "data",
+    "output_dir",
+    "model",
+    "class_map",
+    "exclude",
+    "test_path",
+    "seed",
+    "device",
+    "amp",
+    "cache",
+    "cache_dir",
+}
+
+
+def is_pile(cfg: Config) -> bool:
+    """A folder with nothing that labels its images. Given class names, its folders may have any other names."""
+    if cfg.label_pattern or cfg.train_split or not os.path.isdir(cfg.data) or sources.own_table(cfg.data, cfg):
+        return False
+    own = [entry for entry in folders.visible(cfg.data) if folders.is_folder(entry)]
+    names = {loosely(entry.name) for entry in own if any(folders.walk(entry.path, Counter()))}
+    if cfg.class_map:
+        listed = [*read_class_map(cfg.class_map), *read_class_map(cfg.class_map, known=[])]
+        names &= {*map(loosely, listed), *SPLIT_NAMES}
+    return not names and any(folders.walk(cfg.data, Counter()))
+
+
+def open_pile(cfg: Config) -> Source:
+    below = folders.path_below([cfg.data])
+    with Exclusion(cfg) as exclusion:
+        paths = (path for path in folders.walk(cfg.data, Counter()) if not exclusion.leaves_out(path, below(path)))
+        pile = from_files(cfg.data, ((path, NO_LABEL) for path in paths))
+    if not len(pile):
+        raise UserError(f"--exclude leaves no image in {cfg.data}")
+    return pile
+
+
+def starts_from_names(cfg: Config) -> bool:
+    return cfg.model == "auto" and bool(cfg.class_map) and is_pile(cfg)
+
+
+def with_amendment_as_data(cfg: Config) -> Config:
+    """Of a pile, only the images that --amend labels can train."""
+    if not (cfg.amend and starts_from_names(cfg)):
+        return cfg
+    log(f"Only the images that --amend labels can train, so {cfg.amend[0]} takes the place of {cfg.data}")
+    amended = updated(cfg, data=cfg.amend[0], amend=cfg.amend[1:])
+    amended.typed = getattr(cfg, "typed", set())
+    return amended
+
+
+def train(cfg: Config, device: torch.device) -> None:
+    """Writes a run folder. Call this on every rank."""
+    if cfg.multi_label:
+        raise UserError("names alone give one label an image. Drop --multi-label, or label some images.")
+    classes, pile, folder = read_class_map(cfg.class_map, known=[]), open_pile(cfg), Path(cfg.output_dir)
+    if len(classes) < 2:
+        raise UserError(f"{cfg.class_map} lists one class, and two are needed. Give each a line of its own.")
+    if idle := sorted(config.changed(cfg).keys() - OWN_OPTIONS):
+        log(f"Note: without labels nothing is trained, so these have no effect: {some(idle)}")
+    log(f"{len(pile)} images without labels in {cfg.data}, and {len(classes)} classes: {some(classes)}")
+    options = {key: getattr(cfg, key) if key in OWN_OPTIONS else value for key, value in DEFAULTS.items()}
+    made_from = {"images": fingerprint(pile), "names": class_lines(cfg.class_map, [])}
+
+    with run_folder.lock(folder):
+        if ranks.on_rank_0(lambda: is_done(folder, made_from)):
+            log(f"{folder} is finished")
+        else:
+            classifier = from_names(updated(cfg, **options), classes, pile, device)
+            content = checkpoint.describe(classifier) | {"familiar": classifier.familiar, "pile": made_from}
+            ranks.on_rank_0(lambda: checkpoint.save(content | {"epoch": 0, "config": options}, folder / "best.pth"))
+        ranks.on_rank_0(lambda: run_folder.write_config(cfg))
+        ending.finish(outcome_of_names(updated(cfg, **options), pile, classes, device))
+    log(f"The model is in {folder / 'best.pth'}. {'' if cfg.test_path else no_score(cfg)}")
+
+
+def is_done(folder: Path, made_from: dict) -> bool:
+    if not any(folder.glob("*.pth")) and not (folder / "log.txt").exists():
+        return False
+    if not (folder / "best.pth").exists() or checkpoint.read(folder).get("pile") != made_from:
+        raise UserError(f"{folder} holds a run of other images or names. {resuming.start_afresh(folder)}")
+    return True
+
+
+def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.device) -> Classifier:
+    traits = traits_of(models.SIGLIP)
+    hub.announce_downloads([traits.name])
+    cfg = updated(cfg, model=traits.name, crop_mode=traits.crop_mode, freeze_backbone=True)
+    texts = ranks.on_rank_0(lambda: class_names.text_vectors(cfg, traits, classes))  # first, as it may lack a package
+    if alike := [name for name, twins in zip(classes, (texts @ texts.T > 0.9999).sum(1), strict=True) if twins > 1]:
+        log(f"Warning: the model reads these alike: {some(alike)}. Describe each in English, as 'name: description'.")
+
+    classifier = classifiers.for_training(cfg, classes)[0]
+    vectors = features_of_sample(cfg, classifier, pile, device)
+    head, weight = heads.linear_head(classifier.model), NAME_WEIGHT * class_names.as_head(texts, vectors)
+    assert head is not None
+    head.load_state_dict({"weight": weight, "bias": -MEAN_REMOVED * weight @ vectors.mean(0)})
+    classifier.familiar = unfamiliar.among(vectors, groups=np.arange(len(vectors)))
+
+    guesses = Counter(classes[label] for label in head(vectors).argmax(1).tolist())
+    log(f"Guesses for {len(vectors)} images: {some(f'{name} {count}' for name, count in guesses.most_common())}")
+    if unseen := [name for name in classes if name not in guesses]:
+        log(f"Note: no image was taken for {some(unseen)}. If some should be, add a line 'name: description'.")
+    return classifier
+
+
+def features_of_sample(cfg: Config, classifier: Classifier, pile: Source, device: torch.device) -> torch.Tensor:
+    sample, backbone = pile.subset(sample_rows(pile, MOST_IMAGES, cfg.seed)), classifier.in_two_parts[0]
+    settings = inference.default_settings(classifier, device)
+    settings.dtype = training_features_dtype(cfg, device)  # so the next round finds these in the cache
+    features = FeatureReader.for_run(cfg).read(backbone, sample, settings)
+    pixels = Pixels(sample, classifier.preprocess.evaluation_view)
+    for row in np.flatnonzero(~features.is_readable).tolist():
+        log(f"Skipped {sample.names[row]}: {pixels.why_unreadable(row)}")
+    if not features.is_readable.any():
+        raise UserError(f"no image in {cfg.data} could be read")
+    return features.readable()[1]
+
+
+def no_score(cfg: Config) -> str:
+    return (
+        f"There is no score, as no image has a label. To get one, check the guesses with predict.py {cfg.output_dir} "
+        f"{cfg.data} --review review.html, and give the labels.csv that it saves to evaluate.py or train.py."
+    )
+
+
+def outcome_of_names(cfg: Config, pile: Source, classes: list[str], device: torch.device) -> Outcome:
+    test = with_classes(open_for_evaluation(cfg.test_path, cfg), classes, drop_others=True) if cfg.test_path else None
+    splits = Splits(pile, pile.subset(np.arange(0)), test, False, [], checked="audit.py checks a pile for copies.")
+    about = f"This model was made from the class names alone. {'' if test else no_score(cfg)}"
+    return Outcome(cfg, device, splits, models.SIGLIP, Progress(data=[]), scores=None, why_unscored=about)

@@ -1,0 +1,102 @@
+"""Resume a run: with which options, and whether the command would make it another run."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plainfit.errors import UserError, some
+from plainfit.job import WORLD_SIZE
+from plainfit.logs import log
+from plainfit.options import DEFAULTS, OPEN_LISTS, Config, chosen_by_user, updated
+from plainfit.splits.splits import Splits
+from plainfit.training.run_state import Progress, Run
+
+
+def start_afresh(folder: Path | str) -> str:
+    return f"To start afresh, choose another --output-dir or delete {folder}."
+
+
+# A resume takes these from its own command. Where the data lies is among them, because its content is compared.
+LOCAL_OPTIONS = {
+    *("output_dir", "device", "compile", "deterministic", "workers", "pin_memory", "cache", "cache_dir"),
+    *("log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "profile", "trace_steps", "preview"),
+    *("data", "train_split", "val_split", "class_map", "image_dir", "data_root", "data_download", "test_path"),
+    "validation_batch_size",
+}
+# These may differ on a resume. Those that are not local keep the run's value until the command gives another.
+FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "exclude", "amend"}
+
+
+def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_version: int) -> Config:
+    """What the run resolved at its start, under what this command gives. No default of today plays a part."""
+    given = chosen_by_user(cfg)
+    kept = {
+        key: stored
+        for key, stored in stored_options.items()
+        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, format_version))
+    }
+    return updated(cfg, **kept)
+
+
+def stands_for(key: str, given: Any, stored: Any, format_version: int) -> bool:
+    """Whether `stored` is what `given` was resolved to."""
+    if key in ("model", "freeze_bn_stats"):
+        return given == "auto"
+    if key in ("img_size", "mean", "std"):  # one number stands for all
+        return len(given) == 1 and set(stored) == set(given)
+    if key in OPEN_LISTS and format_version < 4:  # of a flag that was given twice, only the second counted
+        return given[-len(stored) :] == stored
+    return False
+
+
+def differs(key: str, value: Any, other: Any) -> bool:
+    if key == "init_checkpoint":  # it may have moved, and once training has begun it may be gone
+        return Path(value or "").name != Path(other or "").name
+    return value != other
+
+
+def is_same_run(options: dict[str, Any], others: dict[str, Any]) -> bool:
+    fixed = options.keys() & others.keys() - FREE_OPTIONS - {"epochs", "batch_size", "grad_accum_steps"}
+    return bool(others) and not any(differs(key, options[key], others[key]) for key in fixed)
+
+
+def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
+    """Refuse what would make this another run."""
+    before, world_size = DEFAULTS | saved["config"], saved["training"]["world_size"]
+    classes = splits.train.classes
+    free = FREE_OPTIONS | ({"epochs"} if cfg.epochs > before["epochs"] else set())
+    step_images_before = before["batch_size"] * before["grad_accum_steps"] * world_size
+    if cfg.batch_size * cfg.grad_accum_steps * WORLD_SIZE == step_images_before:
+        free |= {"batch_size", "grad_accum_steps"}
+    changes = [
+        f"{key} ({before[key]} is now {getattr(cfg, key)})"
+        for key in DEFAULTS
+        if key not in free and differs(key, getattr(cfg, key), before[key])
+    ]
+    if classes != saved["classes"]:
+        changes.append(f"classes ({some(saved['classes'], 5)} are now {some(classes, 5)})")
+    elif splits.fingerprints != saved["training"]["progress"]["data"]:
+        changes.append(f"data (the images or labels are no longer those of {before['data']} at the start)")
+    if changes:
+        raise UserError(
+            f"{cfg.output_dir} holds a run that this command would alter: {'; '.join(changes)}. "
+            f"To resume it, undo the change. {start_afresh(cfg.output_dir)}"
+        )
+    if world_size != WORLD_SIZE:
+        log(f"The run had {world_size} processes and now has {WORLD_SIZE}")
+
+
+def restore(run: Run, saved: dict[str, Any]) -> None:
+    training = saved["training"]
+    run.model.load_state_dict(training["live_model"] or saved["model"])
+    run.optimizer.load_state_dict(training["optimizer"])
+    # Fused optimizers assume one layout, and another device may have saved another.
+    for parameter, state in run.optimizer.state.items():
+        for key, value in state.items():
+            is_per_weight = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if is_per_weight and value.stride() != parameter.stride():
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    if training["scaler"]:
+        run.scaler.load_state_dict(training["scaler"])
+    run.progress = Progress(**training["progress"])

@@ -1,0 +1,136 @@
+"""A run's report.html. Every rank helps to gather its facts, and rank 0 writes the page. Training works without it."""
+
+import hashlib
+import os
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plainfit import ranks
+from plainfit.data.image_set import Source
+from plainfit.errors import by_product
+from plainfit.files import write_output
+from plainfit.job import RANK
+from plainfit.models import checkpoint
+from plainfit.options import Config, changed
+from plainfit.pages import report
+from plainfit.scores.label_kinds import AnyScores
+from plainfit.splits.splits import Splits
+from plainfit.training.best_model import history_from_head_fit, origin, score_best, unscored
+from plainfit.training.run_folder import earlier_result
+from plainfit.training.run_state import Progress, Run
+
+AUTO_SAW_FOLDS = " (auto chose the model and its options on images of all folds, so this flatters a little)"
+
+
+@dataclass
+class Outcome:
+    """What a run of any kind has come to so far. It is a snapshot, since pages are written while training goes on."""
+
+    cfg: Config
+    device: torch.device
+    splits: Splits
+    model_name: str
+    progress: Progress
+    scores: AnyScores | None  # of the best model on the validation split, or pooled over the folds
+    why_unscored: str  # for a run that has neither
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.cfg.output_dir)
+
+
+@dataclass
+class Final:
+    """What only the last report of a run has."""
+
+    test_result: dict[str, Any]  # the content of test.json
+    test_scores: AnyScores | None
+    mark: bytes  # ends the page, and tells whether it is up to date
+
+
+def outcome_of(run: Run, splits: Splits) -> Outcome:
+    why_unscored = f"Trained on every image, so the model is {unscored(run)}."
+    progress = deepcopy(run.progress)
+    return Outcome(run.cfg, run.device, splits, run.classifier.name, progress, run.best_scores, why_unscored)
+
+
+def write_report(run: Run, splits: Splits) -> None:
+    """After an epoch. Call this on every rank."""
+    if run.best_scores is None:  # the best epoch came before this process began
+        run.best_scores = rescored(run.cfg, splits.val, splits.val_leaks, run.device)
+    if RANK == 0:
+        run.writer.submit(partial(write_page, outcome_of(run, splits), final=None))
+
+
+def write_final_report(outcome: Outcome, test_scores: AnyScores | None) -> None:
+    """With heat maps and the test set's results, unless that page is there already. Call this on every rank."""
+    cfg, splits, path = outcome.cfg, outcome.splits, outcome.folder / "report.html"
+    test_result = ranks.on_rank_0(lambda: earlier_result(outcome.folder / "test.json"))
+    state = repr((outcome.progress.history, test_result))
+    mark = f"<!-- final: {hashlib.sha1(state.encode()).hexdigest()} -->".encode()
+    if ranks.on_rank_0(lambda: path.is_file() and mark in path.read_bytes()):
+        return
+    scores = outcome.scores or rescored(cfg, splits.val, splits.val_leaks, outcome.device)
+    test_scores = test_scores or rescored(cfg, splits.test, splits.test_leaks, outcome.device)
+    if RANK == 0:
+        write_page(replace(outcome, scores=scores), Final(test_result, test_scores, mark))
+
+
+def rescored(cfg: Config, part: Source | None, leaks: list[int], device: torch.device) -> AnyScores | None:
+    if part:
+        with by_product("scoring the best model for the report"):
+            return score_best(cfg, part, leaks, device)
+    return None
+
+
+def write_page(outcome: Outcome, final: Final | None) -> None:
+    with by_product("the report"):
+        sections = details(outcome, final) | {"headline": headline(outcome)}
+        if final and "count" in final.test_result:
+            sections["test"] = report.test_headline(final.test_result)
+        page = report.page(
+            f"{outcome.model_name} on {os.path.basename(outcome.cfg.data)}",
+            sections,
+            history=history_from_head_fit(outcome.progress),
+            skipped=outcome.progress.skipped,
+            duplicates=outcome.splits.duplicates,
+            options=changed(outcome.cfg),
+            checked=outcome.splits.checked,
+        )
+        write_output(outcome.folder / "report.html", page + (final.mark if final else b""))
+
+
+def headline(outcome: Outcome) -> str:
+    cfg, progress = outcome.cfg, outcome.progress
+    if cfg.fold == "all":
+        caveat = AUTO_SAW_FOLDS if progress.by_auto else ""
+        subject = f"Each image as scored by the one of {cfg.folds} models that did not train on it{caveat}:"
+        if outcome.scores:
+            return report.headline(outcome.scores, subject)
+        pooled = earlier_result(outcome.folder / "folds.json")  # the folds' own runs have been deleted
+        return report.pooled_headline(pooled, subject) if "count" in pooled else ""
+    if outcome.scores:
+        epoch = progress.best["epoch"] if progress.best else 0
+        return report.headline(outcome.scores, f"The best model, from {origin(epoch)}, on the validation split:")
+    return "" if len(outcome.splits.val) else f"<p>{escape(outcome.why_unscored)}</p>"
+
+
+def details(outcome: Outcome, final: Final | None) -> dict[str, str]:
+    """Mistakes, classes and confidence: of the test set if there is one."""
+    if final and final.test_scores:
+        scores, where = final.test_scores, ", on the test set"
+    elif outcome.scores and outcome.cfg.fold == "all":  # the mistakes are not those of best.pth, so no heat maps
+        return report.scores_sections(outcome.scores, [], ", over the folds")
+    elif outcome.scores:
+        scores, where = outcome.scores, ", on the validation split"
+    else:
+        return {}
+    # Each heat map costs about as much as training on its image, so they are drawn only once.
+    heat_maps = report.heat_maps_of_mistakes(checkpoint.load(outcome.folder), scores) if final else []
+    return report.scores_sections(scores, heat_maps, where)

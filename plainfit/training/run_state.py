@@ -1,0 +1,146 @@
+"""A run in memory: its model and optimizer, and where it stands."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from timm.utils import ModelEmaV3
+from torch import nn
+
+from plainfit import devices, ranks
+from plainfit.errors import UserError
+from plainfit.features.reader import FeatureReader
+from plainfit.files import Writer
+from plainfit.job import WORLD_SIZE
+from plainfit.models.models import Classifier
+from plainfit.options import Config
+from plainfit.scores.label_kinds import AnyScores
+
+DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
+
+
+class Share(NamedTuple):
+    """One rank's part of a window."""
+
+    losses: list[float]
+    images: list[int]
+    seconds: float
+    data_seconds: float
+    memory: int
+
+
+@dataclass
+class Window:
+    """The batches since the last log line or save. Their losses wait on the device, so that the host never waits."""
+
+    losses: list[torch.Tensor] = field(default_factory=list)  # summed over each batch's images
+    images: list[int] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    data_seconds: float = 0.0
+    began: float = field(default_factory=time.perf_counter)
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the seed, this decides all that happens next: no generator is saved."""
+
+    data: list[str]  # fingerprints of the training and validation images
+    shard_lanes: list[int] | None = None
+    epoch: int = 1  # the one under way
+    position: int = 0  # images of it that are done, over all ranks
+    step: int = 0  # optimizer steps since the start
+    lr: float = 0.0  # of the latest step
+    loss_sum: float = 0.0
+    images_seen: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)  # the lines of log.txt
+    best: dict[str, Any] | None = None  # `epoch` (0 is the head fit) and the scores
+    skipped: dict[str, str] = field(default_factory=dict)  # unreadable images, and why
+    step_log: str = field(default_factory=lambda: time.strftime("%Y%m%d_%H%M%S.log.json"))
+    step_log_bytes: int = 0
+    head_fit: dict[str, Any] | None = None  # its scores
+    by_auto: bool = False  # whether model: auto chose the options
+
+    def __post_init__(self) -> None:
+        self.window = Window()  # no field, since it is empty at every save
+
+    def epochs_done(self, epoch_images: int) -> float:
+        return self.epoch - 1 + self.position / epoch_images
+
+    def add_batch(self, mean_loss: torch.Tensor, images: int, data_seconds: float) -> None:
+        window = self.window
+        window.losses.append(mean_loss.detach() * images)
+        window.images.append(images)
+        window.steps.append(self.step + 1)
+        window.data_seconds += data_seconds
+
+    def close_window(self, device: torch.device) -> dict[str, Any]:
+        """Call this on every rank. Returns the window's figures, for a log."""
+        window = self.window
+        losses = torch.stack(window.losses).tolist()
+        seconds = time.perf_counter() - window.began
+        shares = ranks.gather(
+            Share(losses, window.images, seconds, window.data_seconds, devices.peak_memory_mib(device))
+        )
+        window_loss, window_images = 0.0, 0
+        for batch, step in enumerate(window.steps):  # in one fixed order, wherever the window was cut
+            loss, images = sum(share.losses[batch] for share in shares), sum(share.images[batch] for share in shares)
+            if not math.isfinite(loss):
+                raise UserError(
+                    f"the loss became {loss} at step {step} (epoch {self.epoch}); no checkpoint holds it. {DIVERGED}"
+                )
+            self.loss_sum += loss
+            self.images_seen += images
+            window_loss, window_images = window_loss + loss, window_images + images
+        self.window = Window()
+        steps = window.steps[-1] - window.steps[0] + 1
+        seconds = sum(share.seconds for share in shares) / len(shares)
+        return {
+            "lr": self.lr,
+            "loss": window_loss / max(1, window_images),
+            "time": seconds / steps,
+            "data_time": sum(share.data_seconds for share in shares) / len(shares) / steps,
+            "memory": max(share.memory for share in shares),
+            "images_per_s": window_images / seconds,
+        }
+
+
+@dataclass
+class Run:
+    cfg: Config
+    device: torch.device
+    dtype: torch.dtype | None  # of mixed precision
+    classifier: Classifier  # its model is the one that is evaluated and shipped: the moving average, if there is one
+    model: nn.Module  # the one that learns
+    ema: ModelEmaV3 | None
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    progress: Progress
+    saved_at: float = field(default_factory=time.monotonic)
+    split: dict = field(default_factory=dict)  # `Splits.stored`
+    best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
+    writer: Writer = field(default_factory=Writer)
+    feature_reader: FeatureReader = field(default_factory=FeatureReader)  # folds share theirs
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.cfg.output_dir)
+
+
+def is_finished(cfg: Config, progress: Progress) -> bool:
+    done = len(progress.history)
+    return done >= cfg.epochs or bool(cfg.patience and progress.best and done - progress.best["epoch"] >= cfg.patience)
+
+
+def steps_for(cfg: Config, images: int) -> int:
+    return math.ceil(images / (cfg.batch_size * cfg.grad_accum_steps * WORLD_SIZE))
+
+
+def is_log_due(cfg: Config, position: int, epoch_images: int) -> bool:
+    return position == epoch_images or steps_for(cfg, position) % cfg.log_interval == 0

@@ -1,0 +1,127 @@
+"""The log of training steps: a line on stderr, its JSON twin, TensorBoard and the progress bar. It only logs."""
+
+import json
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plainfit.errors import by_product, optional_import
+from plainfit.files import record_output
+from plainfit.job import RANK, WORLD_SIZE
+from plainfit.logs import log, progress_bar
+from plainfit.models import inference
+from plainfit.options import Config, changed, idle_options
+from plainfit.scores import label_kinds
+from plainfit.scores.label_kinds import AnyScores
+from plainfit.spans import announce
+from plainfit.training.ending import why_lower_score_won
+from plainfit.training.loaders import TrainLoader
+from plainfit.training.run_state import Progress, Run, is_finished, steps_for
+
+
+def announce_options(cfg: Config) -> None:
+    log("Options: " + ", ".join(f"{key}: {value}" for key, value in changed(cfg).items()))
+    for note in idle_options(cfg):
+        log(f"Note: {note}")
+
+
+def announce_run(run: Run) -> None:
+    if is_finished(run.cfg, run.progress):
+        log(f"{run.folder} is finished. Raise --epochs (or --patience, if it stopped early) to extend it.")
+        return
+    precision = str(run.dtype or torch.float32).removeprefix("torch.")
+    log(f"Model: {run.classifier.name}, {run.parameter_count:,} parameters, input {run.cfg.img_size}")
+    log(f"Device: {run.device.type}, {precision}, {WORLD_SIZE} process{'es' * (WORLD_SIZE > 1)}")
+
+
+def announce_training(run: Run, loader: TrainLoader, held_out: bool) -> None:
+    """Tell analyze_profile.py which of its advice applies to this run."""
+    cfg = run.cfg
+    about = {
+        **{key: getattr(cfg, key) for key in ("compile", "checkpoint_freq", "checkpoint_minutes")},
+        "amp": bool(run.dtype),
+        "held_out": held_out,
+        "val_fraction": None if cfg.folds else cfg.val_fraction,
+        "validation_batch_size": inference.default_settings(
+            run.classifier, run.device, cfg.validation_batch_size
+        ).batch_size,
+        "cached": bool(loader.pixels.file),
+        "cache_mode": cfg.cache,
+        "decode_scale": None if cfg.no_aug else cfg.decode_scale,
+    }
+    announce("train", cfg.batch_size, loader.workers, run.device, **about)
+
+
+class StepLog:
+    def __init__(self, cfg: Config, progress: Progress, device: torch.device, epoch_images: int) -> None:
+        self.cfg, self.progress, self.device, self.epoch_images = cfg, progress, device, epoch_images
+        self.steps_per_epoch = steps_for(cfg, epoch_images)
+        self.file = Path(cfg.output_dir, progress.step_log)
+        self.board: Any = None
+        if RANK == 0 and not self.file.exists():
+            record_output(self.file.name.encode(), self.file.parent)  # by its name, since it grows
+        if RANK == 0 and self.file.exists() and self.file.stat().st_size > progress.step_log_bytes:
+            with by_product("the step log"):  # steps after the checkpoint are about to be repeated
+                os.truncate(self.file, progress.step_log_bytes)
+        if cfg.use_tsboard and RANK == 0:
+            writer = optional_import("torch.utils.tensorboard", "tensorboard").SummaryWriter
+            with by_product("TensorBoard"):
+                self.board = writer(Path(cfg.output_dir, "tensorboard"), purge_step=progress.step + 1)
+
+    def begin_epoch(self) -> None:
+        title = f"Epoch {self.progress.epoch}/{self.cfg.epochs}"
+        self.bar = progress_bar(title, self.epoch_images, initial=self.progress.position, unit="img")
+
+    def show_step(self, figures: dict[str, Any] | None) -> None:
+        """`figures` are those of a window of steps, if one has just closed."""
+        self.bar.update(self.progress.position - self.bar.n)
+        if self.progress.position == self.epoch_images:
+            self.bar.close()
+        if figures:
+            self.write(self.line_of(figures))
+
+    def line_of(self, figures: dict[str, Any]) -> dict[str, Any]:
+        step = steps_for(self.cfg, self.progress.position)
+        return {"mode": "train", "epoch": self.progress.epoch, "iter": step, **figures}
+
+    def write(self, line: dict[str, Any]) -> None:
+        if RANK != 0:
+            return
+        steps_left = (self.cfg.epochs - line["epoch"] + 1) * self.steps_per_epoch - line["iter"]
+        digits = 0 if line["images_per_s"] >= 10 else 2
+        log(
+            f"Epoch [{line['epoch']}][{line['iter']}/{self.steps_per_epoch}]  lr: {line['lr']:.1e}, "
+            f"eta: {timedelta(seconds=round(steps_left * line['time']))}, step time: {line['time']:.3f}, "
+            f"data time: {line['data_time']:.3f}, {line['images_per_s']:.{digits}f} img/s, loss: {line['loss']:.4f}, "
+            f"memory: {line['memory']} MiB"
+        )
+        with by_product("the step log"), self.file.open("ab") as file:
+            file.write(json.dumps(line).encode() + b"\n")
+            self.progress.step_log_bytes = file.tell()
+        self.to_board("train", {key: line[key] for key in ("loss", "lr", "images_per_s")})
+
+    def end_epoch(self, scores: AnyScores | None) -> None:
+        if scores is None:
+            return
+        line, headline = self.progress.history[-1], scores.headline()
+        best = ""
+        if line["best_epoch"] == line["epoch"]:
+            best = "  (saved as best.pth)" if self.cfg.eval_metric == "steady_loss" else "  (best so far)"
+            if reason := why_lower_score_won(self.cfg, self.progress):
+                best = f"  (saved as best.pth: {reason})"
+        average = " (EMA)" if self.cfg.ema else ""
+        log(f"Epoch [{line['epoch']}] validation{average}  {label_kinds.in_words(headline)}{best}")
+        self.to_board("validation", headline)
+
+    def to_board(self, group: str, scalars: dict[str, float | None]) -> None:
+        board, self.board = self.board, None  # after a failure it stays off
+        if board:
+            with by_product("TensorBoard"):
+                for name, value in scalars.items():
+                    if value is not None:
+                        board.add_scalar(f"{group}/{name}", value, self.progress.step)
+                board.flush()
+                self.board = board

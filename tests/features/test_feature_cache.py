@@ -1,0 +1,33 @@
+"""Features kept by image."""
+
+import pytest
+import torch
+
+from helpers import open_source, options
+from plainfit.features.reader import FeatureReader
+from plainfit.models import checkpoint, inference, models
+
+
+@pytest.fixture
+def read(trained, data, tmp_path):
+    cfg, backbone = options(f"--cache-dir {tmp_path}", data), models.backbone_of(checkpoint.load(trained))
+    source, settings = open_source(str(data / "val"), cfg), inference.default_settings(backbone, torch.device("cpu"))
+    return backbone.model, lambda: FeatureReader(cached_as=cfg).read(backbone, source, settings).vectors
+
+
+def test_any_changed_weight_gives_new_features(read):
+    model, features = read
+    before = features()
+    model.features[0].weight.data[-1] = 0
+    assert not features().equal(before)
+
+
+@pytest.mark.parametrize("damage", ["header", "vector"])
+def test_a_damaged_entry_is_built_again(read, tmp_path, damage):
+    before = read[1]()
+    (file,) = tmp_path.glob("*.features")
+    vector = before[0].numpy().tobytes()
+    file.write_bytes(b"x" * 5000 if damage == "header" else file.read_bytes().replace(vector, bytes(len(vector))))
+    after = read[1]()
+    assert after.allclose(before, atol=1e-4)  # a batch of another size may round otherwise
+    assert after[0].numpy().tobytes() in file.read_bytes()

@@ -1,0 +1,27 @@
+"""Scores with several labels an image."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics as sk
+
+from helpers import (
+    PIXELS,
+)
+from plainfit.scores import multi_label_metrics
+
+
+def test_multi_label_figures_are_scikit_learns():
+    rng = np.random.default_rng(0)
+    truth = rng.random((300, 5)) < [0.5, 0.2, 0.1, 0.01, 0]
+    logits = torch.tensor(rng.normal(size=truth.shape) + 2 * truth - 2).round(decimals=1).float()
+    tally = multi_label_metrics.MultiLabelTally(None)
+    tally.add(list(range(300)), truth, logits, [PIXELS] * 300)
+    scores = multi_label_metrics.combine([tally], ["x"] * 300, truth, list("abcde"))
+    said = logits.sigmoid().numpy() >= scores.thresholds
+    assert scores.map == pytest.approx(100 * sk.average_precision_score(truth[:, :4], logits[:, :4]))
+    assert scores.micro_f1 == pytest.approx(100 * sk.f1_score(truth, said, average="micro"))
+    assert scores.macro_f1 == pytest.approx(100 * sk.f1_score(truth[:, :4], said[:, :4], average="macro"))
+    precision, recall, _ = sk.precision_recall_curve(truth[:, 1], logits[:, 1])
+    assert scores.per_class["b"]["f1"] == pytest.approx(max(200 * precision * recall / (precision + recall + 1e-12)))
+    assert scores.thresholds[3] == scores.thresholds[4] != scores.thresholds[0]  # the rare ones share one

@@ -1,0 +1,117 @@
+"""The docs' code, as it stands there: each edit is applied to a copy of the scripts, and run."""
+
+import json
+import re
+import shutil
+import textwrap
+
+import pytest
+from PIL import Image
+
+import export
+import train as train_script
+from helpers import ROOT, TINY, copy_of_project, history, predict, run, saved, train
+from plainfit.errors import UserError
+from plainfit.training import freezing
+
+
+def blocks(page):
+    return re.findall(r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_every_edit_of_the_page_works(data, trained, tmp_path):
+    copy_of_project(tmp_path)
+
+    def insert(name, before, code, indent=""):
+        text = (tmp_path / name).read_text()
+        assert text.count(before) == 1
+        (tmp_path / name).write_text(text.replace(before, textwrap.indent(code, indent) + before))
+
+    model, focal_option, focal, kd_options, teacher, distillation, metric, source = blocks("editing.md")
+    insert("plainfit/models/own_models.py", "@register_model", model)
+    insert("default.yaml", "  patience:", focal_option + kd_options)
+    insert("train.py", "def compute_loss", teacher)
+    insert("train.py", "    return (losses * image_weights)", focal + distillation, "    ")
+    insert("plainfit/data/sources.py", "import os\n", "import json\n")
+    insert("plainfit/data/sources.py", "import re\n", "from plainfit.errors import read_text\n")
+    insert("plainfit/data/sources.py", "    elif shards.is_shards(location)", source, "    ")
+    insert("plainfit/scores/metrics.py", "    def confusion(", metric, "    ")  # the later definition wins
+    insert("plainfit/options.py", '"balanced_accuracy", "macro_f1"', '"worst_recall", ')
+    # The page also says that these can go.
+    (tmp_path / "train.py").write_text(re.sub(r" +write_report\(.*\n", "", (tmp_path / "train.py").read_text()))
+    insert("train.py", "def resolve", "from unittest.mock import Mock\nStepLog = lambda *_: Mock()\n")
+
+    (tmp_path / "set.json").write_text(json.dumps({str(path): path.parent.name for path in data.glob("train/*/*")}))
+    jobs = {
+        "plain": "",
+        "flat": "--model flat --model-kwargs {}",
+        "focal": "--focal-gamma 2 --eval-metric worst_recall",
+        "taught": f"--teacher {trained} --kd-weight 1e-1",
+        "listed": f"--data {tmp_path / 'set.json'}",
+    }
+    (tmp_path / "jobs.py").write_text(
+        "import sys, config, train\nfor job in sys.argv[1:]: train.main(config.parse(job.split()))"
+    )
+    words = [f"'--data {data} {TINY} {flags} --output-dir {tmp_path / name}'" for name, flags in jobs.items()]
+    run(tmp_path / "jobs.py", " ".join(words), PYTHONPATH="")
+    losses = [history(tmp_path / name)[-1]["train_loss"] for name in jobs]
+    assert len(set(losses)) == len(jobs) and history(tmp_path / "listed")[0]["train_images"] == 36
+    assert 0 <= history(tmp_path / "focal")[-1]["test_worst_recall"] <= history(tmp_path / "focal")[-1]["test_top1"]
+    assert losses[0] == pytest.approx(history(train(data, tmp_path / "unedited"))[-1]["train_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("view", ["", "--crop-mode squash --in-chans 1 --img-size 12 20"])
+def test_the_recipe_for_onnx_callers(data, tmp_path, monkeypatch, capsys, view):
+    monkeypatch.chdir(tmp_path)
+    export.main(export.parse_args([str(train(data, tmp_path / "run", f"{TINY} {view}")), "model.onnx"]))
+    recipe = {}
+    exec(blocks("inference.md")[-1], recipe)
+    Image.new("RGBA", (20, 30), (200, 50, 40, 60)).save("faint.png")
+    for row in predict(capsys, "run", data / "val", "faint.png")[1]:
+        assert recipe["predict"](row["path"]) == (row["label"], pytest.approx(row["probability"], abs=2e-3))
+
+
+AUXILIARY = """
+import config, timm, torch, train
+
+class WithAuxiliaryHead(torch.nn.Sequential):
+    def forward(self, images):
+        pooled = images.mean((2, 3))
+        return self[0](pooled) + self[1](pooled) if self.training else self[0](pooled)
+
+@timm.models.register_model
+def auxiliary(num_classes=3, **_):
+    return WithAuxiliaryHead(torch.nn.Linear(3, num_classes), torch.nn.Linear(3, num_classes))
+
+train.main(config.parse())
+"""
+
+
+def test_a_head_that_runs_only_in_training_learns_on_two_ranks(data, tmp_path):
+    (tmp_path / "edited.py").write_text(AUXILIARY)
+    flags = f"--data {data} {TINY} --model auxiliary --checkpoint-freq 1 --output-dir {tmp_path / 'out'}"
+    run(tmp_path / "edited.py", flags, processes=2)
+    first, second = (saved(tmp_path / "out", f"checkpoint000{epoch}.pth")["model"]["1.weight"] for epoch in (1, 2))
+    assert not first.equal(second)
+
+
+@pytest.mark.parametrize("flags", ["--batch-size 8", "--batch-size 1", "--freeze-backbone --no-aug"])
+def test_a_batchs_rows_stay_in_step_with_its_labels(data, trained, tmp_path, monkeypatch, flags):
+    copy, compute_loss, seen = shutil.copytree(data, tmp_path / "data"), train_script.compute_loss, set()
+    (copy / "train/blue/blue0_0.png").write_text("broken")
+
+    def checking(cfg, logits, labels, *others):
+        batch = others[-1]
+        assert (batch.rows // 15).tolist() == labels.tolist()
+        seen.update(batch.rows[: batch.readable].tolist())
+        return compute_loss(cfg, logits, labels, *others)
+
+    monkeypatch.setattr(train_script, "compute_loss", checking)
+    train(copy, tmp_path / "out", f"--init-checkpoint {trained} --epochs 1 --device cpu {flags}")
+    assert seen == set(range(1, 45))
+
+
+def test_unfreezing_in_mid_run_is_not_ignored(data, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(freezing, "set_training", lambda model, *_: model.requires_grad_(True))
+    with pytest.raises(UserError, match=r"features\.0\.weight.* not in the optimizer"):
+        train(data, tmp_path, f"--init-checkpoint {trained} --freeze-backbone --device cpu")

@@ -1,0 +1,213 @@
+"""minimal/ against the root, and the edits of its README."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import export
+from helpers import contents, draw_set, evaluate, history, predict, run, saved, scene, train
+from minimal_jobs import FOLDER, MINIMAL, run_minimal
+from plainfit.errors import UserError
+from plainfit.models import classifiers
+
+EVENTFUL = f"{MINIMAL} --batch-size 5 --mixup 0.4 --cutmix 1 --aa rand-m5 --ema --epochs 3"
+# A transformer has no BatchNorm, so which rank an image goes to does not matter.
+ONE_BATCH = {"model": "test_vit", "pretrained": False, "img_size": 32, "no_aug": True, "amp": False, "device": "cpu"}
+ONE_BATCH |= {"workers": 0, "epochs": 4, "opt": "sgd", "lr": 0.05}
+SETTINGS = [
+    {},
+    {"opt": "adamw", "lr": 1e-4, "weight_decay": 5},
+    {"warmup_epochs": 2.5},
+    {"weight_decay": 0.5},
+    {"smoothing": 0.3},
+    {"clip_grad": 0.1},
+    {"ema": True, "ema_decay": 0.45},
+]
+
+
+def assert_same_bits(one, other):
+    assert history(one) == history(other)
+    for name in ("checkpoint.pth", "best.pth"):
+        torch.testing.assert_close(saved(one, name)["model"], saved(other, name)["model"], rtol=0, atol=0)
+
+
+def exits(err):
+    return re.findall(r"(?m)^exit: (.*)", err)
+
+
+def test_it_stays_short():
+    lines = {file.name: len(file.read_text().splitlines()) for file in FOLDER.glob("*.py")}
+    assert len(lines) == 5 and sum(lines.values()) <= 700 and lines["train.py"] <= 300
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_both_versions_learn_the_same_weights(tmp_path, ranks):
+    data = tmp_path / "data"
+    for path in [*draw_set(data / "train", 15).glob("*/*"), *draw_set(data / "val", 2, seed=1).glob("*/*")]:
+        Image.open(path).resize((33, 33)).save(path)  # neither version resamples these, which could round a pixel
+    jobs = {"root": [], "minimal": []}
+    for number, setting in enumerate(SETTINGS):
+        file = tmp_path / f"{number}.yaml"
+        options = ONE_BATCH | setting | {"data": str(data), "batch_size": 46 // ranks}
+        file.write_text(json.dumps({"TrainerConfig": options}))
+        for version, of_version in jobs.items():
+            of_version.append(f"train --config {file} --output-dir {tmp_path / version}{number}")
+    run_minimal(*jobs["minimal"], processes=2 * (ranks > 1))
+    run("tests/jobs.py", shlex.join(jobs["root"]), processes=2 * (ranks > 1))
+
+    plain = saved(tmp_path / "root0")["model"]
+    for number in range(len(SETTINGS)):
+        root, minimal = (tmp_path / f"{version}{number}" for version in jobs)
+        weights = saved(root)["model"]
+        torch.testing.assert_close(saved(minimal)["model"], weights, rtol=0, atol=1e-5)
+        assert not number or max((weights[name] - plain[name]).abs().max() for name in plain) > 1e-3
+        for ours, theirs in zip(history(minimal), history(root), strict=True):
+            assert ours == pytest.approx({key: theirs[key] for key in ours}, rel=1e-4)
+
+
+def test_a_run_that_dies_anywhere_resumes_to_the_same_bits(data, tmp_path):
+    job = f"train --data {data} {EVENTFUL} --output-dir {tmp_path}"
+    jobs = [f"{job}/whole"]
+    for rename in (1, 2, 3, 4):
+        jobs += [f"die {rename}", f"{job}/{rename}", f"{job}/{rename} --workers {rename // 4}"]
+    assert exits(run_minimal(*jobs)[1]) == ["died"] * 4
+    for rename in (1, 2, 3, 4):
+        assert_same_bits(tmp_path / "whole", tmp_path / str(rename))
+
+
+def test_three_ranks_resume_exactly_and_count_each_image_once(data, tmp_path, capsys):
+    copy = shutil.copytree(data / "train", tmp_path / "data/train").parent
+    draw_set(copy / "val", 1, colours={"red": (200, 50, 40), "blue": (40, 60, 200)})  # one rank gets none
+    job = f"train --data {copy} {EVENTFUL} --warmup-epochs 3 --output-dir {tmp_path}"  # the rate ignores --epochs
+    scoring = f"evaluate {tmp_path / 'whole'} {data}/val --json"
+    out, _ = run_minimal(f"{job}/whole", f"{job}/broken --epochs 1", f"{job}/broken", scoring, processes=3)
+    assert_same_bits(tmp_path / "whole", tmp_path / "broken")
+    last = evaluate(capsys, tmp_path / "whole/checkpoint.pth", copy)
+    assert last["loss"] == pytest.approx(history(tmp_path / "whole")[-1]["test_loss"], abs=1e-3)
+    assert json.loads(out)["count"] == 15
+
+
+def test_models_go_both_ways_and_runs_do_not(data, tmp_path, capsys):
+    photos, minimal = shutil.copytree(data / "val", tmp_path / "photos"), tmp_path / "minimal"
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    scene(0, (900, 500)).save(photos / "red/large.jpg", exif=turned)
+    Image.new("RGBA", (20, 30), (200, 50, 40, 60)).save(photos / "red/faint.png")
+    (photos / "red/broken.png").write_text("x")
+    root = train(data, tmp_path / "root", MINIMAL)
+    grey = train(data, tmp_path / "grey", f"{MINIMAL} --model test_vit --in-chans 1 --crop-mode squash --epochs 1")
+    before, job = contents(root), f"train --data {data} {MINIMAL} --output-dir"
+    jobs = [f"{job} {minimal}", f"{job} {root}", f"evaluate {root} {photos} --json"]
+    out, err = run_minimal(*jobs, *(f"predict {folder} {photos}" for folder in (minimal, root, grey)))
+    assert "cannot resume" in exits(err)[0] and exits(err)[1:] == ["1"] * 3 and contents(root) == before
+
+    scores, *tables = out.split("path,label,probability,error\n")
+    for folder, table in zip((minimal, root, grey), tables, strict=True):
+        for ours, theirs in zip(csv.reader(table.splitlines()), predict(capsys, folder, photos)[1], strict=True):
+            assert (ours[0], ours[1] or None, bool(ours[3])) == (theirs["path"], theirs["label"], bool(theirs["error"]))
+            assert float(ours[2] or 0) == pytest.approx(theirs["probability"] or 0, abs=5e-3)
+    scores, expected = json.loads(scores), evaluate(capsys, root, photos)
+    assert (scores["count"], scores["top1"]) == (17, pytest.approx(expected["top1"]))
+    for name, row in scores["per_class"].items():
+        assert row == pytest.approx({key: expected["per_class"][name][key] for key in row})
+
+    before = contents(minimal)
+    with pytest.raises(UserError, match=r"minimal/train\.py"):
+        train(data, minimal, MINIMAL)
+    assert contents(minimal) == before
+    assert classifiers.for_application(minimal, "cpu", {}).predict(photos / "red/red1_0.png")[0] == "red"
+    export.main(export.parse_args([str(minimal), str(tmp_path / "model.onnx")]))
+    assert evaluate(capsys, tmp_path / "model.onnx", data)["top1"] == 100
+    assert history(train(data, tmp_path / "next", f"--init-checkpoint {minimal} --epochs 1"))[0]["test_top1"] == 100
+
+
+def test_each_mistake_gets_one_message(data, trained, tmp_path):
+    copy = shutil.copytree(data / "train", tmp_path / "data")
+    (copy / "red/broken.png").write_text("x")
+    other = draw_set(tmp_path / "other", 5, colours={"a": (0, 0, 0), "b": (9, 9, 9)})
+    (tmp_path / "x.yaml").write_text("\ufeffepochs: 1\r\nlr: 1e-3\r\nepoch: 2\r\n")
+    job = f"train --data {copy} {MINIMAL} --epochs 1 --output-dir {tmp_path / 'out'}"
+    mistakes = {
+        f"{job} --config {tmp_path / 'x.yaml'}": "unknown option 'epoch'",
+        f"{job} --batch-size 0": "batch_size cannot be",
+        f"{job} --data nowhere": "nowhere is missing",
+        f"{job} --data {other}": "has classes ['blue', 'green', 'red'], not ['a', 'b']",
+        f"{job} --lr 1": "has lr 0.01, not 1.0",
+        f"{job} --model resnet0": "unknown model",
+        f"{job} --opt typo_adamw": "unknown optimizer",
+        f"{job}2 --opt sgd --lr 1e30": "the loss became nan",
+        f"evaluate {tmp_path / 'out'} {other}": "['a', 'b'] are not among the model's",
+        f"evaluate {tmp_path / 'x.yaml'} {other}": "cannot open the checkpoint",
+        f"predict {trained} {other}": "not a run of a plain timm model",
+    }
+    err = run_minimal(job, *mistakes)[1]
+    for message, expected in zip(exits(err), mistakes.values(), strict=True):
+        assert expected in message
+    assert "37 training and 9 validation images" in err and f"Skipped {copy / 'red/broken.png'}" in err
+    assert not (tmp_path / "out2").exists()
+
+
+def edited_copy(folder, number):
+    """With that edit of the README applied."""
+    shutil.copytree(FOLDER, folder)
+    edit = re.findall(r"(?s)```diff\n(.*?)```", (FOLDER / "README.md").read_text())[number]
+    for name, *lines in (part.splitlines(keepends=True) for part in re.split(r"(?m)^--- ", edit)[1:]):
+        file = folder / name.strip()
+        for hunk in filter(None, re.split(r"(?m)^@@.*\n", "".join(lines))):
+            old, new = (re.sub(r"(?m)^.", "", re.sub(rf"(?m)^[{sign}].*\n", "", hunk)) for sign in "+-")
+            assert file.read_text().count(old) == 1
+            file.write_text(file.read_text().replace(old, new))
+    return folder
+
+
+def test_the_edit_for_a_second_head(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    copy = shutil.copytree(data, tmp_path / "data")
+    (copy / "train/blue/broken.png").write_text("x")
+    side_labels = {path.name: int(path.parent.name == "red") for path in copy.glob("train/*/*")}
+    (tmp_path / "side_labels.json").write_text(json.dumps(side_labels))
+    job = f"train --data data {MINIMAL} --mixup 0.2 --ema --output-dir out"
+    run_minimal(job, f"{job} --epochs 10", folder=edited_copy(tmp_path / "edited", 0), processes=2)
+    assert len(history(tmp_path / "out")) == 10 and evaluate(capsys, "out", data)["top1"] == 100
+
+    predict(capsys, "out/checkpoint.pth", data / "val", "--embeddings", "x.npz")
+    states = saved(tmp_path / "out")["minimal"]["states"]["ema"]
+    features = torch.from_numpy(np.load("x.npz")["features"])
+    side_logits = features @ states["module.side_head.weight"].T + states["module.side_head.bias"]
+    assert side_logits.argmax(1).tolist() == [0] * 10 + [1] * 5
+
+
+def test_the_edit_for_unfreezing(data, tmp_path):
+    job = f"train --data {data} {MINIMAL} --output-dir {tmp_path}"
+    jobs = [f"{job}/1 --epochs 1", f"{job}/2 --epochs 2", f"{job}/3 --epochs 3"]
+    run_minimal(*jobs, folder=edited_copy(tmp_path / "edited", 1), processes=2)
+    first, second, third = (saved(tmp_path / name)["model"] for name in "123")
+    assert [name for name in first if not first[name].equal(second[name])] == ["fc.weight", "fc.bias"]
+    assert not any(first[name].equal(third[name]) for name in ("conv1.0.weight", "bn1.running_mean"))
+
+
+def test_the_edit_for_a_regression_target(data, tmp_path):
+    amounts = {str(path): {"blue": -1, "green": 0, "red": 1}[path.parent.name] for path in data.glob("*/*/*")}
+    (tmp_path / "set.json").write_text(json.dumps(dict(sorted(amounts.items()))))
+    folder, out = edited_copy(tmp_path / "edited", 2), tmp_path / "out"
+    run_minimal(
+        f"train --data {tmp_path}/set.json {MINIMAL} --epochs 12 --output-dir {out}", folder=folder, processes=2
+    )
+    rows = list(csv.DictReader(run(folder / "predict.py", f"{out} {data}", PYTHONPATH="")[0].splitlines()))
+    assert len(rows) == 60 and np.mean([abs(float(row["amount"]) - amounts[row["path"]]) for row in rows]) < 0.25
+
+
+def test_the_analyzer_gives_a_verdict_on_a_copy_under_torchrun(data, tmp_path):
+    folder = shutil.copytree(FOLDER, tmp_path / "copy")
+    flags = f"--data {data} {MINIMAL} --batch-size 3 --epochs 2 --output-dir {tmp_path / 'out'} --profile true"
+    (tmp_path / "log").write_text(run(folder / "train.py", flags, processes=2, PYTHONPATH="")[1])
+    found = json.loads(run("analyze_profile.py", f"{tmp_path / 'log'} --json")[0])
+    assert found["run"]["verdict"]["kind"] and found["run"]["world_size"] == 2 and found["run"]["images_per_s"] > 0
+    assert found["ops"]["train"]["forward"]["count"] == 2 * 2 * 8

@@ -1,0 +1,80 @@
+"""The parts of a set: split folders and columns, patterns and groups."""
+
+import shlex
+
+import numpy as np
+import pytest
+
+from helpers import (
+    TINY,
+    draw_set,
+    history,
+    options,
+    splits_of,
+    train,
+)
+from listings import EXPECTED, labelled, parts, table, touch, write
+from plainfit.errors import UserError
+from plainfit.splits import layouts
+
+
+def test_a_split_column_decides(in_folder_with_images):
+    def sizes(splits, flags="", column="split"):
+        table(f"id,label,{column}", lambda i, _: f"{i},{i % 2},{splits[i // 2]}")
+        return [part and [name for name, _ in labelled(part)] for part in parts("x.csv", flags)]
+
+    first, second, third = ["0.jpg", "1.jpg"], ["2.jpg", "3.jpg"], ["4.jpg", "5.jpg"]
+    assert sizes(["Train", "test", "train"]) == [first + third, second, None]
+    assert list(layouts.every_part(options("", "x.csv"))) == ["train", "test"]
+    assert sizes(["False", "True", "False"], column="is_valid") == [first + third, second, None]
+    assert sizes(["a", "b", "c"], "--train-split c --val-split a") == [third, first, None]
+    assert sizes(["training", "test", "valid"]) == [first, third, second]
+    assert [name for name, _ in labelled(layouts.open_for_evaluation("x.csv", options()))] == third
+    table("id,label,split", lambda i, name: f"{i},{name},train" if i < 4 else f"{i},,test")
+    assert labelled(parts("x.csv")[0]) == EXPECTED[:4]
+
+
+def test_every_part_has_all_splits_and_classes(in_folder_with_images):
+    touch("set/train/b/1.jpg", "set/train/c/1.jpg", "set/val/B/1.jpg", "set/Testing/a/1.jpg")
+    found = layouts.every_part(options("", "set"))
+    assert {name: part.labels.tolist() for name, part in found.items()} == {"train": [1, 2], "val": [1], "test": [0]}
+
+
+def test_groups(in_folder_with_images, capsys):
+    table("id,label,Patient ID", lambda i, name: f"{i},{name},p{i // 2}")
+    assert parts("x.csv")[0].groups is None
+    advice = capsys.readouterr().err.splitlines()[-1].split(": ")[-1]
+    assert shlex.split(advice) == ["--group-column", "Patient ID"]
+    groups = parts("x.csv", advice)[0].groups
+    assert (groups[::2] == groups[1::2]).all() and len(set(groups)) == 3
+    touch("p9/train/a/p0_1.jpg", "p9/train/b/p1_1.jpg", "p9/val/b/p2_1.jpg")
+    train, val, _ = parts("p9", r"--group-pattern '(p\d)'")
+    assert [*train.groups, *val.groups] == [*groups[::2]] and train.subset(np.array([1])).groups == groups[2]
+    with pytest.raises(UserError, match=r"no group in train/b/p1_1\.jpg"):
+        parts("p9", "--group-pattern '(p0)'")
+    with pytest.raises(UserError, match=r"line 2: .*0\.jpg has no group"):
+        parts(table("id,label,case", lambda i, name: f"{i},{name},{i or ''}"), "--group-column case")
+
+
+def test_train_split_picks_the_part(tmp_path):
+    for seed, (part, per_class) in enumerate({"train": 2, "extra": 3, "val": 1}.items()):
+        draw_set(tmp_path / "data" / part, per_class, seed)
+    out = train(tmp_path / "data", tmp_path / "out", f"{TINY} --train-split extra")
+    assert history(out)[0]["train_images"] == 9
+
+
+@pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION", "test", "Testing"])
+def test_splits_are_found(tmp_path, capsys, name):
+    draw_set(tmp_path / "Train", 2)
+    draw_set(tmp_path / name, 1, seed=1, colours={"RED": (200, 0, 0)})
+    assert labelled(splits_of(tmp_path).val) == [("RED1_0.png", "red")]
+    assert f"from {tmp_path / name}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("test", ["test", "test.csv"])
+def test_only_the_training_part_needs_groups(in_folder_with_images, test):
+    table("id,label,patient", lambda i, name: f"{i},{name},{i // 2}")
+    touch("test/red/9.jpg")
+    write("test.csv", "path,label", "test/red/9.jpg,red")
+    train_part, _, test_part = parts("x.csv", f"--group-column patient --test-path {test}")
+    assert len(set(train_part.groups)) == 3 and len(test_part) == 1
