@@ -50,6 +50,7 @@ from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import classifiers, models
 from plainfit.models.models import Classifier
+from plainfit.privacy import public_name
 from plainfit.splits import layouts
 from plainfit.training import pile
 
@@ -85,7 +86,7 @@ def main(args: Config) -> None:
         path = Path(args.output_dir, "audit.html")
         disown(input_files(args), path.parent)
         write_tables(path.parent, findings)
-        write_output(path, page(findings, f"Audit of {args.data}"))
+        write_output(path, page(findings, f"Audit of {public_name(args.data)}", path.parent))
         next_step = "decide on each finding, and save a file for train.py --amend"
         if not findings.has_labels:
             next_step = f"see each finding. To leave those out: train.py --exclude {path.with_name('exclude.csv')}"

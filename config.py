@@ -28,6 +28,7 @@ from plainfit.options import (
     convert,
     is_list_file,
 )
+from plainfit.privacy import HIDDEN, public_name
 from plainfit.rules import path
 
 
@@ -107,6 +108,12 @@ def merge(*layers: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def default_output_dir(cfg: Config, data: str) -> str:
+    place = Path(os.path.abspath(data))
+    name = re.sub(r"[^\w.-]+", "_", place.name if place.is_dir() else place.stem)
+    return os.path.join("runs", f"{name}_fold{cfg.fold}" if cfg.folds and cfg.fold != "all" else name)
+
+
 def parse(argv: Sequence[str] | None = None, description: str | None = None) -> Config:
     """The checked options of a train.py command line."""
     parser = argparse.ArgumentParser(
@@ -130,9 +137,11 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
     cfg.typed = {*from_file, *from_flags}
     check_combinations(cfg)
     if cfg.output_dir is None:
-        name = Path(os.path.abspath(cfg.data))
-        cfg.output_dir = os.path.join("runs", re.sub(r"[^\w.-]+", "_", name.name if name.is_dir() else name.stem))
-        cfg.output_dir += f"_fold{cfg.fold}" if cfg.folds and cfg.fold != "all" else ""
+        begun_earlier = default_output_dir(cfg, cfg.data)  # up to format 4, a secret could be in the folder's name
+        is_begun = os.path.exists(os.path.join(begun_earlier, "checkpoint.pth"))
+        cfg.output_dir = (
+            begun_earlier if is_begun else default_output_dir(cfg, public_name(cfg.data).removeprefix(HIDDEN))
+        )
     for key in (key for key, rule in RULES.items() if rule is path and key in changed(cfg)):
         name = getattr(cfg, key)
         inside_data = key.endswith("_split") and os.path.exists(os.path.join(cfg.data, name))

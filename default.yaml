@@ -23,11 +23,11 @@ BaseConfig:
 DatasetConfig:
   data: null  # a folder, a CSV file, tar shards ('train-{000..099}.tar') or torch/<name>
   train_split: null  # the training part, inside data or as a path; null finds train/
-  val_split: null  # the validation part, inside data or as a path; null finds val/, valid/, validation/ or test/
+  val_split: null  # the validation part, inside data or as a path; null finds val/, valid/ or validation/
   val_fraction: 0.2  # share of each class held out when there is no validation part; 0 trains on everything
   folds: 0  # for cross-validation, cut the training images into this many parts; 0 is off
   fold: 1  # and hold out this one; all scores each in turn, and then trains on every image
-  test_path: null  # a further set, on which the best model is scored once at the end
+  test_path: null  # a further set, on which the best model is scored once at the end; null finds test/
   class_map: null  # text file with one class a line; fixes their order, picks a subset, or names those of unlabelled images
   path_column: null  # CSV column of the images; null finds path, filename, image, id and the like
   label_column: null  # CSV column of the classes; null finds label, class, category and the like
@@ -36,7 +36,7 @@ DatasetConfig:
   multi_label: false  # an image has any number of labels: a table with a list in one cell, or a 0/1 column for each
   exclude: []  # files to leave out: patterns such as '*_mask.png', or files that list paths, as audit.py writes
   amend: []  # tables or class folders laid over data, in order: corrected labels and further images
-  group_column: null  # table column of the patient, lesion or the like; a group's images stay on one side
+  group_column: null  # table column of the patient or the like, whose images stay on one side; null guesses, none does not
   group_pattern: null  # likewise, by the first group of a regular expression, searched in the path below data
   data_root: data  # where torch/<name> sets are stored
   data_download: false  # download a torch/<name> set that is not there yet
@@ -52,16 +52,16 @@ DatasetConfig:
   mean: null  # one number, or one a channel, on a scale of 0 to 1
   std: null  # likewise
   crop_pct: null  # share of the resized image that evaluation keeps; with squash and pad, null is 1
-  crop_mode: null  # center, squash or pad; the last two keep all of a tall or wide image
+  crop_mode: null  # center, squash or pad; the last two keep all of an image; null lets the training images decide
   interpolation: null  # for evaluation: nearest, bilinear or bicubic
-  pixel_range: null  # the values that are black and white in 16-bit and float images; null guesses for each file
+  pixel_range: null  # the values that are black and white in 16-bit and float images; null finds one range for the set
 
   # Augmentation and sampling, under timm's names.
   no_aug: false  # train on the evaluation view: no crops, flips, colour changes, erasing or mixing
   scale: [0.35, 1.0]  # range of a random crop's share of the area
   ratio: [0.75, 1.3333]  # range of a random crop's aspect ratio, relative to that of img_size
   translate: 0  # shift by up to this many pixels after the crop, mirroring the border
-  hflip: 0.5  # probability of a left-right flip
+  hflip: 0.0  # probability of a left-right flip; 0.5 suits photos whose mirror image keeps its class
   vflip: 0.0  # probability of an upside-down flip
   color_jitter: 0.0  # strength of brightness, contrast and saturation changes
   train_interpolation: bilinear  # nearest, bilinear, bicubic, or random (one of the last two)

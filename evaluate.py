@@ -9,7 +9,7 @@ import gc
 from collections.abc import Sequence
 
 from plainfit import arguments, rules
-from plainfit.errors import UserError, explained, loss_of_images
+from plainfit.errors import UserError, explained
 from plainfit.options import Config, input_files, updated
 
 
@@ -44,10 +44,11 @@ from pathlib import Path
 from typing import Any
 
 from plainfit import ranks, runtime
-from plainfit.data.cache import Pixels
+from plainfit.data.cache_folder import entry_path
 from plainfit.data.class_maps import read_class_map, with_classes
 from plainfit.data.image_set import Source
-from plainfit.features.scoring import evaluate
+from plainfit.data.lost_images import refuse_if_many_are_lost
+from plainfit.features.scoring import evaluate_new_images
 from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import RANK
@@ -56,9 +57,10 @@ from plainfit.models import classifiers
 from plainfit.models.models import Classifier
 from plainfit.pages import report
 from plainfit.scores import metrics
-from plainfit.scores.label_kinds import AnyScores, trained_on_in_words
+from plainfit.scores.label_kinds import AnyScores
+from plainfit.scores.novelty import novelty_in_words
 from plainfit.splits.duplicates import identical_images, report_duplicates
-from plainfit.splits.layouts import open_for_evaluation
+from plainfit.splits.layouts import TRAIN_NAMES, open_for_evaluation
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 
 COLUMNS = ["precision", "recall", "f1", "support", "specificity", "auc", "recall_interval"]
@@ -110,8 +112,8 @@ def as_table(scores: AnyScores) -> str:
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     lines.append(f"\n{scores.count} images" + (f", and {len(scores.skipped)} skipped" if scores.skipped else ""))
     lines += summary(scores)
-    if scores.without_trained_on:
-        lines.append(f"Warning: {trained_on_in_words('images', scores.count, scores.without_trained_on)}")
+    if words := novelty_in_words(scores.novelty.as_json(scores)):
+        lines.append(words)
     return "\n".join(lines)
 
 
@@ -124,8 +126,9 @@ def summary(scores: AnyScores) -> list[str]:
     low, high = metrics.interval(scores.top1, scores.count)
     top5 = f", top-5 {scores.top5:.2f}%" if scores.top5 is not None else ""
     auc = f", AUC {scores.auc:.2f}%" if scores.auc is not None else ""
+    title = "training top-1" if scores.novelty.is_training_score else "top-1"
     return [
-        f"top-1 {scores.top1:.2f}% (95% interval {low:.1f} to {high:.1f}){top5}",
+        f"{title} {scores.top1:.2f}% (95% interval {low:.1f} to {high:.1f}){top5}",
         f"always guessing the commonest class gives {scores.baseline_top1:.2f}%",
         f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%{auc}",
         f"loss {scores.loss:.4f}, calibration error {scores.ece:.2f} points at temperature {scores.temperature:.2f}",
@@ -177,6 +180,16 @@ def write_folder(args: Config, classifier: Classifier, source: Source, scores: A
     log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 
 
+def is_training_part(source: Source, trained_with: dict[str, Any]) -> bool:
+    """For a model that does not remember its images, but knows where they were."""
+    data, place = trained_with.get("data"), Path(source.location).absolute()
+    return bool(data) and (str(place) == data or (str(place.parent) == data and place.name.lower() in TRAIN_NAMES))
+
+
+def list_of_lost(args: Config, source: Source) -> Path:
+    return Path(args.output_dir, "unreadable.csv") if args.output_dir else entry_path(args, source.version(), ".csv")
+
+
 def main(args: Config) -> None:
     configure_process()
     own = classifiers.saved_by_us(args)
@@ -193,20 +206,23 @@ def main(args: Config) -> None:
     source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
     source = with_classes(source, classifier.classes)
     watched = arguments.class_number(args.target_recall[0], classifier.classes) if args.target_recall else None
-    if os.path.abspath(source.location) == classifier.trained_with.get("data"):
-        log("Warning: the model was trained on these images. Its held-out ones are in the run's val_split.csv.")
     if args.output_dir:
         if Path(args.output_dir, "checkpoint.pth").exists():
             raise UserError(f"{args.output_dir} is a run folder with its own report. Choose another --output-dir.")
         ranks.on_rank_0(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
-    scores = evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, watched=watched)
+    scores = evaluate_new_images(classifier, source, settings, watched=watched)
+    if scores.novelty.trained_on is None and is_training_part(source, classifier.trained_with):
+        scores.novelty.is_training_score = True
     runtime.finish()
     if RANK != 0:
         return
     for name, reason in scores.skipped.items():
         log(f"Skipped {name}: {reason}")
-    if warning := loss_of_images(scores.skipped, len(source)):
-        log(warning)
+    lost = {row: scores.skipped[name] for row, name in enumerate(source.names) if name in scores.skipped}
+    if lost:
+        refuse_if_many_are_lost(source, lost, list_of_lost(args, source))
+    if args.json and (words := novelty_in_words(scores.novelty.as_json(scores))):
+        log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
         scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1])
     print(json.dumps(scores.as_json()) if args.json else as_table(scores))

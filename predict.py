@@ -36,7 +36,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     )
     parser.add_argument("--explain", metavar="DIR", help="save each image with a heat map of what decided it")
     parser.add_argument("--embeddings", metavar="FILE.npz", help="save `paths` and their `features`")
-    parser.add_argument("--sort-into", metavar="DIR", help="link or copy the images into a folder for each label")
+    parser.add_argument("--sort-into", metavar="DIR", help="copy the images into a folder for each label")
     parser.add_argument("--review", metavar="FILE.html", help="write a page on which to check and correct the guesses")
     arguments.add_inference_flags(parser)
     arguments.add_flags(parser.add_argument_group("a table of paths"), ["path_column", "image_dir"])
@@ -291,6 +291,9 @@ def main(args: Config) -> int:
         outside = " outside the folders that this command writes to" if args.explain or args.sort_into else ""
         raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
     classifier, settings = classifiers.prepare(classifiers.for_inference(args), args, "predict")
+    if args.sort_into:
+        every_path = image_paths(args, Counter())
+        ranks.on_rank_0(lambda: prediction_files.refuse_mixing(every_path, Path(args.sort_into), args.paths))
     block = BATCHES_AT_A_TIME * settings.batch_size
     paths = own_share(chain([first], paths), block)
     wanted = columns_for(args, classifier)

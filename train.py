@@ -56,7 +56,7 @@ from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES
 from plainfit.spans import Spans, trace_window
 from plainfit.splits.splits import Splits, open_splits, reopen_splits
-from plainfit.training import auto, best_model, diagnoses, ending, folds, freezing, pile, resuming, run_folder
+from plainfit.training import auto, best_model, ending, folds, freezing, pile, resuming, run_folder, views
 from plainfit.training.loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
 from plainfit.training.new_head import fit_head
 from plainfit.training.preview import save_preview
@@ -77,7 +77,13 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
         fingerprints = saved["training"]["progress"]["data"]
         return cfg, reopen_splits(cfg, saved["split"], fingerprints)
     splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))
-    cfg = auto.choose(typed, splits.train, device) if typed.model == "auto" else typed
+    classifiers.check_start(typed, splits.train.classes, holds_out=splits.held_out and typed.val_fraction > 0)
+    cfg = views.with_pixel_range(typed, splits.train)
+    cfg = (
+        auto.choose(cfg, splits.train, device)
+        if cfg.model == "auto"
+        else views.with_crop_mode(cfg, splits.train, device)
+    )
     by_task = {
         "lr": cfg.lr or default_lr(cfg, len(splits.train)),
         "freeze_bn_stats": freezing.freezes_bn_stats(cfg, len(splits.train)),
@@ -281,13 +287,13 @@ def train_one_epoch(
     spans.flush()
 
 
-def validate(run: Run, pixels: Pixels, signals: list[int], leaks: list[int]) -> AnyScores:
+def validate(run: Run, pixels: Pixels, signals: list[int]) -> AnyScores:
     """Also fits the model's temperature, or its thresholds."""
     ranks.share_from_rank_0(run.classifier.model.buffers())
     settings = inference.default_settings(run.classifier, run.device, run.cfg.validation_batch_size)
     settings.profile = "evaluate" if run.cfg.profile else None
     classifier = models.optimized(run.classifier, run.device, share_weights=True)
-    scores = evaluate(classifier, pixels, settings, TEMPERATURES, signals, leaks)
+    scores = evaluate(classifier, pixels, settings, TEMPERATURES, signals)
     label_kinds.calibrate(run.classifier, scores)
     return scores
 
@@ -345,7 +351,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
     if new_head and cfg.head_fit_images:
         is_fitted = fit_head(run, splits.train, loader.pixels.features)
         if is_fitted and len(splits.val):
-            best_model.record_head_fit(run, validate(run, val_pixels, signals=[], leaks=splits.val_leaks))
+            best_model.record_head_fit(run, validate(run, val_pixels, signals=[]))
     network = wrap(run, loader)
 
     tracing = trace_window(cfg.trace_steps, progress.step, run.folder / "traces")
@@ -355,7 +361,7 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
             with traits_of(run.classifier.name).training_mode(run.model, run.device, run.dtype):
                 train_one_epoch(run, network, loader, steps, spans, after_step)
             with spans("evaluation"):
-                scores = validate(run, val_pixels, signals, splits.val_leaks) if len(splits.val) else None
+                scores = validate(run, val_pixels, signals) if len(splits.val) else None
             with spans("checkpoint"):  # this takes snapshots, which are written during the next epoch
                 on_rank_0(run.writer.wait)
                 best_model.record_epoch(run, splits, scores, loader.skipped)
@@ -381,13 +387,11 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
         else:
             classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
         best_model.set_usual_temperature(classifier, cfg)
-        classifier.trained_on = classifier.trained_on.and_also(splits.train)  # so that no later score counts these
+        classifier.trained_on = classifier.trained_on.and_also(splits.train, splits.val)  # no later score counts these
         run = build_run(cfg, classifier, Progress(splits.fingerprints, by_auto=typed.model == "auto"), device)
         run.split = splits.stored
         if saved:
             resuming.restore(run, saved)
-        elif not fold:
-            diagnoses.warn_of_lost_content(splits.train, classifier.preprocess)
         del saved  # a second copy of all the weights
         yield run, splits, new_head
 

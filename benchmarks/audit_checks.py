@@ -36,8 +36,9 @@ from plainfit import devices, runtime
 from plainfit.audit import checks as audit_checks
 from plainfit.audit.features import default_backbone, held_out_scores, suspect_rows
 from plainfit.data.image_set import Source
+from plainfit.data.thumbnails import read_thumbnails
 from plainfit.imaging import images
-from plainfit.splits import layouts, near_copies
+from plainfit.splits import layouts
 
 TRIALS = 20
 
@@ -137,7 +138,7 @@ def flips(*sets: Path) -> None:
     device = runtime.start("cpu")
     for data in sets:
         parts = list(parts_of(data).values())
-        thumbnails = near_copies.read_thumbnails(parts)
+        thumbnails = read_thumbnails(parts)
         usual_side = int(thumbnails.sizes.amin(1).median())
         finders = {"plainfit": (default_backbone(len(thumbnails.places), usual_side), our_ranking)}
         if find_spec("cleanlab"):

@@ -9,6 +9,8 @@ crop_pct: 1.0
 scale: [1.0, 1.0]  # no random crop: the images are only shifted and flipped
 ratio: [1.0, 1.0]
 translate: 1
+hflip: 0.5
+val_fraction: 0.02  # the test images are scored once, at the end
 
 epochs: 5
 batch_size: 128

@@ -4,7 +4,6 @@ ImportConfig:
   TrainerConfig: cifar10.yaml  # the same small model and optimizer
 
 data: torch/fashion_mnist
-test_path: torch/fashion_mnist  # keeps the test half for the end; validation is then cut from the training half
 val_fraction: 0.05
 img_size: 28
 in_chans: 1

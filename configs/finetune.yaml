@@ -8,6 +8,7 @@ layer_decay: 0.8  # the early layers' features are general, so they change least
 warmup_epochs: 1
 smoothing: 0.1
 drop_path: 0.05
+hflip: 0.5  # set 0 if a mirror image can be of another class
 aa: rand-m7-mstd0.5-inc1
 reprob: 0.1
 ema: true

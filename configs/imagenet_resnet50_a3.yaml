@@ -7,6 +7,7 @@ model: resnet50
 pretrained: false
 img_size: 160
 crop_pct: 0.95
+crop_mode: center
 
 epochs: 100
 batch_size: 512  # 2048 in all; with fewer GPUs, make it up with grad_accum_steps
@@ -16,6 +17,7 @@ weight_decay: 0.02
 warmup_epochs: 5
 
 scale: [0.08, 1.0]
+hflip: 0.5
 train_interpolation: random
 aa: rand-m6-mstd0.5-inc1
 mixup: 0.1

@@ -25,7 +25,9 @@ WORKERS = min(8, (os.cpu_count() or 1) // (2 * WORLD_SIZE)) if sys.platform == "
 SECTIONS = yaml.safe_load(Path(__file__).with_name("default.yaml").read_text(encoding="utf-8"))
 DEFAULTS = {key: value for section in SECTIONS.values() for key, value in section.items()}
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-TYPES: dict[str, type] = dict.fromkeys(["data", "output_dir", "aa"], str)  # where the default does not show it
+TYPES: dict[str, type] = dict.fromkeys(
+    ["data", "val_split", "output_dir", "aa"], str
+)  # where the default does not show it
 TYPES |= {"workers": int, "img_size": int, "scale": float, "lr": float, "clip_grad": float}
 ABOVE_ZERO = ("epochs", "batch_size", "log_interval", "img_size", "lr")
 
@@ -81,7 +83,7 @@ def parse(description: str | None = None) -> Config:
     from_file = read_file(file) if file else {}
     from_flags = {key: read_value(key, words) for key, words in flags.items() if words is not None}
 
-    cfg = Config(**DEFAULTS | from_file | from_flags)
+    cfg = Config(**DEFAULTS | from_file | from_flags, given={*from_file, *from_flags})
     if not cfg.data:
         fail("no data was given. Pass --data DIR, with one folder of images for each class.")
     cfg.data = Path(cfg.data).expanduser()

@@ -11,11 +11,12 @@ BaseConfig:
 
 DatasetConfig:
   data: null  # a folder of class folders, or train/ and val/ with those
+  val_split: null  # the validation folder inside data; null finds val/, valid/ or validation/, and never test/
   workers: null  # loader processes for each training process; null chooses
   img_size: null  # one number, or height and width; null is the model's own
   no_aug: false  # train on the evaluation view: no crops, flips, colour changes or mixing
   scale: [0.35, 1.0]  # range of a random crop's share of the area
-  hflip: 0.5  # probability of a left-right flip
+  hflip: 0.0  # probability of a left-right flip; 0.5 suits photos whose mirror image keeps its class
   aa: null  # one of timm's policies, such as rand-m9-mstd0.5
   mixup: 0.0  # mixup alpha; 0 is off
   cutmix: 0.0  # cutmix alpha; 0 is off

@@ -58,14 +58,14 @@ def score_class(is_right: Tensor) -> dict[str, float | None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a run folder or a checkpoint")
-    parser.add_argument("data", type=Path, help="class folders; of train/ and val/, the second is taken")
+    parser.add_argument("data", type=Path, help="class folders; beside train/, val/ or else test/ is taken")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
     parser.add_argument("--device", default="auto", help="auto, cpu, mps or cuda")
     args = parser.parse_args()
 
     device = config.start(args.device)
     model, saved = load_model(args.run, device)
-    folder = loaders.find_part(args.data, loaders.VAL_NAMES) or args.data
+    folder = loaders.find_part(args.data, loaders.VAL_NAMES + loaders.TEST_NAMES) or args.data
     samples = loaders.labelled(loaders.images_by_class(folder), saved["classes"])
     logits, labels = run_model(model, loaders.in_order(samples, saved["preprocess"], device, config.WORKERS))
     config.finish()

@@ -22,7 +22,7 @@ Batch = dict[str, Any]  # what ImageDataset gives, stacked; and under `skipped`,
 Preprocess = dict[str, Any]  # img_size, mean, std, crop_pct, crop_mode and interpolation
 
 EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic", ".ppm"}
-VAL_NAMES = ["val", "valid", "validation", "test", "testing"]
+VAL_NAMES, TEST_NAMES = ["val", "valid", "validation"], ["test", "testing"]
 HELD_OUT_SHARE = 0.2
 EVALUATION_BATCH = 32
 
@@ -62,11 +62,14 @@ def labelled(images: dict[str, list[Path]], classes: list[str]) -> list[Sample]:
     return [(path, classes.index(name)) for name, paths in images.items() for path in paths]
 
 
-def split(data: Path, seed: int) -> tuple[list[Sample], list[Sample], list[str]]:
+def split(data: Path, val_split: str | None, seed: int) -> tuple[list[Sample], list[Sample], list[str]]:
     """(training, validation, classes). Without a validation folder, a fifth of each class is held out."""
     train_folder = find_part(data, ["train", "training"])
     train = images_by_class(train_folder or data)
-    if train_folder and (val_folder := find_part(data, VAL_NAMES)):
+    val_folder = data / val_split if val_split else find_part(data, VAL_NAMES)
+    if val_split and not train_folder:
+        fail(f"val_split needs the training images in {data / 'train'}")
+    if train_folder and val_folder:
         val = images_by_class(val_folder)
     else:
         val, generator = {}, random.Random(seed)

@@ -239,6 +239,16 @@ def save(run: Run, about_model: dict[str, Any], setup: dict[str, Any], history: 
         file.writelines(json.dumps(line).encode() + b"\n" for line in history)
 
 
+def keep_options_of_run(cfg: Config) -> None:
+    """On a resume, an option that is left out keeps the run's value, whatever the default is now."""
+    path = cfg.output_dir / "checkpoint.pth"
+    setup = read_checkpoint(path).get("minimal", {}).get("setup", {}) if path.exists() else {}
+    if setup and "val_split" not in setup:  # before that option, test/ stood in for a missing val/
+        val_folder = loaders.find_part(cfg.data, loaders.VAL_NAMES + loaders.TEST_NAMES)
+        cfg.val_split = val_folder.name if val_folder and loaders.find_part(cfg.data, ["train", "training"]) else None
+    vars(cfg).update({key: setup[key] for key in setup.keys() & config.DEFAULTS.keys() - cfg.given})
+
+
 def resume(run: Run, setup: dict[str, Any]) -> list[dict[str, Any]]:
     """Load the run folder's state, if it has one. Returns the lines of the epochs that are done."""
     folder = run.cfg.output_dir
@@ -261,7 +271,8 @@ def resume(run: Run, setup: dict[str, Any]) -> list[dict[str, Any]]:
 def main() -> None:
     cfg = config.parse(description=__doc__)
     device = config.start(cfg.device)
-    train_samples, val_samples, classes = loaders.split(cfg.data, cfg.seed)
+    keep_options_of_run(cfg)
+    train_samples, val_samples, classes = loaders.split(cfg.data, cfg.val_split, cfg.seed)
     log(f"{len(train_samples)} training and {len(val_samples)} validation images, in {len(classes)} classes")
     model, about_model = build_model(cfg, classes)
     run = build_run(cfg, model, device)
@@ -272,7 +283,7 @@ def main() -> None:
         job = {"script": "train", "rank": RANK, "world_size": WORLD_SIZE, "device": device.type}
         log("profile-info " + json.dumps(job | {"batch_size": cfg.batch_size, "workers": cfg.workers}), every_rank=True)
 
-    options = {key: value for key, value in vars(cfg).items() if key not in FREE_OPTIONS}
+    options = {key: getattr(cfg, key) for key in config.DEFAULTS if key not in FREE_OPTIONS}
     setup = {"classes": classes, "images": [len(train_samples), len(val_samples)], **options}
     history = resume(run, setup)
     if history:

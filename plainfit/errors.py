@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
@@ -20,7 +19,6 @@ WORKER_KILLED = "a loader worker was killed, probably for lack of memory. Lower 
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited")
 # Read early: train, evaluate and predict import this module first, and torchrun may die while they import torch.
 LAUNCHER_PID = os.getppid()
-MOST_LOST_SHARE = 0.03
 
 
 class UserError(Exception):
@@ -96,21 +94,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def some(names: Iterable[object], most: int = 10) -> str:
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
-
-
-def loss_of_images(skipped: dict[str, str], total: int) -> str | None:
-    """A warning, if more than a few of a set's images could not be read. `skipped` has the reason for each."""
-    if len(skipped) <= max(1, MOST_LOST_SHARE * total):
-        return None
-    reason = Counter(skipped.values()).most_common(1)[0][0]
-    example = next(name for name, why in skipped.items() if why == reason)
-    cause = "Was a download or copy cut short, or are they Git LFS pointers?"
-    if "No such file" in reason:
-        cause = "Do the names fit the files? See --image-dir and --path-column."
-    return (
-        f"Warning: {len(skipped)} of {total} images ({len(skipped) / total:.0%}) could not be read, and were left out. "
-        f"The commonest reason, as for {example}: {reason}. {'' if 'pip install' in reason else cause}"
-    )
 
 
 def optional_import(module: str, packages: str) -> ModuleType:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -53,11 +53,11 @@ def aside_of(path: Path) -> Path:
 
 
 @contextmanager
-def written_aside(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+def written_aside(path: Path, keep_old_as: Path | None = None, is_private: bool = False) -> Iterator[BinaryIO]:
     """Write aside, sync, rename: whenever the process dies, the old file or the new one is there, whole."""
     aside = aside_of(path)
     try:
-        with aside.open("wb") as file:
+        with open(aside, "wb", opener=partial(os.open, mode=0o600 if is_private else 0o666)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -27,7 +27,9 @@ def as_flags(options: dict[str, Any]) -> list[str]:
     for key, value in options.items():
         if value is None and (key == "config" or DEFAULTS.get(key) is not None):
             continue  # null is no value of this option, so it is as if not given
-        if isinstance(value, list | tuple | set):
+        if value is None:
+            words.append(f"{arguments.flag(key)}=null")
+        elif isinstance(value, list | tuple | set):
             words += [arguments.flag(key), *map(str, value)] if value else []
         else:
             words.append(f"{arguments.flag(key)}={json.dumps(value) if isinstance(value, dict) else value}")

@@ -10,6 +10,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+# What one patient or the like is called, in a column's or folder's name. An earlier word covers the later ones.
+SUBJECTS = ["patient", "participant", "subject", "person", "case", "study", "specimen", "slide", "lesion", "video"]
+SUBJECT = re.compile(rf"({'|'.join(SUBJECTS)}|group(?=id))(id|no|nr|num|number|code)?")
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -57,3 +60,8 @@ def folder_names(labels: Sequence[str]) -> dict[str, str]:
 def natural(name: str) -> tuple[list[int | str], str]:
     """A sort key that puts 2 before 10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))], name
+
+
+def without_numbers(name: str) -> str:
+    """The same for patient7 and patient12."""
+    return re.sub(r"\d+", "#", name)

@@ -10,6 +10,7 @@ import yaml
 
 from plainfit.commands import SCRIPTS
 from plainfit.errors import UserError, read_text, suggestion
+from plainfit.privacy import without_secrets
 from plainfit.rules import (
     Rule,
     ValueLoader,
@@ -42,7 +43,8 @@ DEFAULT_TEXT = read_text(SCRIPTS / "default.yaml")
 SECTIONS = {name: keys for name, keys in yaml.load(DEFAULT_TEXT, ValueLoader).items() if keys}
 DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
 HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraPath", "ExtraEnv"]}
-READING_RULES = 4  # the version of the rules that find a set's parts and labels; a run keeps its own
+NO_GROUPS = "none"  # as group_column, it turns the guessing of groups off
+READING_RULES = 5  # the version of the rules that find a set's parts and labels; a run keeps its own
 OPEN_LISTS = ("exclude", "amend")  # of any length, so such a flag given twice adds up
 NO_RESUME = (
     "there is no option resume, because the same command resumes a run by itself. Drop it, and name the run's folder "
@@ -104,6 +106,8 @@ def convert(key: str, raw: Any, where: str) -> Any:
         raise UserError(f"{where}: {NO_RESUME}")
     if key not in DEFAULTS:
         raise UserError(f"{where}: unknown option '{key}'.{suggestion(key, [*DEFAULTS, *HEADINGS.values()])}")
+    if key == "group_column" and raw in (NO_GROUPS, NO_GROUPS.upper()):  # Python's None is null here too
+        return NO_GROUPS
     if DEFAULTS[key] is None and str(raw).lower() in NULLS:
         return None
     try:
@@ -139,7 +143,9 @@ def chosen_by_user(cfg: Config) -> dict[str, Any]:
 
 def updated(cfg: Config, **options: Any) -> Config:
     """A copy: options are never changed in place."""
-    return Config(**vars(cfg) | options)
+    copy = Config(**vars(cfg) | options)
+    copy.typed = getattr(cfg, "typed", set())
+    return copy
 
 
 def completed(cfg: Config, **options: Any) -> Config:
@@ -154,6 +160,14 @@ def mixes(cfg: Config) -> bool:
 def has_old_rules(cfg: Config, before: int = 3) -> bool:
     """An older run goes on with the images and labels that it began with, even where those were misread."""
     return getattr(cfg, "reading_rules", READING_RULES) < before
+
+
+def named_group_column(cfg: Config) -> str | None:
+    return None if cfg.group_column == NO_GROUPS else cfg.group_column
+
+
+def guesses_groups(cfg: Config) -> bool:
+    return cfg.group_column != NO_GROUPS and not has_old_rules(cfg, 5)
 
 
 def check_combinations(cfg: Config) -> None:
@@ -183,7 +197,7 @@ def check_combinations(cfg: Config) -> None:
         raise UserError("folds and val_fraction: 0 exclude each other")
     if cfg.patience and not cfg.val_fraction:
         raise UserError("patience needs a validation split, and val_fraction is 0")
-    if cfg.group_column and cfg.group_pattern:
+    if named_group_column(cfg) and cfg.group_pattern:
         raise UserError("give group_column or group_pattern, not both")
     if cfg.pixel_range and len(set(cfg.pixel_range)) == 1:
         raise UserError("pixel_range needs two different values")
@@ -232,6 +246,10 @@ def idle_options(cfg: Config) -> list[str]:
 
 
 def to_yaml(cfg: Config) -> str:
-    sections = {section: {key: getattr(cfg, key) for key in keys} for section, keys in SECTIONS.items()}
-    whole = {"ExtraPath": cfg.ExtraPath, "ExtraEnv": cfg.ExtraEnv, **sections}
-    return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True)
+    """Without secrets, since people pass run folders on."""
+    values = without_secrets({key: getattr(cfg, key) for key in DEFAULTS})
+    sections = {section: {key: values[key] for key in keys} for section, keys in SECTIONS.items()}
+    text = yaml.safe_dump({"ExtraPath": cfg.ExtraPath, **sections}, sort_keys=False, allow_unicode=True)
+    if cfg.ExtraEnv:
+        return f"# ExtraEnv set {list(cfg.ExtraEnv)}. Their values are not stored.\n{text}"
+    return text

@@ -8,6 +8,7 @@ import torch
 from plainfit.audit.features import default_backbone, doubts, estimate, held_out_scores, suspect_rows, unlike_the_rest
 from plainfit.audit.findings import Findings, Suspect
 from plainfit.data.image_set import Source
+from plainfit.data.thumbnails import Place, Thumbnails, read_thumbnails
 from plainfit.errors import UserError, some
 from plainfit.features.reader import FeatureReader
 from plainfit.logs import log
@@ -15,8 +16,7 @@ from plainfit.models import inference
 from plainfit.models.models import Classifier
 from plainfit.options import Config
 from plainfit.splits import near_copies
-from plainfit.splits.duplicates import Place, joined_groups
-from plainfit.splits.near_copies import Thumbnails
+from plainfit.splits.duplicates import joined_groups
 
 MOST_SCORES = 50_000_000  # images times classes, for the check of the labels
 MASK_SHARE = 0.97  # of an image, that two tones cover
@@ -52,11 +52,13 @@ def rows_by_group(parts: list[Source], places: list[Place]) -> list[list[Place]]
 
 def check_pixels(named_parts: dict[str, Source]) -> Findings:
     parts = list(named_parts.values())
-    thumbnails = near_copies.read_thumbnails(parts)
+    thumbnails = read_thumbnails(parts)
     if not thumbnails.places:
         (part, row), reason = next(iter(thumbnails.skipped.items()))
         raise UserError(f"no image can be read. The first is {parts[part].names[row]}: {reason}")
-    copies, note = near_copies.trusted(parts, *near_copies.near_and_equal(parts, thumbnails))
+    alike = near_copies.by_kind(parts[0], *near_copies.near_and_equal(thumbnails))
+    copies = joined_groups(alike.copies + alike.frames)
+    fixed_view = "many images look alike, as from a fixed view or a template, so only exact copies count as copies."
     return Findings(
         parts=named_parts,
         readable=thumbnails.places,
@@ -66,7 +68,7 @@ def check_pixels(named_parts: dict[str, Source]) -> Findings:
         conflicts=[group for group in copies if len(np.unique(column(parts, group, "labels"), axis=0)) > 1],
         straddling=[group for group in rows_by_group(parts, thumbnails.places) if len({part for part, _ in group}) > 1],
         odd=blanks_and_masks(parts, thumbnails),
-        notes=[note] if note else [],
+        notes=[fixed_view] if alike.is_fixed_view else [],
     )
 
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plainfit.data.image_set import Source
+from plainfit.data.thumbnails import Place
 from plainfit.errors import some
 from plainfit.files import write_output
 from plainfit.names import NO_LABEL
 from plainfit.scores import label_kinds
 from plainfit.scores.metrics import interval
-from plainfit.splits.duplicates import Place
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 
 SPLITS = {"train": "training", "val": "validation", "test": "test"}

@@ -4,14 +4,15 @@ from collections import Counter
 from html import escape
 from itertools import zip_longest
 from operator import itemgetter
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from plainfit.audit.findings import SPLITS, Findings, summary
+from plainfit.data.thumbnails import Place
 from plainfit.pages import decisions
 from plainfit.pages.elements import section, table
-from plainfit.splits.duplicates import Place
 
 MOST_SHOWN, MOST_OF_GROUP = 120, 5  # findings of one kind, and images of one finding
 MOST_TO_DECIDE, MOST_TO_DECIDE_OF_GROUP = 1000, 20  # likewise, where there is a choice to make
@@ -63,11 +64,11 @@ def shown_of(found: Findings, gallery: Gallery) -> list[list[Place]]:
     return shown
 
 
-def page(found: Findings, title: str) -> bytes:
+def page(found: Findings, title: str, folder: Path) -> bytes:
     galleries = galleries_of(found)
     shown = [shown_of(found, gallery) for gallery in galleries]
     places = sorted({place for groups in shown for group in groups for place in group})  # as shards are read
-    pictures = {place: decisions.thumbnail(found.source(place).read(place[1])) for place in places}
+    pictures = {place: decisions.thumbnail(found.source(place).read(place[1]), folder) for place in places}
     suggestions = {suspect.place: suspect.suggested for suspect in found.suspects}
 
     lines = "".join(f"<li>{escape(line)}</li>" for line in summary(found))

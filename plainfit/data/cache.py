@@ -200,7 +200,7 @@ def build(pixels: Pixels, file: Path, share: float) -> None:
     chunks = [range(start, min(start + chunk, count)) for start in range(0, count, chunk)]
     decoded = in_threads(pixels.flattened, chunks) if pixels.source.store is None else map(pixels.flattened, chunks)
     shapes = np.zeros((count, 3), np.int64)
-    with written_aside(file) as out, progress_bar("Caching", count, unit="img") as bar:
+    with written_aside(file, is_private=True) as out, progress_bar("Caching", count, unit="img") as bar:
         for rows, (content, chunk_shapes) in zip(chunks, decoded, strict=True):
             out.write(content)
             shapes[rows] = chunk_shapes

@@ -18,8 +18,9 @@ from plainfit.files import written_aside
 from plainfit.logs import log
 from plainfit.options import Config
 
+OWNER_ONLY = 0o700  # the images may be private, and their decoded pixels outlive them
 LOCK_NOTE_SECONDS, LOCK_IDLE_SECONDS = 10, 600
-ENTRY = re.compile(r"\.?[0-9a-f]{40}\.(pixels|json|features)(\.part|\.lock|-journal)?")
+ENTRY = re.compile(r"\.?[0-9a-f]{40}\.(pixels|json|features|csv)(\.part|\.lock|-journal)?")
 
 
 def cache_folder(cache_dir: str | None) -> Path:
@@ -30,7 +31,9 @@ def entry_path(cfg: Config, key: object, suffix: str) -> Path:
     folder = cache_folder(cfg.cache_dir)
     if cfg.cache_dir and folder.resolve().is_relative_to(Path(cfg.data).resolve()):
         raise UserError(f"cache_dir {folder} is inside the data folder. Choose a place outside it.")
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+    if not cfg.cache_dir:  # an earlier release left it open; a folder that the user names may have other uses
+        folder.chmod(OWNER_ONLY)
     return folder / (hashlib.sha1(ascii(key).encode()).hexdigest() + suffix)
 
 
@@ -67,7 +70,7 @@ def remembered(cfg: Config, key: object, compute: Callable[[], Any]) -> Any:
             with waiting_for_lock(f"{path}.lock"):
                 with suppress(FileNotFoundError, ValueError):  # a damaged entry is built again
                     return json.loads(path.read_bytes())
-                with written_aside(path) as file:
+                with written_aside(path, is_private=True) as file:
                     file.write(text := json.dumps(compute()).encode())
                 return json.loads(text)
     return compute()

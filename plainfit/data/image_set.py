@@ -49,6 +49,8 @@ class Source:
     stamps: np.ndarray  # (size, modification time) of a file; (size, hash) of an image in `store`
     store: np.ndarray | shards.Shards | None = None  # holds the images when they are not files
     groups: np.ndarray | None = None  # equal for the images of one patient or the like, also between sources
+    guessed_column: str | None = None  # where `groups` come from, if the user named none
+    signatures: np.ndarray | None = None  # once they are known; see trained_on.py
     unamended: "Source | None" = None  # of a training part: itself, as it was before --amend
 
     @property
@@ -74,10 +76,9 @@ class Source:
         if store is not None:
             store = store.subset(rows) if isinstance(store, shards.Shards) else store[rows]
         names = Names(self.names[row] for row in rows)
-        groups = None if self.groups is None else self.groups[rows]
-        return replace(
-            self, names=names, labels=self.labels[rows], stamps=self.stamps[rows], store=store, groups=groups
-        )
+        columns = {key: getattr(self, key) for key in ("labels", "stamps", "groups", "signatures")}
+        kept = {key: column[rows] for key, column in columns.items() if column is not None}
+        return replace(self, names=names, store=store, **kept)
 
     def counts(self) -> np.ndarray:
         return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=len(self.classes))

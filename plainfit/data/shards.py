@@ -17,6 +17,7 @@ import numpy as np
 from plainfit.errors import UserError, optional_import, some
 from plainfit.imaging.images import EXTENSIONS
 from plainfit.logs import progress_bar
+from plainfit.privacy import HIDDEN, public_name
 
 SHUFFLE_WINDOW = 1000  # samples
 OPEN_STREAMS = 8
@@ -33,6 +34,8 @@ def is_shards(location: str) -> bool:
 
 
 def expand(location: str) -> list[str]:
+    if location.startswith(HIDDEN):
+        raise UserError(f"'{location}' stands for a command or URL that was not stored. Give it again, as a flag.")
     if os.path.isdir(location):
         return sorted(glob.glob(os.path.join(glob.escape(location), "*.tar")))
     if not REMOTE.match(location) and not os.path.exists(location):
@@ -127,15 +130,15 @@ def stream(url: str) -> Iterator[tuple[str, bytes, str]]:
     """(name, image, label) for each sample of one shard. A sample without an image gets an empty one."""
     try:
         for files in sample_files(url):
-            yield labelled(url, files)
+            yield labelled(public_name(url), files)
     except (OSError, ValueError, tarfile.TarError, EOFError) as error:
         reason = getattr(error, "strerror", None)
         if not reason and isinstance(error, ValueError):
             reason = str(error)
         status = re.search(r"exit (-?\d+) \(read\)", str(error))  # as webdataset reports a command's failure
-        cause = f"its command failed with status {status[1]}" if status else error
+        cause = f"its command failed with status {status[1]}" if status else str(error).replace(url, public_name(url))
         reason = reason or f"it is incomplete ({cause}). Fetch or write it again."
-        raise UserError(f"cannot read the shard {url}: {reason}") from None
+        raise UserError(f"cannot read the shard {public_name(url)}: {reason}") from None
 
 
 def content_stamp(content: bytes) -> tuple[int, int]:
@@ -188,7 +191,8 @@ class Shards:
         with self.lock:
             image = self.passed.pop(row) if row in self.passed else self.read_up_to(row)
         if len(image) != self.sizes[row]:
-            raise UserError(f"{self.urls[self.places[row, 0]]} has changed. Index it again: python cache.py --clear")
+            shard = public_name(self.urls[self.places[row, 0]])
+            raise UserError(f"{shard} has changed. Index it again: python cache.py --clear")
         return image
 
     def read_up_to(self, row: int) -> bytes:

@@ -13,7 +13,7 @@ from itertools import islice
 import numpy as np
 from torchvision import datasets
 
-from plainfit.data import folder_warnings, shards
+from plainfit.data import doubtful_folders, shards
 from plainfit.data.cache_folder import download_lock, remembered
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Names, Source, from_files, label_matrix, numbered, numbered_lists
@@ -24,7 +24,8 @@ from plainfit.imaging.folders import STORED_IMAGE, is_table, label_in_name
 from plainfit.imaging.images import is_image
 from plainfit.logs import log
 from plainfit.names import LEAVE_OUT, SET_APART, composed, loosely
-from plainfit.options import Config, has_old_rules
+from plainfit.options import Config, has_old_rules, named_group_column
+from plainfit.privacy import public_name
 from plainfit.tables import label_tables
 
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
@@ -42,7 +43,7 @@ def open_with_splits(
     location: str, cfg: Config, exclusion: Exclusion, training: bool
 ) -> tuple[Source, list[str] | None]:
     """The source, and each row's split if a table has a column for that."""
-    if cfg.group_column and cfg.group_pattern:
+    if named_group_column(cfg) and cfg.group_pattern:
         raise UserError("give --group-column or --group-pattern, not both")
     below = folders.path_below([cfg.data, cfg.image_dir, location])
     excluded = (lambda path: exclusion.leaves_out(path, below(path))) if cfg.exclude else None
@@ -76,10 +77,10 @@ def open_with_splits(
     try:
         if cfg.group_pattern:
             groups = [group_in_path(composed(below(name)), cfg.group_pattern) for name in source.names]
-        if cfg.group_column and not groups:
+        if named_group_column(cfg) and not groups:
             raise UserError(f"--group-column needs a table, and {location} is none. Use --group-pattern for paths.")
     except UserError:
-        if training:  # in the other parts, groups serve only a warning
+        if training:  # the other parts need not name any
             raise
     if groups:
         number = {name: group_number(name) for name in set(groups)}
@@ -146,8 +147,7 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, 
     source = from_files(root, ((path, label or label_in_name(spelt(path), cfg.label_pattern)) for path, label in kept))
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
-    may_be_nested = training and not (cfg.label_pattern or cfg.group_pattern)
-    folder_warnings.warn(root, source.names, source.labels.tolist(), source.classes, may_be_nested)
+    doubtful_folders.check(source, cfg, training)
     return source
 
 
@@ -155,10 +155,10 @@ def from_table(
     file: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool
 ) -> tuple[Source, list[str], list[str]]:
     """The source, and each row's split and group, if the table has those."""
-    rows = label_tables.read_rows(file, cfg, excluded, training)
+    rows, guessed_column = label_tables.read_rows(file, cfg, excluded, training)
     labels, classes = (numbered_lists if cfg.multi_label else numbered)([row.label for row in rows])
     stamps = np.array([row.stamp for row in rows if row.stamp is not None], np.int64).reshape(-1, 2)
-    source = Source(file, Names(row.path for row in rows), labels, classes, stamps)
+    source = Source(file, Names(row.path for row in rows), labels, classes, stamps, guessed_column=guessed_column)
     if len(stamps) < len(rows):
         source = with_store(source, cfg)
     splits = [row.split for row in rows if row.split is not None]
@@ -214,11 +214,11 @@ def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.R
     on_disk = [
         (os.path.abspath(url), os.path.getsize(url), os.path.getmtime(url)) for url in urls if os.path.exists(url)
     ]
-    key = ("shards", (reader or shards.stream).__name__, urls, on_disk)
+    key = ("shard index", (reader or shards.stream).__name__, urls, on_disk)
     found = remembered(cfg, key, lambda: shards.index(urls, reader))
     stamps, places = (np.array(found[key], np.int64).reshape(-1, 2) for key in ("stamps", "places"))
     store = shards.Shards(urls, places, stamps[:, 0], reader)
-    return Source(location, Names(found["names"]), *numbered(found["labels"]), stamps, store)
+    return Source(public_name(location), Names(found["names"]), *numbered(found["labels"]), stamps, store)
 
 
 def from_torchvision(name: str, cfg: Config, training: bool) -> Source:

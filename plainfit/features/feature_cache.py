@@ -37,6 +37,7 @@ def weights_digest(backbone: Classifier) -> str:
 @contextmanager
 def opened(file: Path) -> Iterator[sqlite3.Connection]:
     """One that is locked or cannot be written is passed over. A damaged one is deleted, and so built again."""
+    file.touch(0o600)  # for its owner alone
     try:
         with closing(sqlite3.connect(file)) as database, database:
             database.execute("CREATE TABLE IF NOT EXISTS vectors (content INTEGER PRIMARY KEY, vector BLOB, crc INT)")

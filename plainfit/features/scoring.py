@@ -3,13 +3,14 @@
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 import torch
 
 from plainfit import ranks
 from plainfit.data.cache import Pixels
+from plainfit.data.image_set import Source
+from plainfit.imaging.images import is_readable
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import progress_bar
 from plainfit.models import inference
@@ -18,6 +19,7 @@ from plainfit.models.inference import Result, Settings
 from plainfit.models.models import Classifier, optimized
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
+from plainfit.scores.novelty import Novelty
 
 
 def over_set(classifier: Classifier, pixels: Pixels, settings: Settings, title: str) -> Generator[Result, None, None]:
@@ -54,12 +56,11 @@ def evaluate(
     settings: Settings,
     temperatures: Sequence[float] | None = None,
     signals: Sequence[int] = (),
-    leaks: Sequence[int] = (),
     watched: int | None = None,
 ) -> AnyScores:
     """Every rank scores its share and gets the whole result. Given `temperatures`, the best of them is fitted.
-    If `signals` fills meanwhile, all ranks raise InterruptedError. `leaks` are rows that have a copy in training."""
-    source, tally = pixels.source, label_kinds.new_tally(classifier, temperatures, watched)
+    If `signals` fills meanwhile, all ranks raise InterruptedError."""
+    source, tally = pixels.source, label_kinds.new_tally(classifier, pixels.source, temperatures, watched)
     results = over_set(classifier, pixels, settings, "Evaluating")
     for result in takewhile(lambda _: not signals, results):
         tally.skipped |= {source.names[row]: reason for row, reason in result.errors.items()}
@@ -68,15 +69,25 @@ def evaluate(
     results.close()
     if ranks.on_any_rank(bool(signals))[0]:
         raise InterruptedError
-    scores = label_kinds.combine(ranks.gather(tally), source, classifier.classes, leaks)
-    count_trained_on(scores, classifier.trained_on.rows_in(source), classifier.trained_on.is_complete)
+    return label_kinds.combine(ranks.gather(tally), source, classifier.classes)
+
+
+def evaluate_new_images(
+    classifier: Classifier, source: Source, settings: Settings, leaks: Sequence[int] = (), watched: int | None = None
+) -> AnyScores:
+    """Scores the images that the model has not trained on, and that are not among the rows of `leaks`.
+
+    If there are none, it scores all, and the result says that this is a training score."""
+    seen = classifier.trained_on.rows_in(source)
+    new = np.setdiff1d(np.arange(len(source)), np.union1d(seen, leaks))
+    novelty = Novelty(len(seen) if len(seen) or classifier.trained_on.is_complete else None)
+    novelty.leaks = len(source) - len(seen) - len(new)
+    if len(new) < len(source):
+        novelty.is_training_score = not ranks.on_rank_0(lambda: any(is_readable(source.read(row)) for row in new))
+        source = source if novelty.is_training_score else source.subset(new)
+    scores = evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, watched=watched)
+    scores.novelty = novelty
     return scores
-
-
-def count_trained_on(scores: AnyScores, rows: Any, is_complete: bool) -> None:
-    others = scores.without_trained_on = scores.without(rows)
-    if is_complete:
-        scores.trained_on = scores.count - others["count"] if others else 0
 
 
 def outputs_of(

@@ -14,7 +14,6 @@ from plainfit.data.image_set import sample_rows
 from plainfit.features.reader import FeatureReader
 from plainfit.models import inference, models
 from plainfit.models.models import Classifier
-from plainfit.splits.cutting import groups_with_copies
 from plainfit.splits.splits import Splits
 
 FLAGGED_SHARE = 0.05
@@ -39,7 +38,7 @@ def measure(
     if backbone is None:
         return None
     settings = inference.default_settings(classifier, device, classifier.trained_with.get("validation_batch_size"))
-    val = splits.val.subset(np.setdiff1d(np.arange(len(splits.val)), splits.val_leaks))
+    val = splits.val.subset(np.setdiff1d(np.arange(len(splits.val)), classifier.trained_on.rows_in(splits.val)))
     val_images = min(len(val), max(images // 5, images - len(splits.train)))
 
     sampled = sample_rows(splits.train, images - val_images, seed=0)
@@ -50,7 +49,7 @@ def measure(
         _, val_vectors = reader.read(backbone, val_sample, settings).readable()
         if len(val_vectors):
             return against(train_vectors, val_vectors)
-    groups = groups_with_copies(splits.train.groups, len(splits.train), splits.copies)
+    groups = np.arange(len(splits.train)) if splits.train.groups is None else splits.train.groups
     return among(train_vectors, groups[sampled[readable]])
 
 

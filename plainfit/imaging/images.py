@@ -94,6 +94,14 @@ def decode(
         return decode_with(encoded, shortest_side, (lambda _: pixel_range) if pixel_range else guessed_range)
 
 
+def is_readable(encoded: Encoded) -> bool:
+    try:
+        decode(encoded, shortest_side=1)
+    except UnreadableImage:
+        return False
+    return True
+
+
 def decode_with(encoded: Encoded, shortest_side: int | None, range_of: RangeOf) -> Image.Image:
     if isinstance(encoded, np.ndarray):
         return to_rgb(from_array(encoded, range_of))

@@ -5,6 +5,8 @@ import numpy as np
 NO_DATA = (-99999, -32768, -32767, -9999, -999)  # as GIS and instruments mark pixels without a reading
 HOT_SHARE = 0.005  # of the pixels, at most
 MOST_HOT = 256
+LEAST_FILLED = 0.25  # of a usual range
+MARGIN = 0.05
 
 Limits = tuple[float, float]
 
@@ -35,6 +37,23 @@ def guessed_range(values: np.ndarray) -> Limits:
         return usual
     low, high = limits(values, distance=1)
     return usual_range(low, high) or (low, high)
+
+
+def own_limits(values: np.ndarray) -> Limits | None:
+    """An image's minimum and maximum, without hot pixels and marks for no data."""
+    values = np.atleast_3d(without_no_data(as_floats(values)))
+    return None if np.isnan(values).all() else limits(values, distance=1)
+
+
+def range_of_set(own: list[Limits], guessed: list[Limits]) -> Limits:
+    """One range for images with these limits: the usual one that their files suggest, if they fill enough of it."""
+    low, high = min(low for low, _ in own), max(high for _, high in own)
+    usual_low, usual_high = min(low for low, _ in guessed), max(high for _, high in guessed)
+    is_usual = usual_low == 0 and usual_high in (1, 255, 4095, 65535)
+    if (is_usual and high - low >= LEAST_FILLED * usual_high) or low == high:
+        return usual_low, max(usual_high, usual_low + 1)
+    margin = MARGIN * (high - low)  # for the images that were not looked at
+    return low - margin, high + margin
 
 
 def without_no_data(values: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from plainfit.errors import UnreadableImage
 
 BITS, COMPRESSION, PHOTOMETRIC, DESCRIPTION, ORIENTATION, SAMPLES, PLANAR = 258, 259, 262, 270, 274, 277, 284
 WHITE_IS_ZERO = 0
+CUT_OUT_SHARE = 0.95  # of real alpha is clear or opaque; the rest is the edge
 CHANNELS_AS_PAGES = re.compile(r'channels=|SizeC="(?!1")|"axes": "\w*C')  # ImageJ, OME and tifffile
 TRUNCATED_STACK = re.compile(r'images=(?!1\b)|"truncated": true')  # only its first page has a header
 WARNED: set[str] = set()
@@ -112,13 +113,15 @@ def as_meant(pixels: Image.Image, opened: Any, file: str | bytes, to_image: ToIm
 
 
 def without_false_alpha(image: Image.Image, file: str | bytes) -> Image.Image:
-    """TIFF writers tag a fourth band as alpha unless told otherwise. Real alpha is even, or opaque somewhere."""
+    """TIFF writers tag a fourth band as alpha unless told otherwise, and a band of infrared can hold any values.
+
+    So it counts as alpha only where that hides nothing: it is a cut-out, and what it cuts away is of one colour."""
     if image.mode != "RGBA":
         return image
-    shares = np.array(image.getchannel("A").histogram()) / (image.width * image.height)
-    if shares[255] < 0.001 and shares.max() < 1:
-        warn_once("alpha", file, "has a fourth band that is tagged as alpha but nowhere opaque. It is left out")
-        return image.convert("RGB")
-    if shares[0] + shares[255] < 0.5:
-        warn_once("alpha", file, "has a fourth band that is taken as alpha. If it is infrared, save 3 bands")
-    return image
+    pixels = np.asarray(image)
+    is_clear, is_opaque = pixels[..., 3] == 0, pixels[..., 3] == 255
+    hidden = pixels[is_clear]
+    if (is_clear | is_opaque).mean() >= CUT_OUT_SHARE and (hidden == hidden[:1]).all() and is_opaque.any():
+        return image
+    warn_of_bands(file, 4, 3)
+    return image.convert("RGB")

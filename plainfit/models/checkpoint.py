@@ -18,8 +18,9 @@ from plainfit.files import write_atomically
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.models import foreign_weights, models, onnx_model
 from plainfit.models.models import Classifier
+from plainfit.privacy import each_text, with_home, without_home, without_secrets
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 MAKERS = {
     r"(^|\.)(embeddings|embedder|encoder\.(layers?|stages)\.\d+)\.": "Transformers'",
@@ -44,10 +45,7 @@ def describe(classifier: Classifier) -> dict[str, Any]:
         "preprocess": asdict(classifier.preprocess),
         "temperature": classifier.temperature,
         "thresholds": classifier.thresholds,
-        "trained_on": {
-            "contents": torch.from_numpy(classifier.trained_on.contents),
-            "is_complete": classifier.trained_on.is_complete,
-        },
+        "trained_on": classifier.trained_on.as_stored(),
     }
 
 
@@ -55,11 +53,14 @@ def trained_on_in(content: dict[str, Any]) -> TrainedOn:
     """Formats 1 and 2 cannot tell. Other people's weights are taken not to have seen the user's images."""
     if not is_ours(content):
         return TrainedOn(is_complete=True)
-    stored = content.get("trained_on")
-    return TrainedOn(stored["contents"].numpy(), stored["is_complete"]) if stored else TrainedOn()
+    return TrainedOn.from_stored(content.get("trained_on", {}))
 
 
 def save(content: dict[str, Any], path: Path, keep_old_as: Path | None = None) -> None:
+    if "config" in content:
+        options = without_secrets(content["config"])
+        is_to_pass_on = "training" not in content  # a run's state keeps whole paths, so that any user can resume it
+        content = content | {"config": each_text(without_home, options) if is_to_pass_on else options}
     buffer = io.BytesIO()  # straight to a file, torch reports a full disk as "unexpected pos"
     torch.save(content, buffer)
     write_atomically(path, buffer.getbuffer(), keep_old_as)
@@ -123,6 +124,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     """With the keys that earlier formats lack, and without those that no longer exist."""
     split_of_format_1 = {"reading_rules": 1}  # it stored none, and the same one is cut again
     content = {"config": {}, "thresholds": None, "split": split_of_format_1} | content
+    content["config"] = each_text(with_home, content["config"])
     progress = content.get("training", {}).get("progress", {})
     progress.pop("best_sections", None)
     if (top1 := progress.pop("head_fit_top1", None)) is not None and not progress.get("head_fit"):

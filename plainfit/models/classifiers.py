@@ -23,6 +23,7 @@ from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
 from plainfit.models.published import published_config, resolve_preprocess, shape_arguments
 from plainfit.options import DEFAULTS, Config, from_python
+from plainfit.privacy import public_name
 from plainfit.runtime import seed_all
 from plainfit.spans import announce
 
@@ -210,6 +211,37 @@ def starting_point(cfg: Config) -> tuple[str, dict[str, Any], Preprocess]:
     return name, start, resolve_preprocess(vars(cfg), published_config(name)[1], base)
 
 
+def inherited_preprocess(cfg: Config) -> dict[str, Any]:
+    """That of init_checkpoint, if it is one of ours."""
+    start = checkpoint.read(cfg.init_checkpoint) if cfg.init_checkpoint else {}
+    return start["preprocess"] if checkpoint.is_ours(start) else {}
+
+
+def check_start(cfg: Config, classes: list[str], holds_out: bool) -> None:
+    """Say what init_checkpoint brings, and refuse it if the validation score could not be believed."""
+    if not cfg.init_checkpoint:
+        return
+    start = checkpoint.read(cfg.init_checkpoint)
+    known = start["classes"] if checkpoint.is_ours(start) else []
+    if holds_out and set(known) & set(classes) and not checkpoint.trained_on_in(start).is_complete:
+        raise UserError(
+            f"{cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from minimal/, format 1 or "
+            f"2, or over {MOST_REMEMBERED:,} images. So none can be held out safely. Give images that it has not seen "
+            "with --val-split, or train without a score: --val-fraction 0"
+        )
+    log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if needs_new_head(start, cfg, classes) else ""))
+    lost = [name for name in known if name not in classes]
+    if lost and (len(lost) < len(known) or len(classes) < len(lost)):  # and not simply another task
+        log(
+            f"Note: the new model will no longer know {some(lost)}, which {public_name(cfg.data)} lacks. To add images "
+            "to a model, give its own data as --data and the new images with --amend."
+        )
+
+
+def needs_new_head(start: dict[str, Any], cfg: Config, classes: list[str]) -> bool:
+    return start.get("classes") != classes or bool(start.get("thresholds")) != cfg.multi_label
+
+
 def trained_on_at_start(init_checkpoint: str | None) -> TrainedOn:
     return checkpoint.trained_on_in(checkpoint.read(init_checkpoint) if init_checkpoint else {})
 
@@ -235,24 +267,12 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     classifier = Classifier(model, architecture, stored, classes, preprocess)
     classifier.thresholds = [0.5] * len(classes) if cfg.multi_label else None
     classifier.trained_on = checkpoint.trained_on_in(start)
-    new_head = start.get("classes") != classes or bool(start.get("thresholds")) != cfg.multi_label
+    new_head = needs_new_head(start, cfg, classes)
     if start:
         weights = start["model"] if is_ours else foreign_weights.find(start, model, cfg.init_checkpoint)
         head = heads.head_parameters(model) if new_head else {}
         weights = foreign_weights.adapted(weights | head, model, start["preprocess"]["img_size"] if is_ours else None)
         checkpoint.load_weights(classifier, weights | head, cfg.init_checkpoint)
-        log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if new_head else ""))
-    lost = [name for name in start["classes"] if name not in classes] if is_ours else []
-    if lost and (len(lost) < len(start["classes"]) or len(classes) < len(lost)):  # and not simply another task
-        log(
-            f"Warning: the new model will no longer know {some(lost)}, which {cfg.data} lacks. To add images to "
-            "a model, give its own data as --data and the new images with --amend."
-        )
-    if not classifier.trained_on.is_complete:
-        log(
-            f"Warning: {cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from minimal/, "
-            f"format 1 or 2, or over {MOST_REMEMBERED:,} images. Scoring any of them flatters."
-        )
     models.check_runs(classifier)
     return classifier, new_head and bool(start or cfg.pretrained)
 

@@ -1,10 +1,14 @@
 """An exported ONNX file, behind the same interface as a PyTorch model."""
 
+import base64
 import json
 
+import numpy as np
+import safetensors.numpy
 import torch
 from torch import nn
 
+from plainfit.data.trained_on import TrainedOn
 from plainfit.errors import UserError, optional_import
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.models.models import Classifier
@@ -32,7 +36,21 @@ class OnnxModel(nn.Module):
 
 def metadata(classifier: Classifier) -> dict[str, str]:
     values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature", "thresholds")}
-    return {key: json.dumps(value) for key, value in (values | {"preprocess": vars(classifier.preprocess)}).items()}
+    texts = {key: json.dumps(value) for key, value in (values | {"preprocess": vars(classifier.preprocess)}).items()}
+    return texts | {"trained_on": base64.b64encode(safetensors.numpy.save(as_arrays(classifier.trained_on))).decode()}
+
+
+def as_arrays(trained_on: TrainedOn) -> dict[str, np.ndarray]:
+    return {key: np.array(value) for key, value in trained_on._asdict().items()}
+
+
+def trained_on_in(stored: dict[str, str]) -> TrainedOn:
+    """A file of an earlier release cannot tell."""
+    if "trained_on" not in stored:
+        return TrainedOn()
+    arrays: dict = safetensors.numpy.load(base64.b64decode(stored["trained_on"]))
+    is_complete = bool(arrays.pop("is_complete"))
+    return TrainedOn(**arrays, is_complete=is_complete)
 
 
 def load(path: str) -> Classifier:
@@ -44,4 +62,6 @@ def load(path: str) -> Classifier:
         json.loads(stored[key]) for key in ("name", "classes", "descriptions", "temperature", "preprocess")
     )
     thresholds = json.loads(stored.get("thresholds", "null"))
-    return Classifier(model, name, {}, classes, Preprocess(**preprocess), temperature, descriptions, {}, thresholds)
+    classifier = Classifier(model, name, {}, classes, Preprocess(**preprocess), temperature, descriptions)
+    classifier.thresholds, classifier.trained_on = thresholds, trained_on_in(stored)
+    return classifier

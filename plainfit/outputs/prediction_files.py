@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
@@ -15,14 +15,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError
 from plainfit.files import checksum, replacing_output, save_picture, written_aside
 from plainfit.imaging.folders import is_folder, visible, walk
+from plainfit.imaging.images import is_readable
 from plainfit.logs import log
 from plainfit.names import NO_LABEL, digest, folder_names
 
 Row = dict[str, Any]
 
+UNFINISHED = ".unfinished"  # lies in the folder while it is filled, so that the same command may go on after a stop
 APART = {"unfamiliar": "_unfamiliar", "unsure": "_unsure"}  # a column, and the folder of the rows where it is true
 
 
@@ -73,35 +75,45 @@ def saving_heat_maps(rows: Iterator[Row], folder: Path, inputs: Sequence[str]) -
         yield row
 
 
-def sorting_into(rows: Iterator[Row], folder: Path, labels: Sequence[str], inputs: Sequence[str] = ()) -> Iterator[Row]:
+def refuse_mixing(paths: Iterable[str], folder: Path, inputs: Sequence[str]) -> None:
+    """Someone may have checked the images in the folder, and new guesses among those would pass for checked."""
+    earlier = sorted_earlier(folder, inputs)
+    if not earlier or (folder / UNFINISHED).exists():
+        return
+    for path in filter(os.path.isfile, paths):
+        if not is_among(path, earlier) and is_readable(path):
+            raise UserError(
+                f"the images in {folder} may have been checked, and new guesses such as {path} would mix with them. "
+                "Give each batch its own --sort-into folder."
+            )
+
+
+def sorting_into(rows: Iterator[Row], folder: Path, labels: Sequence[str], inputs: Sequence[str]) -> Iterator[Row]:
     """Someone may have checked what is in the folder already, so those images stay where they are."""
     names, earlier = folder_names(labels), sorted_earlier(folder, inputs)
-    placed, left_alone = [], 0
+    placed = left_alone = 0
+    folder.mkdir(parents=True, exist_ok=True)
     for row in rows:
         if row["error"] is None and is_among(row["path"], earlier):
             left_alone += 1
         elif row["error"] is None:
+            (folder / UNFINISHED).touch()
             apart = [name for column, name in APART.items() if row.get(column)][:1]
             own = [names[label] for label in (row["labels"] if "labels" in row else [row["label"]])]
             for name in apart or own or [NO_LABEL]:
                 if (folder / name).resolve().parent != folder.resolve():
                     raise UserError(f"{folder / name} is a link to another place. Choose another --sort-into.")
-                link_or_copy(Path(row["path"]), folder / name)
-            placed.append(row["path"])
+                copy_into(Path(row["path"]), folder / name)
+            placed += 1
         yield row
-    log(f"Sorted {len(placed)} images into {folder}. The originals are where they were.")
+    (folder / UNFINISHED).unlink(missing_ok=True)
+    log(f"Copied {placed} images into {folder}. The originals are where they were.")
     if left_alone:
         log(f"{left_alone} images were in {folder} already, and stay in the folders where they are")
-    if earlier and placed:
-        log(
-            f"Warning: {folder} held images already, and {len(placed)} unchecked guesses are now among them: "
-            f"{some(placed)}. Check those before --amend. Another --sort-into keeps each batch apart."
-        )
 
 
-Sizes = dict[
-    int, tuple[list[str], set[str]]
-]  # a size to the files of that size that are still unread, and the checksums
+# For each size of file: those that are still unread, and the checksums of the others.
+Sizes = dict[int, tuple[list[str], set[str]]]
 
 
 def sorted_earlier(folder: Path, inputs: Sequence[str]) -> Sizes:
@@ -121,15 +133,20 @@ def is_among(path: str, earlier: Sizes) -> bool:
     return bool(checksums) and checksum(Path(path)) in checksums
 
 
-def link_or_copy(image: Path, folder: Path) -> None:
-    """Under its own name, unless another file has that."""
+def copy_into(image: Path, folder: Path) -> None:
+    """Under its own name, unless another file has that. Through a link, an edit would reach the original."""
     folder.mkdir(parents=True, exist_ok=True)
     other_names = (f"{image.stem}_{digest(f'{image}{number}')}{image.suffix}" for number in count())
     for target in (folder / name for name in chain([image.name], other_names)):
         if not os.path.lexists(target):
-            with suppress(OSError):
-                return os.link(image.resolve(), target)
-            with image.open("rb") as original, target.open("xb") as copy:  # on another disk, or one without links
-                return shutil.copyfileobj(original, copy)
+            aside = folder / ".copy.part"  # so that a full disk leaves no half of an image
+            try:
+                shutil.copyfile(image, aside)
+                with suppress(OSError):  # a memory card has no permissions
+                    aside.chmod(image.stat().st_mode & 0o666 | 0o600)  # a private photo stays private
+                aside.rename(target)
+            finally:
+                aside.unlink(missing_ok=True)
+            return
         if target.is_file() and filecmp.cmp(image, target, shallow=False):
             return

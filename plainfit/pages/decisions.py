@@ -15,6 +15,7 @@ from plainfit.imaging import images
 from plainfit.names import LEAVE_OUT
 from plainfit.pages import elements
 from plainfit.pages.elements import document
+from plainfit.privacy import without_home
 from plainfit.tables.writing import needs_escape
 
 PICTURE_SIDE = 144
@@ -87,12 +88,12 @@ def figure(path: str, content: str, label: str, suggested: str | None, split: st
     )
     box = '<input tabindex="-1" list="classes" placeholder="Another class" aria-label="Another class">'
     hint = '<span class="hint" role="status"></span>'
-    cell = quote(path, errors="surrogateescape") if needs_escape(path) else path
+    cell = quote(without_home(path), errors="surrogateescape") if needs_escape(path) else path
     data = f'data-path="{escape(cell)}" data-split="{split}" data-escaped="{yes_if(needs_escape(path))}"'
     return f'<figure tabindex="0" title="{escape(path)}" {data}>{content}{buttons}{box}{hint}</figure>'
 
 
-def thumbnail(encoded: images.Encoded) -> str:
+def thumbnail(encoded: images.Encoded, page_folder: Path) -> str:
     """That of a file opens it."""
     try:
         image = images.decode(encoded, PICTURE_SIDE)
@@ -100,6 +101,15 @@ def thumbnail(encoded: images.Encoded) -> str:
         return ""
     image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
     picture = elements.picture(np.asarray(image))
-    if not isinstance(encoded, str):
-        return picture
-    return f'<a tabindex="-1" target="_blank" href="{escape(Path(os.path.abspath(encoded)).as_uri())}">{picture}</a>'
+    link = link_to(encoded, page_folder) if isinstance(encoded, str) else None
+    return f'<a tabindex="-1" target="_blank" href="{escape(link)}">{picture}</a>' if link else picture
+
+
+def link_to(file: str, page_folder: Path) -> str | None:
+    """A page never names the home folder. So a file there gets a relative link, or none from a page outside it."""
+    file, folder = os.path.abspath(file), os.path.abspath(page_folder)
+    if without_home(file) == file:
+        return Path(file).as_uri()
+    if without_home(folder) == folder:
+        return None
+    return "./" + quote(Path(os.path.relpath(file, folder)).as_posix(), errors="surrogateescape")

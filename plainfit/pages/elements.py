@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from plainfit.privacy import without_home
+
 MOST_ROWS = 1000
 
 Card = tuple[str, str, str]  # a title, a figure and a note
@@ -96,6 +98,7 @@ def picture(pixels: np.ndarray) -> str:
 
 def document(title: str, body: str, extra_css: str = "", script: str = "") -> bytes:
     """The policy lets the browser load nothing, and run nothing but `script`."""
+    title, body = without_home(title), without_home(body)
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     if script:
         policy += f"; script-src 'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

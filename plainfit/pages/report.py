@@ -15,8 +15,10 @@ from plainfit.models import explain
 from plainfit.models.models import Classifier
 from plainfit.names import JOINER
 from plainfit.pages.elements import Card, chart, document, picture, row_of_cards, section, table
+from plainfit.privacy import without_secrets
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval
+from plainfit.scores.novelty import novelty_in_words
 
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 SECTION_ORDER = ["test", "headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
@@ -33,33 +35,27 @@ def score_card(name: str, score: dict[str, Any]) -> Card:
     )
 
 
-def honest_cards(figures: dict[str, Any]) -> list[Card]:
-    titles = {"without_leaks": "Without the copies", "without_trained_on": "Without those trained on"}
-    return [
-        score_card(title, figures[key]) for key, title in titles.items() if figures.get(key) and figures[key]["count"]
-    ]
-
-
 def caveats(figures: dict[str, Any]) -> str:
-    texts = {"without_leaks": "have a copy in training", "without_trained_on": "were trained on"}
-    counts = {key: figures["count"] - figures[key]["count"] for key in texts if figures.get(key)}
-    return "".join(f" <b>{count:,} of the images {texts[key]}.</b>" for key, count in counts.items())
+    """`figures` are those of evaluate.py --json."""
+    words = novelty_in_words(figures)
+    return f" <b>{words}</b>" if words else ""
 
 
 def test_headline(result: dict[str, Any]) -> str:
     """From a run's test.json."""
+    title = "Training score" if result.get("training_score") else "Test score"
     about = f"On the test set, which played no part in choosing the model: {result['count']:,} images."
-    return row_of_cards(about + caveats(result), [score_card("Test score", result), *honest_cards(result)])
+    return row_of_cards(about + caveats(result), [score_card(title, result)])
 
 
 def pooled_headline(result: dict[str, Any], subject: str) -> str:
     """From a run's folds.json."""
     about = f"{escape(subject)} {result['count']:,} images."
-    return row_of_cards(about + caveats(result), [score_card("Pooled score", result), *honest_cards(result)])
+    return row_of_cards(about + caveats(result), [score_card("Pooled score", result)])
 
 
 def accuracy_cards(scores: Scores) -> list[Card]:
-    cards = [score_card("Top-1 accuracy", vars(scores)), *honest_cards(vars(scores))]
+    cards = [score_card("Training accuracy" if scores.novelty.is_training_score else "Top-1 accuracy", vars(scores))]
     if scores.top5 is not None:
         cards.append(score_card("Top-5 accuracy", {"top1": scores.top5, "count": scores.count}))
     cards += [
@@ -73,7 +69,6 @@ def accuracy_cards(scores: Scores) -> list[Card]:
 def multi_label_cards(scores: Any) -> list[Card]:
     return [
         ("Mean average precision", f"{scores.map:.1f}%", f"guessing gives {scores.baseline_map:.1f}%"),
-        *honest_cards(vars(scores)),
         ("Micro F1", f"{scores.micro_f1:.1f}%", "all labels together"),
         ("Macro F1", f"{scores.macro_f1:.1f}%", "mean F1 of the labels"),
     ]
@@ -83,7 +78,7 @@ def headline(scores: AnyScores, subject: str) -> str:
     cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
     cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
     about = f"{escape(subject)} {scores.count:,} images, {len(scores.classes):,} classes."
-    return row_of_cards(about + caveats(vars(scores)), cards)
+    return row_of_cards(about + caveats(scores.novelty.as_json(scores)), cards)
 
 
 def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None, multi_label: bool = False) -> str:
@@ -217,7 +212,7 @@ def page(
     problems = [*skipped.items(), *copies]
     files = table(["File", "Problem"], problems, "text") if problems else "<p>That check found nothing.</p>"
     checked = checked or "Only identical files within this set were looked for. audit.py checks for more."
-    given = table(["Option", "Value"], [(key, str(value)) for key, value in options.items()], "text")
+    given = table(["Option", "Value"], [(key, str(value)) for key, value in without_secrets(options).items()], "text")
     sections = sections | {
         "curves": curves(history) if history else "",
         "files": section("Skipped and duplicate files", files, checked),

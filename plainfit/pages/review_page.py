@@ -55,14 +55,14 @@ def saving(rows: Iterator[dict], file: Path, names: Sequence[str], thresholds: l
             keep(least_sure, guess_of(row, chances, names, thresholds))
             total += 1
         yield row
-    write_output(file, page(sorted(least_sure, reverse=True), total, names, thresholds is not None))
+    write_output(file, page(sorted(least_sure, reverse=True), total, names, thresholds is not None, file.parent))
     shown = f"the {len(least_sure):,} least sure of {total:,}" if total > len(least_sure) else total
     log(f"Wrote {file}. Open it to check {shown} guesses, and to save labels.csv.")
 
 
-def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bool) -> bytes:
+def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bool, folder: Path) -> bytes:
     with ThreadPoolExecutor(CORES) as pool:
-        thumbnails = pool.map(decisions.thumbnail, (guess.path for guess in guesses))
+        thumbnails = pool.map(lambda guess: decisions.thumbnail(guess.path, folder), guesses)
     figures = defaultdict(list)
     for guess, thumbnail in zip(guesses, thumbnails, strict=True):
         content = thumbnail + decisions.caption(guess.path, guess.label or "No label", guess.remark)

@@ -97,19 +97,23 @@ def answers(probabilities: torch.Tensor, names: list[str], thresholds: list[floa
     return found
 
 
-def new_tally(classifier: Any, temperatures: Sequence[float] | None, watched: int | None) -> Tally | MultiLabelTally:
+def new_tally(
+    classifier: Any, source: Any, temperatures: Sequence[float] | None, watched: int | None
+) -> Tally | MultiLabelTally:
     """Giving `temperatures` asks for a calibration: of the temperature, or of the thresholds."""
+    if classifier.multi_label and temperatures:
+        return MultiLabelTally(thresholds=None)
     if classifier.multi_label:
-        return MultiLabelTally(None if temperatures else classifier.thresholds)
+        return MultiLabelTally(classifier.thresholds, classifier.trained_on.calibration_rows_in(source))
     return Tally(
         temperatures or [classifier.temperature], watched=watched, usual_temperature=classifier.usual_temperature
     )
 
 
-def combine(tallies: list, source: Any, classes: list[str], leaks: Sequence[int]) -> AnyScores:
+def combine(tallies: list, source: Any, classes: list[str]) -> AnyScores:
     if source.multi_label:
-        return multi_label_metrics.combine(tallies, source.names, source.labels, classes, leaks)
-    return metrics.combine(tallies, source.names, source.labels, classes, leaks)
+        return multi_label_metrics.combine(tallies, source.names, source.labels, classes)
+    return metrics.combine(tallies, source.names, source.labels, classes)
 
 
 def calibrate(classifier: Any, scores: AnyScores) -> None:
@@ -132,13 +136,3 @@ def in_words(headline: dict[str, Any]) -> str:
     if "loss" in headline:
         parts.append(f"loss: {headline['loss']:.4f}")
     return ", ".join(parts)
-
-
-def trained_on_in_words(images: str, count: int, others: dict[str, Any]) -> str:
-    """`others` is the score without the images that the model has trained on."""
-    if not others["count"]:
-        return f"the model has trained on all {count} {images}, so this score says nothing about new ones"
-    seen = count - others["count"]
-    return (
-        f"the model has trained on {seen} of the {count} {images}. On the other {others['count']}: {in_words(others)}"
-    )

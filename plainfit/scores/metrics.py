@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from plainfit.errors import UserError, some
+from plainfit.scores.novelty import Novelty
 
 TEMPERATURES = [2 ** (step / 16) for step in range(-48, 49)]  # the candidates for a fit: 1/8 to 8, 4% apart
 USUAL_SPREAD = 0.15  # of the best temperature's log, among sets with one recipe
@@ -111,22 +112,10 @@ class Scores:
     baseline_top1: float = 0.0  # of always answering the set's commonest class
     auc: float | None = None
     roc: list[list[float]] | None = None  # with two classes, for finding the second
-    without_leaks: dict[str, Any] | None = None  # `count` and `top1` of the images that have no copy in training
     watched: tuple[np.ndarray, ...] | None = None  # by image: label, the class's probability, the best other class
     target_recall: dict[str, Any] | None = None  # what `at_recall` found
     calibrated_loss: float | None = None  # at `temperature`
-    trained_on: int | None = None  # how many of the images the model has trained on, if it can tell
-    without_trained_on: dict[str, Any] | None = None  # `count` and `top1` of the others
-    is_right: tuple[np.ndarray, np.ndarray] | None = None  # the rows that were scored, and the outcome of each
-
-    def without(self, left_out: Any) -> dict[str, Any] | None:
-        """The score of the other rows; None if that would leave out nothing."""
-        assert self.is_right is not None
-        rows, right = self.is_right
-        rest = right[~np.isin(rows, left_out)]
-        if len(rest) == self.count:
-            return None
-        return {"count": len(rest), "top1": 100 * float(rest.mean()) if len(rest) else None}
+    novelty: Novelty = field(default_factory=Novelty)
 
     def headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("loss", "top1", "top5", "balanced_accuracy", "macro_f1", "ece")}
@@ -141,14 +130,15 @@ class Scores:
         return [[true, predicted, count] for (true, predicted), count in sorted(self.pairs.items())]
 
     def as_json(self) -> dict[str, Any]:
-        keys = ["baseline_top1", "auc", "ece_uncalibrated", "temperature", "per_class", "classes", "trained_on"]
-        keys += [key for key in ("roc", "without_leaks", "without_trained_on", "target_recall") if getattr(self, key)]
+        keys = ["baseline_top1", "auc", "ece_uncalibrated", "temperature", "per_class", "classes"]
+        keys += [key for key in ("roc", "target_recall") if getattr(self, key)]
         is_dense = len(self.classes) <= MOST_DENSE_CLASSES
         return {
             "count": self.count,
             "skipped": list(self.skipped),
             **self.headline(),
             **{key: getattr(self, key) for key in keys},
+            **self.novelty.as_json(self),
             "confusion": self.confusion() if is_dense else None,
             **({} if is_dense else {"confusion_pairs": self.confused_pairs()}),
         }
@@ -159,9 +149,8 @@ def refuse_if_none_read(count: int, skipped: dict[str, str]) -> None:
         raise UserError(f"no image could be read: {some((f'{name} ({why})' for name, why in skipped.items()), 3)}")
 
 
-def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: list[str], leaks: Any = ()) -> Scores:
-    """All ranks' tallies to scores, at the best of their temperatures. The loss is always at temperature 1.
-    `leaks` are the rows that have a copy in training."""
+def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: list[str]) -> Scores:
+    """All ranks' tallies to scores, at the best of their temperatures. The loss is always at temperature 1."""
     skipped = {name: reason for tally in tallies for name, reason in tally.skipped.items()}
     refuse_if_none_read(sum(len(tally.columns) for tally in tallies), skipped)
     seen = {
@@ -181,7 +170,7 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
     aucs = [row["auc"] for row in per_class if row["auc"] is not None]
     pictures = {row: pixels for tally in tallies for _, row, pixels in tally.worst}
     wrong = sorted(np.flatnonzero(~right), key=lambda i: -confidence[i])
-    scores = Scores(
+    return Scores(
         classes=classes,
         count=len(labels),
         skipped=skipped,
@@ -204,11 +193,8 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
         auc=float(np.mean(aucs)) if aucs else None,
         roc=roc_curve(ranking.kept(temperature)[0][:, 1], labels == 1) if len(classes) == 2 else None,
         calibrated_loss=float(np.mean(seen["log_sums"][:, best] - seen["true_logit"] / temperature, dtype=np.float64)),
-        is_right=(seen["row"], right),
         watched=(labels, seen["watched"], seen["best_other"]) if "watched" in seen else None,
     )
-    scores.without_leaks = scores.without(leaks)
-    return scores
 
 
 def class_table(labels: np.ndarray, predicted: np.ndarray, aucs: Sequence[float | None]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Scores for images that have any number of labels, and the thresholds that turn probabilities into labels."""
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch.nn import functional
 
 from plainfit.scores.metrics import THUMBNAILS, Mistake, operating_points, refuse_if_none_read
+from plainfit.scores.novelty import Novelty
 
 FEWEST_TO_FIT = 10  # images with a label; a threshold fitted on fewer is mostly noise
+FOLDS = 5  # among the images that thresholds are fitted on
 
 
 @dataclass
@@ -18,6 +21,7 @@ class MultiLabelTally:
     """What one rank has seen. Average precision needs every logit."""
 
     thresholds: list[float] | None  # None fits them
+    fitted_rows: Sequence[int] = ()  # those that the given thresholds were fitted on
     rows: list[int] = field(default_factory=list)
     logits: list[np.ndarray] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -43,28 +47,14 @@ class MultiLabelScores:
     per_class: dict[str, dict[str, Any]]
     thresholds: list[float]
     mistakes: list[Mistake]  # most confident first; the labels of each are joined by |
-    answers: tuple[list[int], np.ndarray, np.ndarray]  # the rows that were scored, their logits and their labels
-    without_leaks: dict[str, Any] | None = None
-    trained_on: int | None = None  # how many of the images the model has trained on, if it can tell
-    without_trained_on: dict[str, Any] | None = None
-
-    def without(self, left_out: Any) -> dict[str, Any] | None:
-        """The score of the other rows; None if that would leave out nothing."""
-        rows, logits, truth = self.answers
-        kept = ~np.isin(rows, left_out)
-        if kept.all():
-            return None
-        return {
-            "count": int(kept.sum()),
-            "map": mean_average_precision(logits[kept], truth[kept]) if kept.any() else None,
-        }
+    novelty: Novelty = field(default_factory=Novelty)
 
     def headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("loss", "map", "micro_f1", "macro_f1")}
 
     def as_json(self) -> dict[str, Any]:
-        rest = {key: getattr(self, key) for key in ("baseline_map", "per_class", "classes", "trained_on")}
-        rest |= {key: getattr(self, key) for key in ("without_leaks", "without_trained_on") if getattr(self, key)}
+        rest = {key: getattr(self, key) for key in ("baseline_map", "per_class", "classes")}
+        rest |= self.novelty.as_json(self)
         return {"count": self.count, "skipped": list(self.skipped), **self.headline(), **rest}
 
 
@@ -88,6 +78,15 @@ def fit_thresholds(probabilities: np.ndarray, truth: np.ndarray) -> list[float]:
     return [best_threshold(*columns, otherwise=shared) for columns in zip(probabilities.T, truth.T, strict=True)]
 
 
+def decided_by_the_others(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Thresholds flatter the images that they were fitted on. So each fold is decided by those of the other folds."""
+    said, fold_of = np.zeros_like(truth), np.arange(len(truth)) % FOLDS
+    for is_own in (fold_of == fold for fold in range(FOLDS)):
+        thresholds = fit_thresholds(probabilities[~is_own], truth[~is_own])
+        said[is_own] = probabilities[is_own] >= np.array(thresholds, np.float32)
+    return said
+
+
 def average_precision(scores: np.ndarray, is_positive: np.ndarray) -> float | None:
     if not is_positive.any():
         return None
@@ -107,9 +106,7 @@ def mean_average_precision(logits: np.ndarray, truth: np.ndarray) -> float:
     return mean_of_known(average_precisions(logits, truth))
 
 
-def combine(
-    tallies: list[MultiLabelTally], names: Any, all_labels: np.ndarray, classes: list[str], leaks: Any = ()
-) -> MultiLabelScores:
+def combine(tallies: list[MultiLabelTally], names: Any, all_labels: np.ndarray, classes: list[str]) -> MultiLabelScores:
     """Means are over the labels that some image of the set has."""
     skipped = {name: reason for tally in tallies for name, reason in tally.skipped.items()}
     rows = [row for tally in tallies for row in tally.rows]
@@ -118,6 +115,8 @@ def combine(
     probabilities = torch.from_numpy(logits).sigmoid().numpy()
     thresholds = tallies[0].thresholds or fit_thresholds(probabilities, truth)
     said = probabilities >= np.array(thresholds, np.float32)
+    is_fitted = np.isin(rows, tallies[0].fitted_rows if tallies[0].thresholds else rows)
+    said[is_fitted] = decided_by_the_others(probabilities[is_fitted], truth[is_fitted])
 
     support, claimed, hits = truth.sum(0), said.sum(0), (said & truth).sum(0)
     f1, precisions = 200 * hits / np.maximum(support + claimed, 1), average_precisions(logits, truth)
@@ -136,7 +135,7 @@ def combine(
     for i in wrong:
         labels, answer = joined(truth[i], classes), joined(said[i], classes)
         mistakes.append(Mistake(names[rows[i]], labels, answer, confidence[i], pictures.get(rows[i])))
-    scores = MultiLabelScores(
+    return MultiLabelScores(
         classes=classes,
         count=len(rows),
         skipped=skipped,
@@ -148,10 +147,7 @@ def combine(
         per_class={name: {key: column[i] for key, column in columns.items()} for i, name in enumerate(classes)},
         thresholds=thresholds,
         mistakes=mistakes,
-        answers=(rows, logits, truth),
     )
-    scores.without_leaks = scores.without(leaks)
-    return scores
 
 
 def joined(has_label: np.ndarray, classes: list[str]) -> str:

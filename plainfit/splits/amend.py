@@ -86,7 +86,7 @@ def from_table(file: str, cfg: Config, classes: list[str]) -> Amendment:
 
     rows = [
         Row(row.path, as_tuple(row.label), row.group or "", may_be_added=row.split not in ("val", "test"))
-        for row in label_tables.rows_of(table, cfg, None, known=classes)
+        for row in label_tables.rows_of(table, cfg, None, known=classes).rows
     ]
     return Amendment(rows, renamed)
 

@@ -1,11 +1,10 @@
-"""Cut a validation split or folds from a set: stratified, with groups and copies kept on one side.
+"""Cut a validation split or folds from a set: stratified, with each group on one side.
 
 Images are taken in the order of their lots, so a change to k of them moves about k others.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,40 +14,7 @@ from plainfit.errors import UserError, some
 from plainfit.logs import log
 from plainfit.options import Config
 from plainfit.scores import label_kinds
-from plainfit.splits.duplicates import joined_groups
-
-MOST_JOINED = 2  # groups; a picture that more of them share is a blank or a placeholder, and joins none
-
-
-# Cutting a validation split or folds from a set: stratified, with groups and copies kept on one side.
-# Images are taken in the order of their lots, so a change to k of them moves about k others.
-
-
-@dataclass(frozen=True)
-class Cut:
-    """Which rows of a training part validate. A checkpoint stores this by position, as text."""
-
-    is_held_out: np.ndarray
-    fold_of: np.ndarray | None = None  # with fold: all, each row's fold from 1; 0 for a row that always trains
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any], images: int) -> "Cut":
-        bits = np.frombuffer(bytes.fromhex(stored.get("held_out", "00")), np.uint8)
-        fold_of = np.frombuffer(bytes.fromhex(stored["fold_of"]), np.uint8) if "fold_of" in stored else None
-        return cls(np.unpackbits(bits, count=images) > 0, fold_of)
-
-    def as_stored(self) -> dict[str, str]:
-        folds = {} if self.fold_of is None else {"fold_of": self.fold_of.tobytes().hex()}
-        return {"held_out": np.packbits(self.is_held_out).tobytes().hex()} | folds
-
-    def subset(self, rows: np.ndarray) -> "Cut":
-        """The row -1 stands for an image that was not there, and that always trains."""
-        fold_of = None if self.fold_of is None else np.where(rows < 0, 0, self.fold_of[rows]).astype(np.uint8)
-        return Cut(self.is_held_out[rows] & (rows >= 0), fold_of)
-
-    def parted(self, source: Source) -> tuple[Source, Source]:
-        """(training, validation)"""
-        return source.subset(np.flatnonzero(~self.is_held_out)), source.subset(np.flatnonzero(self.is_held_out))
+from plainfit.splits.together import Clue, Trust, groups_of
 
 
 class Group(NamedTuple):
@@ -58,46 +24,70 @@ class Group(NamedTuple):
     counts: Counter[int]  # by stratum
 
 
-def choose_cut(source: Source, cfg: Config, copies: list[list[int]], seen: np.ndarray) -> Cut:
-    """`seen` are the rows that the model has trained on before."""
-    if cfg.fold != "all":
-        return Cut(choose_held_out(source, cfg, copies, seen))
-    fold_of = choose_folds(source, cfg, copies, seen)
-    for fold in range(1, cfg.folds + 1):
-        refuse_empty_side(source, fold_of == fold)
-    return Cut(np.zeros(len(source), bool), fold_of)
+def choose_sides(source: Source, cfg: Config, evidence: list[Clue], seen: np.ndarray) -> np.ndarray:
+    """Each row's fold, from 1; without folds, 1 for a held-out row. It is 0 for a row that always trains.
+
+    A guess is followed as far as it leaves a split that is worth having. The model has trained on the rows `seen`."""
+    followed = [clue for clue in evidence if clue.trust == Trust.CERTAIN]
+    sides = plainest = sides_by(source, cfg, followed, seen)
+    if len(followed) < len(evidence) and is_as_good(
+        source, with_all := sides_by(source, cfg, evidence, seen), plainest
+    ):
+        followed, sides = evidence, with_all
+    for guess in [clue for clue in evidence if clue not in followed]:
+        tried = [clue for clue in evidence if clue in followed or clue is guess]
+        if is_as_good(source, with_guess := sides_by(source, cfg, tried, seen), plainest):
+            followed, sides = tried, with_guess
+        elif guess.trust == Trust.NAMED:
+            raise UserError(
+                f"the images of {source.location} belong together by {guess.name}, in too few groups to hold any out. "
+                "If they may be on both sides of the split, add --group-column none"
+            )
+        else:
+            log(f"Note: the split ignores {guess.name}, as too little would be left to train or validate on")
+
+    if len(seen) and np.count_nonzero(sides) < np.count_nonzero(sides_by(source, cfg, followed, seen[:0])) / 2:
+        raise UserError(
+            f"the model has trained on {len(seen)} of the {len(source)} images of {source.location}, which leaves too "
+            "few to validate on. Give new images with --val-split, or train without a score: --val-fraction 0"
+        )
+    for fold in range(1, max(1, cfg.folds) + 1):
+        refuse_empty_side(source, sides == fold)
+    describe_groups(followed, len(source))
+    return sides
 
 
-def choose_held_out(source: Source, cfg: Config, copies: list[list[int]], seen: Any = ()) -> np.ndarray:
-    """A mask of validation rows. No group, and no image and its copy, is on both sides."""
-    held_out = np.zeros(len(source), bool)
-    if not cfg.val_fraction:
-        return held_out
-    class_sizes = np.bincount(label_kinds.strata(source.labels))
+def sides_by(source: Source, cfg: Config, evidence: list[Clue], seen: np.ndarray) -> np.ndarray:
+    strata, seen_rows = label_kinds.strata(source.labels), set(seen.tolist())
+    class_sizes = np.bincount(strata)
+    groups = [group for group in whole_groups(source, evidence, cfg.seed) if seen_rows.isdisjoint(group.rows)]
+    if any(clue.trust < Trust.CERTAIN for clue in evidence):
+        groups = [group for group in groups if not holds_most_of_a_class(group, class_sizes)]
     if cfg.folds:
-        held_out, asked = choose_folds(source, cfg, copies, seen) == cfg.fold, len(source) / cfg.folds
-    else:
-        at_least_one = np.maximum(1, np.round(class_sizes * cfg.val_fraction))
-        quotas = np.minimum(at_least_one, class_sizes - 1).clip(min=0)  # one always trains
-        groups, asked = whole_groups(source, copies, cfg.seed), quotas.sum()
-        for group in stratified_pick(
-            untrained_groups(groups, seen, needed=asked / 2), quotas.tolist(), class_sizes.tolist()
-        ):
-            held_out[group.rows] = True
-    check_held_out(source, held_out)
-    if abs(held_out.sum() - asked) > max(2, asked / 3):
-        largest = max(len(group.rows) for group in whole_groups(source, copies, cfg.seed))
-        cause = f"Groups and copies stay whole, and the largest such group has {largest} images"
-        if len(seen):
-            cause = f"The model has trained on {len(seen)} of the images before"
-        log(f"Warning: {held_out.sum()} images are held out, and not about {asked:.0f}. {cause}.")
-    return held_out
+        return choose_folds(source, cfg, groups)
+    at_least_one = np.maximum(1, np.round(class_sizes * cfg.val_fraction))
+    quotas = np.minimum(at_least_one, class_sizes - 1).clip(min=0)  # one always trains
+    sides = np.zeros(len(source), np.uint8)
+    for group in stratified_pick(groups, quotas.tolist(), class_sizes.tolist()):
+        sides[group.rows] = 1
+    return sides
 
 
-def choose_folds(source: Source, cfg: Config, copies: list[list[int]], seen: Any = ()) -> np.ndarray:
-    """Each row's fold, from 1. It is 0 for a row that always trains."""
-    strata, fold_of = label_kinds.strata(source.labels), np.zeros(len(source), np.uint8)
-    left = untrained_groups(whole_groups(source, copies, cfg.seed), seen, needed=max(cfg.folds, len(source) / 2))
+def holds_most_of_a_class(group: Group, class_sizes: np.ndarray) -> bool:
+    return len(group.rows) > 1 and any(count > class_sizes[stratum] / 2 for stratum, count in group.counts.items())
+
+
+def is_as_good(source: Source, sides: np.ndarray, plainest: np.ndarray) -> bool:
+    """Whether it validates at least half as many images and classes, in as many folds."""
+    strata = label_kinds.strata(source.labels)
+    classes, plainest_classes = (len(set(strata[found > 0])) for found in (sides, plainest))
+    has_classes = classes >= max(plainest_classes / 2, min(2, plainest_classes))
+    has_images = bool(np.count_nonzero(sides) >= np.count_nonzero(plainest) / 2)
+    return has_classes and has_images and set(plainest[plainest > 0]) <= set(sides)
+
+
+def choose_folds(source: Source, cfg: Config, groups: list[Group]) -> np.ndarray:
+    strata, fold_of, left = label_kinds.strata(source.labels), np.zeros(len(source), np.uint8), groups
     class_sizes = np.bincount(strata[[row for group in left for row in group.rows]], minlength=strata.max() + 1)
     # Each class rounds at a point of its own, or the odd images of all classes would meet in one fold.
     rounding = drawn_lots([*source.classes, None][: len(class_sizes)], cfg.seed) % 1000 / 1000
@@ -111,37 +101,32 @@ def choose_folds(source: Source, cfg: Config, copies: list[list[int]], seen: Any
     return fold_of
 
 
-def whole_groups(source: Source, copies: list[list[int]], seed: int) -> list[Group]:
-    """In the order of their lots. Sets of copies come last, so that they stay in training where they can."""
-    group_of = groups_with_copies(source.groups, len(source), copies)
-    lots = source.lots(seed) if source.groups is None else drawn_lots(source.groups.tolist(), seed)
+def whole_groups(source: Source, evidence: list[Clue], seed: int) -> list[Group]:
+    """In the order of their lots. Mere copies come last, so that a score seldom counts one picture twice."""
+    group_of, strata = groups_of(evidence, len(source)).tolist(), label_kinds.strata(source.labels).tolist()
     members = defaultdict(list)
-    for row in np.argsort(lots, kind="stable").tolist():
-        members[group_of[row]].append(row)
-    strata = label_kinds.strata(source.labels).tolist()
-    groups = [Group(rows, Counter(strata[row] for row in rows)) for rows in members.values()]
-    return sorted(groups, key=lambda group: len(group.rows) > 1) if source.groups is None else groups
+    for row, number in enumerate(group_of):
+        members[number].append(row)
+    lots = (source.lots(seed) if source.groups is None else drawn_lots(source.groups.tolist(), seed)).tolist()
+    pictures = groups_of([clue for clue in evidence if clue.is_picture], len(source))
+
+    def turn(rows: list[int]) -> tuple[bool, int]:
+        is_one_picture = source.groups is None and len(rows) > 1 and len(set(pictures[rows])) == 1
+        return is_one_picture, sum({lots[row] for row in rows}) % 2**56  # as even as one lot, whatever its size
+
+    return [Group(rows, Counter(strata[row] for row in rows)) for rows in sorted(members.values(), key=turn)]
 
 
-def groups_with_copies(groups: np.ndarray | None, count: int, copies: list[list[int]]) -> np.ndarray:
-    """A group number for each row, with the groups that share a copy made one."""
-    numbers = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
-    links = [sorted(set(numbers[rows].tolist())) for rows in copies if rows]
-    renumbered = np.arange(count)
-    for linked in joined_groups([link for link in links if groups is None or len(link) <= MOST_JOINED]):
-        renumbered[linked] = linked[0]
-    return renumbered[numbers]
-
-
-def untrained_groups(groups: list[Group], seen: Any, needed: float) -> list[Group]:
-    """Those that the model has not trained on; or all, if those hold fewer images than are `needed`."""
-    seen_rows = set(seen)
-    fresh = [group for group in groups if seen_rows.isdisjoint(group.rows)]
-    images = sum(len(group.rows) for group in fresh)
-    if seen_rows and images < needed:
-        log(f"Warning: the model has trained on all but {images} images, too few to hold out. Its score will flatter.")
-        return groups
-    return fresh
+def describe_groups(followed: list[Clue], images: int) -> None:
+    sizes = np.bincount(groups_of(followed, images))
+    sizes = sizes[sizes > 1]
+    if len(sizes):
+        names = [clue.name for clue in followed if groups_of([clue], images).tolist() != list(range(images))]
+        is_guess = any(clue.trust < Trust.CERTAIN and not clue.is_picture for clue in followed)
+        log(
+            f"{sizes.sum()} images stay together in {len(sizes)} groups of up to {sizes.max()}, by {some(names)}."
+            + (" --group-column none turns the guesses off." if is_guess else "")
+        )
 
 
 def stratified_pick(
@@ -187,11 +172,3 @@ def refuse_empty_side(source: Source, held_out: np.ndarray) -> None:
     if held_out.all() or not held_out.any():
         what = "different images" if source.groups is None else "groups"
         raise UserError(f"{source.location} has too few {what} to hold any out for validation. {LAYOUT}")
-
-
-def check_held_out(source: Source, held_out: np.ndarray) -> None:
-    refuse_empty_side(source, held_out)
-    for side, purpose in ((held_out, "validate"), (~held_out, "train on")):
-        present = set(label_kinds.memberships(source.labels[side])[1].tolist())
-        if absent := [name for label, name in enumerate(source.classes) if label not in present]:
-            log(f"Too few different images to {purpose}: {some(absent)}")

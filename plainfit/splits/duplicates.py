@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 from plainfit.data.image_set import Source
+from plainfit.data.thumbnails import Place
 from plainfit.errors import UserError
 from plainfit.logs import log, progress_bar
 
-Place = tuple[int, int]  # (which of the sources, row in it)
 HEAD_BYTES = 16_384
 
 
@@ -62,6 +62,6 @@ def report_duplicates(parts: list[Source], copies: list[list[Place]]) -> list[li
         if len({(part, parts[part].labels[row].tobytes()) for part, row in group}) > 1:
             duplicates.append(names)
     if duplicates:
-        log(f"Warning: {sum(map(len, duplicates))} images have a copy in another split or under another label:")
+        log(f"{sum(map(len, duplicates))} images have a copy in another split or under another label:")
         log("\n".join("  " + " = ".join(names[:4]) for names in duplicates[:10]))
     return duplicates

@@ -17,7 +17,8 @@ from plainfit.imaging import folders
 from plainfit.imaging.images import EXTENSIONS
 from plainfit.names import FORMULA
 from plainfit.options import Config
-from plainfit.splits.cutting import check_held_out
+from plainfit.privacy import public_name
+from plainfit.splits.cutting import refuse_empty_side
 from plainfit.tables.table_cells import column_named
 
 PATH_COLUMNS = ["path", "filepath", "imagepath", "filename", "file", "image", "imagename", "img", "imageid", "id"]
@@ -43,7 +44,7 @@ def first_images(url: str) -> Iterator[tuple[str, bytes, str]]:
     try:
         for sample in optional_import("webdataset", "webdataset").tariterators.tarfile_samples([{"url": url}]):
             image = next((sample[key] for key in sample if "." + key.rsplit(".")[-1] in EXTENSIONS), b"")
-            yield f"{url}/{sample['__key__']}", image, sample["cls"].decode("utf-8-sig").strip()
+            yield f"{public_name(url)}/{sample['__key__']}", image, sample["cls"].decode("utf-8-sig").strip()
     except Exception as error:
         raise UserError(f"cannot read the shard {url}: {error}") from None
 
@@ -98,5 +99,5 @@ def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray
     for label, count in enumerate(source.counts()):
         wanted = min(max(1, round(count * cfg.val_fraction)), max(0, count - 1))
         held_out[order[starts[label] : starts[label + 1]][:wanted]] = True
-    check_held_out(source, held_out)
+    refuse_empty_side(source, held_out)
     return held_out

@@ -19,11 +19,11 @@ from plainfit.imaging import folders
 from plainfit.imaging.folders import is_table
 from plainfit.logs import log
 from plainfit.names import SPLIT_NAMES, folded, loosely, natural
-from plainfit.options import DEFAULTS, READING_RULES, Config, completed
+from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules
 from plainfit.splits import amend, first_format
 
 TRAIN_NAMES = ["train", "training"]
-VAL_NAMES = ["val", "valid", "validation", "test", "testing"]
+VAL_NAMES = ["val", "valid", "validation"]
 TEST_NAMES = ["test", "testing"]
 SPLIT_LIKE = re.compile(r"(?:.*[\W_])?(train|val|test)(?:ing|id|idation)?[\W_]*(?:set|data|images?|imgs?|\d*)")
 
@@ -78,7 +78,8 @@ def locate(cfg: Config, val_names: list[str], labelled: Callable[[str], bool]) -
         return named_part(cfg.data, given, labelled) if given else find_part(cfg.data, names, avoid, labelled)
 
     train, val = place_of(cfg.train_split, TRAIN_NAMES), place_of(cfg.val_split, val_names, avoid=cfg.test_path)
-    if by_name and not val and cfg.test_path != cfg.data:
+    names_test_half = by_name and loosely(cfg.val_split or "") in TEST_NAMES
+    if names_test_half or (by_name and not val and has_old_rules(cfg, 5) and cfg.test_path != cfg.data):
         val = cfg.data
     if val and not train and not cfg.val_split and not by_name:
         raise UserError(f"{cfg.data} has {os.path.basename(val)}/ but no train/. Name it with --train-split.")
@@ -114,7 +115,11 @@ def open_for_evaluation(data: str, cfg: Config) -> Source:
     """Given a set with a training and a validation part, this takes the second."""
     cfg = completed(cfg, data=data)
     labelled = partial(has_labels, cfg=cfg)
-    location = find_part(data, VAL_NAMES, None, labelled) if find_part(data, TRAIN_NAMES, None, labelled) else None
+    location = (
+        find_part(data, VAL_NAMES + TEST_NAMES, None, labelled)
+        if find_part(data, TRAIN_NAMES, None, labelled)
+        else None
+    )
     if location:
         log(f"Taking {location}")
     with Exclusion(cfg) as exclusion:
@@ -128,10 +133,11 @@ def amended(parts: dict[str, Source], cfg: Config, exclusion: Exclusion) -> dict
     return amend.amended(parts, cfg, lambda path: exclusion.leaves_out(path, below(path)))
 
 
-def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
-    """The parts under 'train', 'val' and 'test', each with its own classes. For training, a test part stands in for
-    a missing validation part. With `every`, it stays what it is, and test/ is opened even beside val/."""
-    labelled = partial(has_labels, cfg=cfg)
+def given_parts(cfg: Config) -> dict[str, Source]:
+    """The parts under 'train', 'val' and 'test', each with its own classes.
+
+    Up to format 4, a test part stood in for a missing validation part, and was otherwise not looked for."""
+    labelled, is_old = partial(has_labels, cfg=cfg), has_old_rules(cfg, 5)
     train_at = val_at = None
     with Exclusion(cfg) as exclusion:
         # Of a table, train_split and val_split may name values of the split column, and not other files.
@@ -139,23 +145,21 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
         if is_table(cfg.data) and not is_table(cfg.train_split or ""):
             rows = open_divided(cfg.data, cfg, exclusion, training=True)
         if len(rows) < 2:
-            val_names = [name for name in VAL_NAMES if not every or name not in TEST_NAMES]
-            train_at, val_at = locate(cfg, val_names, labelled)
+            train_at, val_at = locate(cfg, VAL_NAMES + TEST_NAMES if is_old else VAL_NAMES, labelled)
             if train_at or not rows:
                 rows = open_divided(train_at or cfg.data, cfg, exclusion, training=True)
-        parts = {"train": rows[""]} if len(rows) == 1 else chosen_rows(rows, cfg, every, has_val=bool(val_at))
-
+        parts = {"train": rows[""]} if len(rows) == 1 else chosen_rows(rows, cfg, has_val=bool(val_at))
         if "val" not in parts and cfg.val_split and not val_at:
             val_at = named_part(cfg.data, cfg.val_split)
         if "val" not in parts and val_at:
             parts["val"] = open_part(val_at, cfg, exclusion, ["val", "test"])
-
-        test_at = cfg.test_path
-        if every and train_at and not test_at:
-            test_at = find_part(cfg.data, TEST_NAMES, val_at, labelled)
+        test_at = cfg.test_path or (None if is_old else own_test_part(cfg, train_at, val_at, labelled))
         if test_at and "test" not in parts:
-            parts["test"] = open_part(test_at, cfg, exclusion, ["test", "val"])
-
+            test = open_part(test_at, cfg, exclusion, ["test", "val"])
+            if cfg.test_path or set(map(loosely, test.classes)) & set(map(loosely, parts["train"].classes)):
+                parts["test"] = test
+            else:  # as a competition's test/unknown/
+                log(f"{test_at} has none of the training classes, so it is not taken as a split")
         parts = amended(parts, cfg, exclusion)
     if not train_at:
         refuse_splits_as_classes(parts["train"])
@@ -164,7 +168,16 @@ def given_parts(cfg: Config, every: bool) -> dict[str, Source]:
     return parts
 
 
-def chosen_rows(rows: dict[str, Source], cfg: Config, every: bool, has_val: bool) -> dict[str, Source]:
+def own_test_part(cfg: Config, train_at: str | None, val_at: str | None, labelled: Callable[[str], bool]) -> str | None:
+    if cfg.data.startswith("torch/") and not os.path.exists(cfg.data):
+        return None if val_at == cfg.data else cfg.data
+    found = find_part(cfg.data, TEST_NAMES, val_at, labelled)
+    if found and not train_at:
+        raise UserError(f"{cfg.data} has {os.path.basename(found)}/ but no train/. Name it with --train-split.")
+    return None if found == train_at else found
+
+
+def chosen_rows(rows: dict[str, Source], cfg: Config, has_val: bool) -> dict[str, Source]:
     given = [loosely(cfg.train_split or "train"), loosely(cfg.val_split or "val")]
     train_name, val_name = (SPLIT_NAMES.get(name, name) for name in given)
     if train_name not in rows and cfg.train_split and os.path.exists(named_part(cfg.data, cfg.train_split)):
@@ -178,7 +191,7 @@ def chosen_rows(rows: dict[str, Source], cfg: Config, every: bool, has_val: bool
     if val_name in rest and not has_val:
         parts["val"] = rest.pop(val_name)
     if "test" in rest and cfg.test_path in (None, cfg.data):
-        stands_in = not (every or has_val or cfg.val_split or cfg.test_path or "val" in parts)
+        stands_in = has_old_rules(cfg, 5) and not (has_val or cfg.val_split or cfg.test_path or "val" in parts)
         parts["val" if stands_in else "test"] = rest.pop("test")
     for part in rest.values():
         log(f"Note: the {len(part)} images of {part.location} are not used")
@@ -215,7 +228,7 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
         parts = {name: first_format.open_source(at, cfg, name == "train") for name, at in places.items() if at}
         alike = str.casefold
     else:
-        parts = given_parts(cfg, every=False)
+        parts = given_parts(cfg)
     train = parts["train"]
     if cfg.class_map:
         train = with_classes(train, read_class_map(cfg.class_map, train.classes), True, alike)
@@ -233,8 +246,8 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
 
 def every_part(cfg: Config) -> dict[str, Source]:
     """Every labelled split that is there, under 'train', 'val' and 'test', numbered by the classes of them all."""
-    cfg = completed(cfg)
-    parts = given_parts(cfg, every=True)
+    cfg = completed(cfg, only_inspects=True)
+    parts = given_parts(cfg)
     classes: list[str] = []
     for part in parts.values():
         known = set(map(loosely, classes))

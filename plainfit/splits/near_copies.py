@@ -5,29 +5,22 @@ only proposes pairs. Each pair is then aligned, and is a copy if its fine detail
 is full of look-alikes, as from one machine, the tones of the one must also follow from those of the other.
 """
 
-import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from plainfit.data.image_set import Source
-from plainfit.errors import UnreadableImage
-from plainfit.imaging import images
-from plainfit.job import CORES
+from plainfit.data.thumbnails import SIDE, Place, Thumbnails
 from plainfit.logs import progress_bar
-from plainfit.splits.duplicates import Place
+from plainfit.splits.duplicates import joined_groups
 
-SIDE = 64  # of a thumbnail
-COLOUR_SIDE = 4
 SPANS = [(0.0, 1.0), (0.05, 0.95), (0.0, 0.9), (0.1, 1.0), (0.1, 0.9)]  # what a crop may keep of the height or width
 BOXES = torch.tensor(list(product(SPANS, SPANS)))  # (crop, height or width, start or end)
 FREQUENCIES = 10  # of a summary, along each axis
@@ -44,28 +37,15 @@ MOST_TONE_ERROR_IN_CROWD = 0.1  # relative to the strength of the detail
 HOPELESS_AGREEMENT = 0.3  # at a coarse size, this ends the comparison
 PLAIN_SHARE = 0.8  # where two tones cover this much, there is too little detail to tell a crop from a look-alike
 BATCH = 128  # small enough for the processor's cache
-MOST_VERSIONS, LARGE_GROUP_SHARE = 8, 0.05  # a group over both is too large to be the copies of one picture
-MOST_DOUBTFUL_SHARE = 0.1
+MOST_VERSIONS = 8  # a larger group is not the copies of one picture, but frames of a film or of a fixed camera
+MOST_DOUBTFUL_SHARE = 0.1  # of a set, in groups with several labels or of a whole class
+WHOLE_CLASS = 0.9  # the share of it that counts as that
 
 Groups = list[list[Place]]
 
 
-@dataclass
-class Thumbnails:
-    """A row for each readable image, squashed to a square."""
-
-    places: list[Place]
-    grey: Tensor  # uint8 (image, SIDE, SIDE)
-    colour: Tensor  # uint8 (image, COLOUR_SIDE, COLOUR_SIDE, 3)
-    sizes: Tensor  # the original's (width, height)
-    plainness: Tensor  # the share that its two commonest tones cover: near 1 in a blank, a mask or a drawn shape
-    digests: list[bytes]  # equal for equal thumbnails
-    skipped: dict[Place, str]  # the unreadable images, and why
-
-
-def near_and_equal(parts: list[Source], thumbnails: Thumbnails | None = None) -> tuple[Groups, Groups]:
+def near_and_equal(thumbnails: Thumbnails) -> tuple[Groups, Groups]:
     """(groups of all kinds of copy, groups of equal pictures)"""
-    thumbnails = thumbnails or read_thumbnails(parts)
     if not thumbnails.places:
         return [], []
     equal = defaultdict(list)
@@ -82,78 +62,32 @@ def near_and_equal(parts: list[Source], thumbnails: Thumbnails | None = None) ->
     return as_places(near), as_places(equal.values())
 
 
-def trusted(parts: list[Source], near: Groups, equal: Groups) -> tuple[Groups, str | None]:
-    """The groups to act on, and a warning if those are only the `equal` ones. Many look-alikes in large groups, or
-    under different labels, come from a fixed camera or a template, where a small difference is the whole point."""
+class Lookalikes(NamedTuple):
+    copies: Groups  # a few versions of one picture
+    frames: Groups  # many, under one label, as from a film
+    views: Groups  # of a fixed camera or a template, where a small difference is the whole point
+    is_fixed_view: bool  # whether the set is full of those
+
+
+def by_kind(train: Source, near: Groups, equal: Groups) -> Lookalikes:
+    """Only the labels of the training part are looked at, since those of a test part must not affect the model."""
     repeats = {place for group in equal for place in group[1:]}
-    pictures = sum(map(len, parts)) - len(repeats)
+    class_sizes = Counter(map(train.label_names, (row for row in range(len(train)) if (0, row) not in repeats)))
+    kinds: dict[str, Groups] = defaultdict(list)
     doubtful = 0
     for group in near:
         distinct = [place for place in group if place not in repeats]
-        labels = {parts[part].labels[row].tobytes() for part, row in distinct}
-        if len(labels) > 1 or len(distinct) > max(MOST_VERSIONS, LARGE_GROUP_SHARE * pictures):
-            doubtful += len(distinct)
-    if doubtful <= max(MOST_VERSIONS, MOST_DOUBTFUL_SHARE * pictures):
-        return near, None
-    return equal, (
-        f"{doubtful} of {pictures} images look alike, in large groups or under different labels. They may only share a "
-        "fixed view or a template, so only exact copies count as copies. If several show one subject, name such "
-        "groups with --group-column or --group-pattern."
-    )
-
-
-def read_thumbnails(parts: list[Source]) -> Thumbnails:
-    places = [(number, row) for number, part in enumerate(parts) for row in range(len(part))]
-    grey = np.empty((len(places), SIDE, SIDE), np.uint8)
-    colour = np.empty((len(places), COLOUR_SIDE, COLOUR_SIDE, 3), np.uint8)
-    sizes, plainness = np.empty((len(places), 2), np.int64), np.empty(len(places))
-    kept: list[Place] = []
-    digests, skipped = [], {}
-
-    def read(chunk: list[Place]) -> list[tuple | str]:
-        return [thumbnail(parts[part].read(row)) for part, row in chunk]
-
-    chunks = [places[start : start + 32] for start in range(0, len(places), 32)]
-    threads = min(16, CORES) if all(part.store is None for part in parts) else 1  # shards are read in order
-    pool = ThreadPoolExecutor(threads)
-    try:
-        results = (result for chunk in pool.map(read, chunks) for result in chunk)
-        for place, result in zip(progress_bar("Reading images", len(places), places), results, strict=True):
-            if isinstance(result, str):
-                skipped[place] = result
-                continue
-            row = len(kept)
-            grey[row], colour[row], sizes[row], plainness[row] = result
-            digests.append(hashlib.sha1(grey[row].tobytes() + colour[row].tobytes()).digest())
-            kept.append(place)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    greys, colours, all_sizes, shares = (
-        torch.from_numpy(rows[: len(kept)]) for rows in (grey, colour, sizes, plainness)
-    )
-    return Thumbnails(kept, greys, colours, all_sizes, shares, digests, skipped)
-
-
-def thumbnail(encoded: images.Encoded) -> tuple | str:
-    """(grey, colour, original size, plainness), or why it cannot be read."""
-    try:
-        image = images.decode(encoded, shortest_side=2 * SIDE)
-    except UnreadableImage as reason:
-        return str(reason)
-    size = image.size
-    if min(size) >= 2 * SIDE and isinstance(encoded, str | bytes):  # decoding may have shrunk it, and turned it
-        with images.open_file(encoded) as original:
-            size = original.size if (original.width > original.height) == (size[0] > size[1]) else original.size[::-1]
-    grey = image.convert("L")
-    counts = np.convolve(grey.histogram(), np.ones(7), "same")  # compression smears a tone over a few levels
-    commonest = counts.argmax()
-    two_tones = counts[commonest] + counts[abs(np.arange(256) - commonest) >= 7].max()
-    return (
-        np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BICUBIC)),
-        np.asarray(image.resize((COLOUR_SIDE, COLOUR_SIDE), Image.Resampling.BOX)),
-        size,
-        two_tones / (image.width * image.height),
-    )
+        labels = Counter(train.label_names(row) for part, row in distinct if part == 0)
+        is_large, is_mixed = len(distinct) > MOST_VERSIONS, len(labels) > 1
+        fills_a_class = any(count > WHOLE_CLASS * class_sizes[label] for label, count in labels.items())
+        if is_mixed or (is_large and fills_a_class):
+            doubtful += labels.total()
+        if fills_a_class and (is_mixed or is_large):  # no split could keep it whole
+            continue
+        kinds["views" if is_large and is_mixed else "frames" if is_large else "copies"].append(group)
+    if doubtful > max(MOST_VERSIONS, MOST_DOUBTFUL_SHARE * class_sizes.total()):
+        return Lookalikes(equal, [], kinds["copies"] + kinds["frames"] + kinds["views"], is_fixed_view=True)
+    return Lookalikes(joined_groups(equal + kinds["copies"]), kinds["frames"], kinds["views"], is_fixed_view=False)
 
 
 def positions(spans: Tensor, count: int) -> Tensor:

@@ -9,11 +9,20 @@ from itertools import compress, zip_longest
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from plainfit.doubts import doubt
 from plainfit.errors import UserError, some
 from plainfit.imaging.folders import STORED_IMAGE, label_in_name
 from plainfit.logs import log
 from plainfit.names import FORMULA, JOINER, LEAVE_OUT, LISTING_HEADER, MISSING, loosely
-from plainfit.options import READING_RULES, Config, completed, has_old_rules, updated
+from plainfit.options import (
+    READING_RULES,
+    Config,
+    completed,
+    guesses_groups,
+    has_old_rules,
+    named_group_column,
+    updated,
+)
 from plainfit.tables import table_labels
 from plainfit.tables.table_cells import LABEL_COLUMNS, PATH_COLUMNS, Table, column_chosen, column_named, read_table
 from plainfit.tables.table_paths import find_images
@@ -60,7 +69,8 @@ def open_with_fitting_options(file: str, cfg: Config) -> tuple[Table, Config]:
     if table.header[:2] in (["path", "label"], ["path", "labels"]) and not has_columns(table, cfg.label_column, False):
         cfg = updated(cfg, path_column=None, label_column=None)
         table.image_at = 0
-    absent = {key: None for key in ("label_column", "group_column") if not has_columns(table, getattr(cfg, key))}
+    named = {"label_column": cfg.label_column, "group_column": named_group_column(cfg)}
+    absent = {key: None for key, name in named.items() if name and not has_columns(table, name)}
     return table, updated(cfg, **absent, label_pattern=None if has_usual_labels else cfg.label_pattern)
 
 
@@ -85,7 +95,8 @@ def image_cells(table: Table) -> list[str]:
             f"{table.file}: {table.title(table.image_at)} is empty in line{'s' * (len(lines) > 1)} {some(lines)}. Each "
             "row needs one image: name it, delete the row, or choose another column with --path-column."
         )
-    return unescaped(table, cells, lambda cell: cell.replace("\\", "/"))
+    paths = unescaped(table, cells, lambda cell: cell.replace("\\", "/"))
+    return [os.path.expanduser(path) if path.startswith("~/") else path for path in paths]  # as the pages save them
 
 
 def incomplete_row(table: Table, row: int, advice: str) -> UserError:
@@ -106,6 +117,7 @@ class Columns:
     split: int | None = None
     split_meanings: dict[str, str] = field(default_factory=dict)  # for the cells of that column that need one
     group: int | None = None
+    is_group_guessed: bool = False
 
     def splits(self, table: Table) -> list[str]:
         """Each row's, or an empty list if there is no such column."""
@@ -116,15 +128,20 @@ class Columns:
 def choose_columns(table: Table, cfg: Config, known: Known = ()) -> Columns:
     if not table.rows:
         raise UserError(f"{table.file} has no rows{' below its header' * table.has_header}")
-    if is_own_listing(table) and not cfg.group_column:
+    if is_own_listing(table) and not named_group_column(cfg):
         return Columns(labels=[1])
-    group = table.chosen(cfg.group_column, "--group-column") if cfg.group_column else None
+    group = table.chosen(cfg.group_column, "--group-column") if named_group_column(cfg) else None
     label = column_named(table.header, [cfg.label_column]) if cfg.label_column else None
     split, meanings = table_labels.split_column(table, [at for at in (table.image_at, label) if at is not None])
     if known and split is None:  # the audit's column keeps a test image that this run does not use out of training
         split = column_named(table.header, ["in_split"])
+    is_guessed = group is None and guesses_groups(cfg) and not cfg.group_pattern
+    if is_guessed:
+        label = column_named(table.header, LABEL_COLUMNS) if label is None and not cfg.label_pattern else label
+        is_the_labels = label is None and not cfg.label_pattern and len(table.header) - (split is not None) < 3
+        group = None if is_the_labels else table_labels.subject_column(table, [table.image_at, label])
     if cfg.label_pattern:
-        return Columns([], split, meanings, group)
+        return Columns([], split, meanings, group, is_guessed)
     taken = [at for at in (table.image_at, split, group) if at is not None]
     labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, not has_old_rules(cfg), known)
     if not labels:
@@ -133,7 +150,7 @@ def choose_columns(table: Table, cfg: Config, known: Known = ()) -> Columns:
             f"Its first row is {table.separator.join(table.rows[0])[:100]!r}. Add a header, give the columns by name "
             "or number with --path-column and --label-column, or take labels from file names with --label-pattern."
         )
-    return Columns(labels, split, meanings, group)
+    return Columns(labels, split, meanings, None if group in labels and is_guessed else group, is_guessed)
 
 
 def holds_labels(file: str, cfg: Config, by_name: bool) -> bool:
@@ -215,14 +232,16 @@ def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> La
     return [by_cell[cell] for cell in cells]
 
 
-def respelled(table: Table, labels: Labels, cfg: Config) -> Labels:
+def respelled(table: Table, labels: Labels, cfg: Config, training: bool) -> Labels:
     distinct: set = set(labels)
     names = {name for several in distinct for name in several} if cfg.multi_label else distinct
     spelling: dict = table_labels.one_spelling(table.file, names, bool(cfg.class_map))
     if cfg.multi_label:
         spelling |= {several: tuple(spelling[name] for name in several) for several in distinct}
-    else:
-        table_labels.warn_of_doubtful_classes(table.file, set(spelling.values()))
+    elif training and not cfg.class_map:  # which says what is a class
+        finding = table_labels.doubt_of_classes(table.file, set(spelling.values()), len(labels))
+        if finding:
+            doubt(cfg, finding)
     return [spelling[label] for label in labels]
 
 
@@ -258,7 +277,12 @@ def undecided_rows(table: Table, columns: Columns) -> list[bool]:
     return list(map(bool, reasons))
 
 
-def read_rows(file: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool) -> list[Row]:
+class Listing(NamedTuple):
+    rows: list[Row]
+    guessed_column: str | None  # where the groups come from, if the user named none
+
+
+def read_rows(file: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool) -> Listing:
     """A file that is not there keeps its place, and is later named as unreadable."""
     cfg = completed(cfg)
     return rows_of(open_table(file, cfg), cfg, excluded, training)
@@ -266,9 +290,9 @@ def read_rows(file: str, cfg: Config, excluded: Callable[[str], bool] | None, tr
 
 def rows_of(
     table: Table, cfg: Config, excluded: Callable[[str], bool] | None, training: bool = False, known: Known = ()
-) -> list[Row]:
-    if not training and cfg.group_column and column_chosen(table.header, cfg.group_column) is None:
-        cfg = updated(cfg, group_column=None)  # outside training, groups serve only a warning
+) -> Listing:
+    if not training and named_group_column(cfg) and column_chosen(table.header, cfg.group_column) is None:
+        cfg = updated(cfg, group_column=None)  # only the training part must name its groups
     columns = choose_columns(table, cfg, known)
     drop_unlabelled_rows(table, columns, cfg, known)
     files, folder = images_of(table, cfg, excluded)
@@ -280,20 +304,23 @@ def rows_of(
     labels = labels_of(table, columns.labels, cfg, known) if columns.labels else labels_in_names(paths, cfg)
     log(description(table, columns, folder))
     if not (is_own_listing(table) or known):
-        labels = respelled(table, labels, cfg)
+        labels = respelled(table, labels, cfg, training)
 
-    splits, groups = columns.splits(table), None
-    if columns.group is not None:  # an amendment needs groups only for the images that it adds
-        groups = table.column(columns.group) if known else groups_of(table, columns.group, paths, training)
-    if training and not (cfg.group_column or cfg.group_pattern or cfg.val_split or splits):
-        classes = 1 if cfg.multi_label else len(set(labels))
-        table_labels.suggest_groups(table, [table.image_at, *columns.labels], classes)
+    splits, groups, guessed_column = columns.splits(table), None, None
+    if columns.group is not None and known:  # an amendment needs groups only for the images that it adds
+        groups = table.column(columns.group)
+    elif columns.group is not None:
+        groups = groups_of(table, columns.group, paths, must_be_whole=training and not columns.is_group_guessed)
+        if columns.is_group_guessed and training and only_repeats(groups, labels):
+            groups = None
+        elif columns.is_group_guessed:
+            guessed_column = table.header[columns.group]
     if training and not cfg.train_split:
         refuse_unknown_splits(table, splits)
 
     facts = zip_longest(files, labels, splits, groups or [])
     rows = [Row(path, stamp, label, split, group) for (path, stamp), label, split, group in facts]
-    return one_row_an_image(table, rows) if cfg.multi_label else rows
+    return Listing(one_row_an_image(table, rows) if cfg.multi_label else rows, guessed_column)
 
 
 def drop_unlabelled_rows(table: Table, columns: Columns, cfg: Config, known: Known) -> None:
@@ -301,10 +328,24 @@ def drop_unlabelled_rows(table: Table, columns: Columns, cfg: Config, known: Kno
     if has_old_rules(cfg, 4):
         return
     table.take(undecided_rows(table, columns))
+    if len(columns.labels) > 1 and not has_old_rules(cfg, 5):
+        drop_uncertain_rows(table, columns.labels)
     if len(columns.labels) == 1 and not known:  # in an amendment, such a row takes its image out of the set
         unwanted = table.take([cell == LEAVE_OUT for cell in table.column(columns.labels[0])])
         if unwanted.rows:
             log(f"{table.file}: left out {len(unwanted.rows)} rows that are labelled {LEAVE_OUT}")
+
+
+def drop_uncertain_rows(table: Table, columns: list[int]) -> None:
+    uncertain = table.take(table_labels.uncertain_rows(table, columns))
+    finding = f"{len(uncertain.rows)} rows in which a label is marked as uncertain, with -1 or ?"
+    if len(uncertain.rows) > len(table.rows):
+        raise UserError(
+            f"{table.file} has {finding}, which is most of them. "
+            "Write 0 or 1 in those cells, or take only the columns that you need: --label-column a,b,c"
+        )
+    if uncertain.rows:
+        log(f"{table.file}: left out {finding}: line {some(uncertain.lines, 5)}")
 
 
 def labels_in_names(paths: list[str], cfg: Config) -> Labels:
@@ -323,13 +364,19 @@ def images_of(table: Table, cfg: Config, excluded: Callable[[str], bool] | None)
     return list(zip(paths, stamps, strict=True)), folder
 
 
-def groups_of(table: Table, at: int, paths: list[str], training: bool) -> list[str] | None:
+def groups_of(table: Table, at: int, paths: list[str], must_be_whole: bool) -> list[str]:
+    """An image without a group is one of its own."""
     groups = table.column(at)
     missing = set(filter(MISSING.fullmatch, set(groups)))
-    if missing and training:
+    if missing and must_be_whole:
         row = next(row for row, group in enumerate(groups) if group in missing)
         raise UserError(f"{table.where(row)}: {paths[row]} has no group in '{table.header[at]}'. Give every row one.")
-    return None if missing else groups
+    return [f"{table.file}, row {row}" if group in missing else group for row, group in enumerate(groups)]
+
+
+def only_repeats(groups: list[str], labels: Labels) -> bool:
+    """Whether a column says no more than the labels do, as when the task is to tell the subjects apart."""
+    return len(set(zip(groups, labels, strict=True))) == len(set(labels))
 
 
 def refuse_unknown_splits(table: Table, splits: list[str]) -> None:
@@ -363,6 +410,7 @@ def description(table: Table, columns: Columns, folder: str) -> str:
         facts[0] += f" from line {some(table.lines[:1])}, with {len(table.header)} columns and no header"
     facts += [f"images from {table.title(table.image_at)}, in {folder}", f"labels from {labels}"]
     facts += [] if columns.split is None else [f"splits from {table.title(columns.split)}"]
+    facts += [] if columns.group is None else [f"groups from {table.title(columns.group)}"]
     return f"{table.file}: {'; '.join(facts)}"
 
 

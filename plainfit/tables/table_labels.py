@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -11,15 +10,15 @@ from itertools import compress
 
 from plainfit.errors import UserError, some
 from plainfit.logs import log
-from plainfit.names import JOINER, SPLIT_NAMES, loosely, without_zero_fraction
+from plainfit.names import JOINER, SPLIT_NAMES, SUBJECT, SUBJECTS, loosely, without_zero_fraction
 from plainfit.tables.table_cells import LABEL_COLUMNS, PATH_COLUMNS, SPACES, Table, column_chosen, column_named, simple
 
 FLAGS = dict.fromkeys(["1", "true", "yes", "x"], True) | dict.fromkeys(["0", "false", "no", ""], False)
-UNCERTAIN = {"-1", "?", "uncertain", "unknown", "unsure"}  # among flags, as in chest X-ray sets; taken for absent
+UNCERTAIN = {"-1", "?", "uncertain", "unknown", "unsure"}  # among flags, as in chest X-ray sets
+MOST_GRADES = 10  # more different fractions than these are amounts
 FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 SPLIT_COLUMNS = ["split", "set", "subset", "dataset", "partition", "phase", "usage", "isvalid", "istrain", "istest"]
 FLAG_SPLITS = {"isvalid": ("train", "val"), "istrain": ("test", "train"), "istest": ("train", "test")}  # if 0, if 1
-SUBJECT = re.compile(r"^(patient|subject|person|lesion|case|study|slide|specimen|video|group)(id|no|number)?$")
 
 
 def split_column(table: Table, taken: list[int]) -> tuple[int | None, dict[str, str]]:
@@ -92,15 +91,22 @@ def holds_flags(cells: list[str], uncertain: Collection[str]) -> bool:
     return flags > 0 and flags + unsure > 0.8 * counts.total()
 
 
+def uncertain_rows(table: Table, columns: list[int]) -> list[bool]:
+    """Those that do not say whether a label is there. Where a table has only 1 and -1, that is its word for absent."""
+    meanings = {cell: loosely(cell) for at in columns for cell in set(table.column(at))}
+    has_own_absent = any(meaning and FLAGS.get(meaning) is False for meaning in meanings.values())
+    marks = UNCERTAIN if has_own_absent or "" in meanings else UNCERTAIN - {"-1"}
+    by_column = ([meanings[cell] in marks for cell in table.column(at)] for at in columns)
+    return list(map(any, zip(*by_column, strict=True)))
+
+
 def flagged_labels(table: Table, columns: list[int]) -> list[tuple[str, ...]]:
     labels: list[tuple[str, ...]] = [()] * len(table.rows)
     for at in columns:
         cells = table.column(at)
         meanings = {cell: FLAGS.get(loosely(cell)) for cell in set(cells)}
         if unsure := sorted(cell for cell in meanings if loosely(cell) in UNCERTAIN):
-            meanings |= dict.fromkeys(unsure, False)
-            count = sum(cell in unsure for cell in cells)
-            log(f"Note: {table.file}: {some(unsure)} in {table.title(at)} is taken for absent, in {count} rows")
+            meanings |= dict.fromkeys(unsure, False)  # see `uncertain_rows`
         if None in meanings.values():
             row = next(row for row, cell in enumerate(cells) if meanings[cell] is None)
             raise UserError(
@@ -159,34 +165,35 @@ def one_spelling(file: str, labels: set[str], has_class_map: bool) -> dict[str, 
     return {label: whole if numbers[whole := without_zero_fraction(label)] > 1 else label for label in labels}
 
 
-def warn_of_doubtful_classes(file: str, classes: set[str]) -> None:
+def doubt_of_classes(file: str, classes: set[str], rows: int) -> str | None:
+    """Why a column's cells may not be single classes."""
+    confirm = "If they are your classes, list them in a --class-map file."
     fractions = sorted(name for name in classes if FRACTION.fullmatch(without_zero_fraction(name)))
     if fractions and all(FRACTION.fullmatch(name) or name.lstrip("-").isdecimal() for name in classes):
-        log(
-            f"Warning: {file}: the labels look like amounts ({some(fractions, 3)}), and are taken as {len(classes)} "
-            "classes with no order. To predict amounts, group them into a few grades, or use a regression tool."
+        if len(classes) <= min(MOST_GRADES, max(3, rows / 3)):
+            return None
+        return (
+            f"{file}: the labels look like amounts ({some(fractions, 3)}), and would be {len(classes)} classes with no "
+            f"order. Group them into a few grades, or use a regression tool. {confirm}"
         )
-        return
     lists = label_lists(classes)
-    several = sorted(name for name, parts in lists.items() if len(parts) > 1)
-    # 'rust scab' beside 'rust' and 'scab' is a list, and 'sea lion' beside 'lion' is a name.
-    recombined = len({part for parts in lists.values() for part in parts}) < len(classes)
-    if telling := [name for name in several if recombined or {*lists[name]} <= classes or re.search(r"[|;]|^\[", name)]:
-        log(
-            f"Warning: {file}: '{telling[0]}' looks like several labels, and is taken as one class. "
-            "If an image can have several, add --multi-label true."
+    uses = Counter(part for parts in lists.values() for part in set(parts))
+
+    def is_list(name: str) -> bool:
+        """'rust scab' beside 'rust' and 'scab' is one. 'red apple' beside 'red pear' and 'apple' is a name."""
+        parts = lists[name]
+        is_reused = sum(uses[part] > 1 for part in parts) >= (1 if re.search(r"[|;]", name) else len(parts))
+        return len(parts) > 1 and (
+            {*parts} <= classes or name[0] == "[" or (is_reused and bool(re.search(r"[|;,]", name)))
         )
 
+    if example := min(filter(is_list, classes), default=None):
+        return f"{file}: cells such as '{example}' look like several labels. {confirm} Otherwise add --multi-label true"
+    return None
 
-def suggest_groups(table: Table, taken: list[int], classes: int) -> None:
-    for at, name in enumerate(table.header):
-        subject = SUBJECT.search(simple(name))
-        if at in taken or not (subject or re.search(r"[\W_](?i:id)$|[a-z]I[dD]$", name)):
-            continue
-        groups = len(set(table.column(at)))
-        if (1 if subject else classes) < groups < len(table.rows):  # a class's own number is no group
-            log(
-                f"Note: {len(table.rows)} rows share {groups} values of '{name}'. If images with one value show the "
-                f"same subject, keep them on one side of the split: --group-column {shlex.quote(name)}"
-            )
-            return
+
+def subject_column(table: Table, taken: list[int | None]) -> int | None:
+    """One that names a patient or the like. Other ids, such as a hospital's or a class's, are no such thing."""
+    found = {at: SUBJECT.fullmatch(simple(name)) for at, name in enumerate(table.header) if at not in taken}
+    ranks = {at: [*SUBJECTS, "group"].index(word[1]) for at, word in found.items() if word}
+    return min(ranks, key=ranks.__getitem__, default=None)

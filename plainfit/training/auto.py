@@ -6,7 +6,6 @@ Validation and test images are never opened.
 """
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,10 +15,9 @@ from torch import Tensor
 
 from plainfit import devices, ranks
 from plainfit.data.image_set import Source, sample_rows
-from plainfit.errors import UnreadableImage, UserError, some
+from plainfit.errors import UserError, some
 from plainfit.features import class_names, ridge
 from plainfit.features.reader import Change, FeatureReader
-from plainfit.imaging.images import decode
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import classifiers, hub, inference, models
@@ -28,6 +26,7 @@ from plainfit.models.inference import Settings
 from plainfit.models.models import Classifier
 from plainfit.options import DEFAULTS, Config, chosen_by_user, idle_options, updated
 from plainfit.scores import label_kinds
+from plainfit.training import views
 
 SAMPLE_IMAGES = (200, 1000)  # the least and the most; between them, ten a class
 CHANGED_IMAGES = 80  # of the sample are also looked at flipped and grey
@@ -130,7 +129,7 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
         candidates = [candidate for candidate in candidates if not candidate.traits.stays_frozen]
     side, stretch = usual_shape(sample)
     candidates = [candidate for candidate in candidates if side >= candidate.needs_side]
-    crop_modes = ["squash", "center"] if stretch > 1.2 else ["squash"]
+    crop_modes = ["squash", "center"] if stretch > views.MOST_STRETCH else ["squash"]
     if "crop_mode" in given:
         crop_modes = [given["crop_mode"]]
 
@@ -163,11 +162,7 @@ def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
 
 def usual_shape(sample: Source) -> tuple[float, float]:
     """The median of the images' longer sides, and of that side over the shorter one."""
-    sizes = []
-    for row in range(0, len(sample), len(sample) // 32 + 1):
-        with suppress(UnreadableImage):
-            sizes.append(decode(sample.read(row), shortest_side=512).size)
-    shorter, longer = np.sort(sizes or [(1, 1)], axis=1).T
+    shorter, longer = np.sort(views.sizes_of(sample), axis=1).T
     return float(np.median(longer)), float(np.median(longer / shorter))
 
 

@@ -1,18 +1,15 @@
 """Judge each epoch of a run, and keep the best model as best.pth."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from plainfit import ranks
-from plainfit.data.cache import Pixels
-from plainfit.data.image_set import Source
 from plainfit.errors import UserError, by_product
 from plainfit.features import unfamiliar
 from plainfit.features.reader import FeatureReader, training_features_dtype
-from plainfit.features.scoring import evaluate
+from plainfit.features.scoring import evaluate_new_images
 from plainfit.files import remove_output
 from plainfit.logs import log
 from plainfit.models import checkpoint, inference
@@ -157,12 +154,17 @@ def set_usual_temperature(classifier: Classifier, cfg: Config) -> None:
         classifier.temperature = classifier.usual_temperature = traits.usual_temperature
 
 
-def score_best(cfg: Config, part: Source, leaks: Sequence[int], device: torch.device) -> AnyScores:
-    """best.pth as it is on the disk. Call this on every rank."""
+def load_best(cfg: Config, device: torch.device) -> tuple[Classifier, inference.Settings]:
+    """best.pth as it is on the disk, ready to be scored. Call this on every rank."""
     best = ranks.on_rank_0(lambda: checkpoint.read(cfg.output_dir))
     classifier = optimized(checkpoint.restore(best, cfg.output_dir), device)
-    settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-    return evaluate(classifier, Pixels(part, classifier.preprocess.evaluation_view), settings, leaks=leaks)
+    return classifier, inference.default_settings(classifier, device, cfg.validation_batch_size)
+
+
+def score_best_on_test(cfg: Config, splits: Splits, device: torch.device) -> AnyScores:
+    assert splits.test is not None
+    classifier, settings = load_best(cfg, device)
+    return evaluate_new_images(classifier, splits.test, settings, splits.test_leaks)
 
 
 def add_familiar(run: Run, splits: Splits) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from plainfit import ranks
 from plainfit.data.image_set import fingerprint
-from plainfit.errors import loss_of_images
 from plainfit.files import write_output
 from plainfit.job import BEGAN
 from plainfit.logs import log
@@ -18,6 +17,7 @@ from plainfit.models.backbones import BACKBONES, traits_of
 from plainfit.options import Config
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
+from plainfit.scores.novelty import novelty_in_words
 from plainfit.splits.splits import Splits
 from plainfit.training import best_model, diagnoses, saving
 from plainfit.training.best_model import history_from_head_fit, origin, unscored
@@ -37,7 +37,7 @@ def finish_training(run: Run, splits: Splits) -> None:
     ranks.on_rank_0(lambda: saving.write_epoch_log(run.folder, run.progress))
     best_model.add_familiar(run, splits)
     finish(outcome_of(run, splits))
-    log_outcome(run, splits)
+    log_outcome(run)
     diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
     log(f"{describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
 
@@ -50,27 +50,17 @@ def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScor
     about = {"epoch": epoch, "data": fingerprint(splits.test)}
     result, scores = ranks.on_rank_0(lambda: earlier_result(path)), None
     if not about.items() <= result.items():
-        scores = best_model.score_best(cfg, splits.test, splits.test_leaks, device)
-        if warning := loss_of_images(scores.skipped, len(splits.test)):
-            log(warning)
+        scores = best_model.score_best_on_test(cfg, splits, device)
         result = about | scores.as_json()
         result["leaks"] = [splits.test.names[row] for row in splits.test_leaks]
         ranks.on_rank_0(lambda: write_output(path, json.dumps(result).encode()))
     metric = label_kinds.main_metric(result)
     score = label_kinds.in_words({metric: result[metric]})
-    log(f"Test set  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
-    log_honest_scores("test", result["count"], result.get("without_leaks"), result.get("without_trained_on"))
+    title = "Training score" if result.get("training_score") else "Test set"
+    log(f"{title}  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
+    if words := novelty_in_words(result):
+        log(words)
     return scores
-
-
-def log_honest_scores(split: str, count: int, without_leaks: dict | None, without_trained_on: dict | None) -> None:
-    if without_leaks and without_leaks["count"]:
-        score = label_kinds.in_words(without_leaks)
-        log(f"On the {without_leaks['count']} {split} images that have no copy in training: {score}")
-    elif without_leaks:
-        log(f"Warning: every {split} image has a copy in training, so this score says nothing about new images")
-    if without_trained_on:
-        log(f"Warning: {label_kinds.trained_on_in_words(f'{split} images', count, without_trained_on)}")
 
 
 def describe_best(run: Run) -> str:
@@ -99,7 +89,7 @@ def why_lower_score_won(cfg: Config, progress: Progress) -> str | None:
     return f"another model scored {peak:.2f}%, but so small a lead may be chance, and this one's loss is as low"
 
 
-def log_outcome(run: Run, splits: Splits) -> None:
+def log_outcome(run: Run) -> None:
     cfg, progress = run.cfg, run.progress
     if len(progress.history) < cfg.epochs:
         log(f"Stopped early: no better model in {cfg.patience} epochs")
@@ -111,7 +101,5 @@ def log_outcome(run: Run, splits: Splits) -> None:
         log(f"No epoch beat the head fit in {how}, so that is kept. Next, try {next_try}.")
     if progress.best and (reason := why_lower_score_won(cfg, progress)):
         log(f"best.pth is from {origin(progress.best['epoch'])}: {reason}")
-    if scores := run.best_scores:
-        log_honest_scores("validation", scores.count, scores.without_leaks, scores.without_trained_on)
-    if warning := loss_of_images(progress.skipped, len(splits.train) + len(splits.val)):
-        log(warning)
+    if progress.skipped:
+        log(f"{len(progress.skipped)} images could not be read, and were left out. The report lists them.")

@@ -26,9 +26,10 @@ from plainfit.options import updated
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES, interval
-from plainfit.splits import added_images
-from plainfit.splits.cutting import Cut
-from plainfit.splits.splits import Splits
+from plainfit.scores.novelty import Novelty
+from plainfit.splits.cut import Cut
+from plainfit.splits.layouts import Parts
+from plainfit.splits.splits import Splits, apply_split
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 from plainfit.training import run_folder, run_report, saving
 from plainfit.training.loaders import open_inputs
@@ -44,21 +45,21 @@ class Answers(NamedTuple):
 
     rows: np.ndarray  # the readable ones
     logits: torch.Tensor
-    trained_on: np.ndarray  # in an earlier run
-    can_tell: bool
 
 
 def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> None:
     """Runs or resumes every fold, and gives `run` the pooled scores and their calibration. Call this on every rank."""
-    cfg, whole = run.cfg, splits.train
+    cfg, whole = run.cfg, splits.uncut
+    assert whole is not None
     if is_finished(cfg, run.progress) and not ranks.on_rank_0((run.folder / "folds").exists):
         return  # the user has cleared the folds away, and their scores stand
     if not run.progress.step:  # this pins the options and the folds, so that a resume does not choose again
         ranks.on_rank_0(lambda: saving.save_state(run))
-    run.feature_reader = replace(run.feature_reader, whole=whole)
-    fold_of = Cut.from_stored(splits.stored, len(whole)).fold_of
+    run.feature_reader = replace(run.feature_reader, whole=splits.train)
+    cut = Cut.from_stored(splits.stored, whole)
+    fold_of = cut.fold_of
     assert fold_of is not None
-    folds = [run_fold(run, splits, fold, fold_of == fold, open_run, fit) for fold in range(1, cfg.folds + 1)]
+    folds = [run_fold(run, splits, fold, cut.of_fold(fold), open_run, fit) for fold in range(1, cfg.folds + 1)]
 
     scores = ranks.on_rank_0(lambda: pooled_scores(run.classifier, whole, folds, fold_of))
     label_kinds.calibrate(run.classifier, scores)
@@ -71,27 +72,19 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
     log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")
 
 
-def run_fold(outer: Run, whole: Splits, fold: int, is_held_out: np.ndarray, open_run: OpenRun, fit: Fit) -> Answers:
+def run_fold(outer: Run, whole: Splits, fold: int, cut: Cut, open_run: OpenRun, fit: Fit) -> Answers:
     folder = outer.folder / "folds" / str(fold)
     cfg = updated(outer.cfg, fold=fold, output_dir=str(folder), test_path=None)
-    splits = splits_of_fold(whole, fold, is_held_out)
+    assert whole.uncut is not None
+    stored = {"reading_rules": whole.stored["reading_rules"]} | cut.as_stored()
+    splits = replace(apply_split(Parts(whole.uncut, None, None), stored), duplicates=whole.duplicates)
     log(f"Fold {fold} of {cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
     with open_run(cfg, outer.device, splits) as (run, _, new_head):
         run.feature_reader = outer.feature_reader
         run_folder.begin(run, splits)
         fit(run, splits, new_head)
         ranks.on_rank_0(lambda: (folder / "checkpoint.prev.pth").unlink(missing_ok=True))  # folds fill a disk
-    return answers_of(run, splits, np.flatnonzero(is_held_out))
-
-
-def splits_of_fold(whole: Splits, fold: int, is_held_out: np.ndarray) -> Splits:
-    cut, stored = Cut(is_held_out), {"reading_rules": whole.stored["reading_rules"]}
-    train, val = cut.parted(whole.train)
-    if "left_out" in whole.stored:
-        stored["left_out"] = whole.stored["left_out"] + whole.stored["left_out_of_folds"][fold - 1]
-        train = added_images.without(train, stored["left_out"])[0]
-        cut = cut.subset(added_images.kept_rows(whole.train, stored["left_out"]))
-    return Splits(train, val, None, True, whole.duplicates, stored | cut.as_stored(), checked=whole.checked)
+    return answers_of(run, splits, cut.held_out_rows)
 
 
 def answers_of(run: Run, splits: Splits, held_out: np.ndarray) -> Answers:
@@ -100,24 +93,20 @@ def answers_of(run: Run, splits: Splits, held_out: np.ndarray) -> Answers:
     _, pixels = open_inputs(run, splits.train, splits.val)
     settings = inference.default_settings(classifier, run.device, run.cfg.validation_batch_size)
     readable, logits = scoring.outputs_of(classifier, pixels, settings, "Scoring the fold")
-    trained_on = held_out[classifier.trained_on.rows_in(splits.val)]
-    return Answers(held_out[readable], logits, trained_on, classifier.trained_on.is_complete)
+    return Answers(held_out[readable], logits)
 
 
 def pooled_scores(classifier: Classifier, whole: Source, folds: list[Answers], fold_of: np.ndarray) -> AnyScores:
-    tally, pixels = (
-        label_kinds.new_tally(classifier, TEMPERATURES, None),
-        Pixels(whole, classifier.preprocess.evaluation_view),
-    )
+    tally = label_kinds.new_tally(classifier, whole, TEMPERATURES, watched=None)
+    pixels = Pixels(whole, classifier.preprocess.evaluation_view)
     for fold in folds:
         for batch in inference.batched(range(len(fold.rows)), 64):
             rows = fold.rows[batch].tolist()
             tally.add(rows, whole.labels[rows], fold.logits[batch], [pixels[row] for row in rows])
     unreadable = np.setdiff1d(np.flatnonzero(fold_of), np.concatenate([fold.rows for fold in folds]))
     tally.skipped |= {whole.names[row]: pixels.why_unreadable(row) for row in unreadable.tolist()}
-    scores = label_kinds.combine([tally], whole, classifier.classes, leaks=[])
-    trained_on = np.concatenate([fold.trained_on for fold in folds])
-    scoring.count_trained_on(scores, trained_on, all(fold.can_tell for fold in folds))
+    scores = label_kinds.combine([tally], whole, classifier.classes)
+    scores.novelty = Novelty(trained_on=0 if classifier.trained_on.is_complete else None)
     return scores
 
 

@@ -211,7 +211,10 @@ class TrainLoader:
         labels = label_kinds.strata(self.source.labels)
         alike, by_chance = np.mean(labels[1:] == labels[:-1]), np.sum((np.bincount(labels) / len(labels)) ** 2)
         if alike > (1 + by_chance) / 2:
-            log("Warning: the shards are sorted by class, so streamed batches mix badly. Write them shuffled.")
+            raise UserError(
+                "the shards are sorted by class, so streamed batches would hold one class each. "
+                "Write them shuffled, or set --cache true."
+            )
         return [WORLD_SIZE * workers, self.cfg.batch_size]
 
     def batches(self, epoch: int, position: int = 0, shard_lanes: list[int] | None = None) -> Iterator[Batch]:

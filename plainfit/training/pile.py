@@ -29,6 +29,7 @@ from plainfit.splits.splits import Splits
 from plainfit.training import ending, resuming, run_folder
 from plainfit.training.run_report import Outcome
 from plainfit.training.run_state import Progress
+from plainfit.training.views import with_pixel_range
 
 NAME_WEIGHT = 100  # on the cosine, as SigLIP was trained
 # Some names fit every image a little better than others, and the pile's mean shows which. Taking all of it away
@@ -81,9 +82,7 @@ def with_amendment_as_data(cfg: Config) -> Config:
     if not (cfg.amend and starts_from_names(cfg)):
         return cfg
     log(f"Only the images that --amend labels can train, so {cfg.amend[0]} takes the place of {cfg.data}")
-    amended = updated(cfg, data=cfg.amend[0], amend=cfg.amend[1:])
-    amended.typed = getattr(cfg, "typed", set())
-    return amended
+    return updated(cfg, data=cfg.amend[0], amend=cfg.amend[1:])
 
 
 def train(cfg: Config, device: torch.device) -> None:
@@ -125,9 +124,12 @@ def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.devi
     cfg = updated(cfg, model=traits.name, crop_mode=traits.crop_mode, freeze_backbone=True)
     texts = ranks.on_rank_0(lambda: class_names.text_vectors(cfg, traits, classes))  # first, as it may lack a package
     if alike := [name for name, twins in zip(classes, (texts @ texts.T > 0.9999).sum(1), strict=True) if twins > 1]:
-        log(f"Warning: the model reads these alike: {some(alike)}. Describe each in English, as 'name: description'.")
+        raise UserError(
+            f"the model reads these classes alike: {some(alike)}. "
+            f"Describe each in English in {cfg.class_map}, as 'name: description'."
+        )
 
-    classifier = classifiers.for_training(cfg, classes)[0]
+    classifier = classifiers.for_training(with_pixel_range(cfg, pile), classes)[0]
     vectors = features_of_sample(cfg, classifier, pile, device)
     head, weight = heads.linear_head(classifier.model), NAME_WEIGHT * class_names.as_head(texts, vectors)
     assert head is not None
@@ -163,6 +165,6 @@ def no_score(cfg: Config) -> str:
 
 def outcome_of_names(cfg: Config, pile: Source, classes: list[str], device: torch.device) -> Outcome:
     test = with_classes(open_for_evaluation(cfg.test_path, cfg), classes, drop_others=True) if cfg.test_path else None
-    splits = Splits(pile, pile.subset(np.arange(0)), test, False, [], checked="audit.py checks a pile for copies.")
+    splits = Splits(pile, pile.subset(np.arange(0)), test, held_out=False)
     about = f"This model was made from the class names alone. {'' if test else no_score(cfg)}"
     return Outcome(cfg, device, splits, models.SIGLIP, Progress(data=[]), scores=None, why_unscored=about)

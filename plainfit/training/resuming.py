@@ -8,7 +8,7 @@ import torch
 from plainfit.errors import UserError, some
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
-from plainfit.options import DEFAULTS, OPEN_LISTS, Config, chosen_by_user, updated
+from plainfit.options import DEFAULTS, NO_GROUPS, OPEN_LISTS, Config, chosen_by_user, updated
 from plainfit.splits.splits import Splits
 from plainfit.training.run_state import Progress, Run
 
@@ -43,6 +43,8 @@ def stands_for(key: str, given: Any, stored: Any, format_version: int) -> bool:
     """Whether `stored` is what `given` was resolved to."""
     if key in ("model", "freeze_bn_stats"):
         return given == "auto"
+    if key == "group_column" and format_version < 5:  # there, none was a spelling of null
+        return given == NO_GROUPS and stored is None
     if key in ("img_size", "mean", "std"):  # one number stands for all
         return len(given) == 1 and set(stored) == set(given)
     if key in OPEN_LISTS and format_version < 4:  # of a flag that was given twice, only the second counted

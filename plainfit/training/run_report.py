@@ -12,19 +12,23 @@ from typing import Any
 import torch
 
 from plainfit import ranks
+from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source
 from plainfit.errors import by_product
+from plainfit.features.scoring import evaluate
 from plainfit.files import write_output
 from plainfit.job import RANK
 from plainfit.models import checkpoint
 from plainfit.options import Config, changed
 from plainfit.pages import report
+from plainfit.privacy import public_name
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.splits.splits import Splits
-from plainfit.training.best_model import history_from_head_fit, origin, score_best, unscored
+from plainfit.training.best_model import history_from_head_fit, load_best, origin, score_best_on_test, unscored
 from plainfit.training.run_folder import earlier_result
 from plainfit.training.run_state import Progress, Run
 
+CHECKED = "Checked on pixels for copies, also re-saved, resized, cropped, mirrored or brightened ones."
 AUTO_SAW_FOLDS = " (auto chose the model and its options on images of all folds, so this flatters a little)"
 
 
@@ -63,7 +67,7 @@ def outcome_of(run: Run, splits: Splits) -> Outcome:
 def write_report(run: Run, splits: Splits) -> None:
     """After an epoch. Call this on every rank."""
     if run.best_scores is None:  # the best epoch came before this process began
-        run.best_scores = rescored(run.cfg, splits.val, splits.val_leaks, run.device)
+        run.best_scores = rescored(run.cfg, splits.val, run.device)
     if RANK == 0:
         run.writer.submit(partial(write_page, outcome_of(run, splits), final=None))
 
@@ -76,16 +80,19 @@ def write_final_report(outcome: Outcome, test_scores: AnyScores | None) -> None:
     mark = f"<!-- final: {hashlib.sha1(state.encode()).hexdigest()} -->".encode()
     if ranks.on_rank_0(lambda: path.is_file() and mark in path.read_bytes()):
         return
-    scores = outcome.scores or rescored(cfg, splits.val, splits.val_leaks, outcome.device)
-    test_scores = test_scores or rescored(cfg, splits.test, splits.test_leaks, outcome.device)
+    scores = outcome.scores or rescored(cfg, splits.val, outcome.device)
+    if splits.test is not None and test_scores is None:
+        with by_product("scoring the test set for the report"):
+            test_scores = score_best_on_test(cfg, splits, outcome.device)
     if RANK == 0:
         write_page(replace(outcome, scores=scores), Final(test_result, test_scores, mark))
 
 
-def rescored(cfg: Config, part: Source | None, leaks: list[int], device: torch.device) -> AnyScores | None:
-    if part:
+def rescored(cfg: Config, val: Source, device: torch.device) -> AnyScores | None:
+    if len(val):
         with by_product("scoring the best model for the report"):
-            return score_best(cfg, part, leaks, device)
+            classifier, settings = load_best(cfg, device)
+            return evaluate(classifier, Pixels(val, classifier.preprocess.evaluation_view), settings)
     return None
 
 
@@ -95,13 +102,13 @@ def write_page(outcome: Outcome, final: Final | None) -> None:
         if final and "count" in final.test_result:
             sections["test"] = report.test_headline(final.test_result)
         page = report.page(
-            f"{outcome.model_name} on {os.path.basename(outcome.cfg.data)}",
+            f"{outcome.model_name} on {os.path.basename(public_name(outcome.cfg.data))}",
             sections,
             history=history_from_head_fit(outcome.progress),
             skipped=outcome.progress.skipped,
             duplicates=outcome.splits.duplicates,
             options=changed(outcome.cfg),
-            checked=outcome.splits.checked,
+            checked=CHECKED if outcome.splits.uncut else "audit.py checks a pile for copies.",
         )
         write_output(outcome.folder / "report.html", page + (final.mark if final else b""))
 

@@ -14,6 +14,7 @@ from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log, progress_bar
 from plainfit.models import inference
 from plainfit.options import Config, changed, idle_options
+from plainfit.privacy import without_secrets
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.spans import announce
@@ -23,7 +24,7 @@ from plainfit.training.run_state import Progress, Run, is_finished, steps_for
 
 
 def announce_options(cfg: Config) -> None:
-    log("Options: " + ", ".join(f"{key}: {value}" for key, value in changed(cfg).items()))
+    log("Options: " + ", ".join(f"{key}: {value}" for key, value in without_secrets(changed(cfg)).items()))
     for note in idle_options(cfg):
         log(f"Note: {note}")
 

@@ -1,0 +1,112 @@
+"""Class folders that do not hold what they seem to. Each finding names the flag that mends or confirms it."""
+
+import glob
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import islice, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from plainfit.data.image_set import Source
+from plainfit.doubts import doubt
+from plainfit.errors import UnreadableImage, some
+from plainfit.imaging.images import decode
+from plainfit.names import without_numbers
+from plainfit.options import Config
+
+MASK_WORD = re.compile(r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)
+CONFIRM = "If these are your classes, list them in a --class-map file."
+MOST_COMPARED = 20_000  # files, for namesakes
+MOST_MASK_TONES = 32
+UNLABELLED = re.compile(r"no[ _-]?(label|class)|un(labell?ed|sorted|classified|annotated)", re.IGNORECASE)
+
+
+def check(source: Source, cfg: Config, training: bool) -> None:
+    root = source.location
+    if masks := likely_masks(zip(source.names, source.labels.tolist(), strict=True)):
+        pattern, mask, photo = masks
+        doubt(
+            cfg,
+            f"{root}: files such as {mask} look like masks of others ({os.path.basename(photo)}). "
+            f"To leave them out, add --exclude '{pattern}'",
+        )
+    if not training or cfg.class_map:  # which says what is a class
+        return
+    for name in filter(UNLABELLED.fullmatch, source.classes):
+        doubt(cfg, f"{root}: the images in {name}/ seem to have no label. {CONFIRM} Otherwise add --exclude '{name}'")
+    if not cfg.label_pattern and (finding := nested_folders(root, source.names, bool(cfg.group_pattern))):
+        doubt(cfg, finding)
+
+
+def likely_masks(labelled_paths: Iterable[tuple[str, int]]) -> tuple[str, str, str] | None:
+    """(a pattern for them, one of them, its photo), if many images have a namesake in their class: 1.png beside
+    1.jpg, 1_mask.png, or masks/1.png."""
+    namesakes = defaultdict(list)
+    for path, label in islice(labelled_paths, MOST_COMPARED):
+        namesakes[label, MASK_WORD.sub("", os.path.splitext(os.path.basename(path))[0])].append(path)
+    found = defaultdict(list)
+    for paths in namesakes.values():
+        for pair in pairwise(paths):
+            for mask, photo in (pair, pair[::-1]):
+                if pattern := mask_pattern(mask, photo):
+                    found[pattern].append((pattern, mask, photo))
+                    break
+    commonest: list = max(found.values(), key=len, default=[])
+    if len(commonest) <= len(namesakes) / 20:
+        return None
+    pattern, examples = commonest[0][0], [mask for _, mask, _ in commonest[:: len(commonest) // 8 + 1]]
+    is_named_so = MASK_WORD.search(pattern)  # otherwise 1.png beside 1.jpg may be another photo, or a copy
+    return commonest[0] if is_named_so or sum(map(has_few_tones, examples)) > len(examples) / 2 else None
+
+
+def has_few_tones(path: str) -> bool:
+    """A mask's edges may be soft."""
+    try:
+        counts = np.sort(decode(path).convert("L").histogram())
+    except UnreadableImage:
+        return False
+    return bool(np.count_nonzero(counts) <= MOST_MASK_TONES or counts[-2:].sum() > 0.9 * counts.sum())
+
+
+def mask_pattern(mask: str, photo: str) -> str | None:
+    (folder, name), (photo_folder, photo_name) = os.path.split(mask), os.path.split(photo)
+    if (word := MASK_WORD.search(name)) and not MASK_WORD.search(photo_name):
+        return f"*{word[0]}*"
+    if folder != photo_folder:
+        return f"{os.path.basename(folder)}/*" if MASK_WORD.search(os.path.basename(folder)) else None
+    (stem, extension), (photo_stem, photo_extension) = os.path.splitext(name), os.path.splitext(photo_name)
+    mask_formats = [".tif", ".tiff", ".bmp", ".png", ".gif"]  # the later, the likelier
+    ranks = [mask_formats.index(e.lower()) if e.lower() in mask_formats else -1 for e in (extension, photo_extension)]
+    return f"*{extension}" if stem == photo_stem and ranks[0] > ranks[1] else None
+
+
+def nested_folders(root: str, paths: Iterable[str], has_groups: bool) -> str | None:
+    """If the class folders hold folders of their own, those may be the classes that were meant."""
+    inner: dict[str, set[str]] = defaultdict(set)
+    for folder in {os.path.dirname(path) for path in paths}:
+        top, *deeper = Path(os.path.relpath(folder, root)).parts
+        inner[top].update(deeper[-1:])
+    for top, names in inner.items():
+        if len(inner) > 2 and inner.keys() - {top} <= names:
+            copy = os.path.abspath(os.path.join(root, top))
+            return (
+                f"{copy} holds the same class folders as the folder above it, so it seems to repeat the set. "
+                f'{CONFIRM} Otherwise add --exclude "{glob.escape(copy)}"'
+            )
+    counts = Counter(name for names in inner.values() for name in names)
+    shared = sorted(name for name, count in counts.items() if count > 1)
+    is_mostly_shared = len(shared) > 1 and sum(counts[name] for name in shared) > counts.total() / 2
+    are_subjects = has_groups or (are_numbered(shared) and not (are_numbered(inner) and "".join(shared).isdecimal()))
+    if not is_mostly_shared or are_subjects:
+        return None
+    return (
+        f"the top folders of {root} ({some(sorted(inner), 5)}) would be its classes. {CONFIRM} But each holds the same "
+        f"folders ({some(shared, 5)}). If those are the classes, add --label-pattern '([^/]+)/[^/]+$'"
+    )
+
+
+def are_numbered(names: Iterable[str]) -> bool:
+    return len(set(map(without_numbers, names))) == 1

@@ -1,0 +1,46 @@
+"""Keep secrets and the user's home folder out of what is written."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+HIDDEN = "hidden:"  # begins what is left of a command or URL
+SOURCE_KEYS = ("data", "train_split", "val_split", "test_path")  # the options that may hold one
+HAS_SECRET = re.compile(r"pipe:|[a-zA-Z][\w+.-]+://([^/]*@|.*[?#])")  # a command; a URL with a user or a query
+SHARD_NAME = re.compile(r"(?<=[/\s])[\w.{},-]+\.(tar\.gz|tgz|tar)(?=$|[\s?#'\"])")
+
+
+def public_name(location: str) -> str:
+    """Of a command, or of a URL with credentials, only the shard's file name stays."""
+    if not HAS_SECRET.match(location):
+        return location
+    found = SHARD_NAME.search(location)
+    return HIDDEN + (found[0] if found else "shard.tar")
+
+
+def without_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {key: public_name(options[key]) for key in SOURCE_KEYS if options.get(key)}
+
+
+def without_home(text: str) -> str:
+    """The home folder becomes ~, wherever a path in the text begins with it."""
+    home = os.path.expanduser("~").rstrip("/\\")
+    for folder in {home, os.path.realpath(home)} if os.path.basename(home) else ():
+        either_separator = r"(?:/|\\{1,2})".join(map(re.escape, re.split(r"[/\\]", folder)))
+        text = re.sub(rf"(?<![\w.~-]){either_separator}(?![\w.-])", "~", text)
+    return text
+
+
+def with_home(text: str) -> str:
+    """Undoes `without_home` for a path, or for a model's name such as local-dir:~/x."""
+    return re.sub(r"(^|(?<=:))~(?=$|[/\\])", lambda _: os.path.expanduser("~").rstrip("/\\"), text)
+
+
+def each_text(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of nested options, with every string changed."""
+    if isinstance(value, dict):
+        return {key: each_text(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [each_text(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
