@@ -126,7 +126,7 @@ def cifar(args: argparse.Namespace, work: Path) -> None:
     peer = f"{TIMM_TRAIN} --model resnet10t --img-size 32 --num-classes 10 --epochs 2 -b 128 --lr 2e-3"
     peer += " --weight-decay 0.05 --scale 0.8 1 --color-jitter 0 --crop-pct 1 --sched-on-updates"
     peer += f" --data-dir {args.cifar} --val-split test --output {work}"
-    ours = our_training(f"--config configs/cifar10.yaml --data {args.cifar}", work)
+    ours = our_training(f"--config configs/cifar10.yaml --data {args.cifar} --val-split test", work)
     race("CIFAR-10", ours, peer, args.timm, [70.9, 85])
 
 

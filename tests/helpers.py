@@ -178,7 +178,7 @@ def assert_same_run(one, other):
     torch.testing.assert_close(*live, rtol=0, atol=0)
 
 
-BARE = ["--model", "plainnet", "--model-kwargs", "widths=[8,16]", "--img-size", 16]
+BARE = ["--model", "plainnet", "--model-kwargs", "widths=[8,16]", "--img-size", 16, "--crop-mode", "squash"]
 ONE_EPOCH = f"{TINY} --epochs 1"
 PIXELS = np.zeros((2, 2, 3), np.uint8)
 

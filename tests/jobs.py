@@ -20,6 +20,7 @@ import config
 import evaluate
 import train
 from plainfit import errors, ranks, runtime
+from plainfit.data import lost_images
 from plainfit.job import RANK
 from plainfit.training import loaders
 
@@ -44,6 +45,7 @@ if __name__ == "__main__":
     if "START_METHOD" in os.environ:
         multiprocessing.set_start_method(os.environ["START_METHOD"])
     loaders.TrainLoader.model_input = watched_model_input
+    lost_images.MOST_LOST_SHARE = 1
     finish, runtime.finish = runtime.finish, lambda: dist.is_initialized() and ranks.gather(None)
     with errors.explained():
         for job in sys.argv[1:]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from helpers import options
+from plainfit.options import READING_RULES
 from plainfit.splits import layouts
 
 NAMES = ["blue", "green", "red"]
@@ -30,7 +31,7 @@ def table(header, row, name="x.csv"):
     return write(name, *([header] if header else []), *(row(i, label) for i, label in ROWS))
 
 
-def parts(data, flags="", version=4):
+def parts(data, flags="", version=READING_RULES):
     return layouts.open_parts(options(flags, data), version)
 
 

@@ -36,19 +36,16 @@ class OnnxModel(nn.Module):
 
 def metadata(classifier: Classifier) -> dict[str, str]:
     values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature", "thresholds")}
-    texts = {key: json.dumps(value) for key, value in (values | {"preprocess": vars(classifier.preprocess)}).items()}
-    return texts | {"trained_on": base64.b64encode(safetensors.numpy.save(as_arrays(classifier.trained_on))).decode()}
-
-
-def as_arrays(trained_on: TrainedOn) -> dict[str, np.ndarray]:
-    return {key: np.array(value) for key, value in trained_on._asdict().items()}
+    arrays = {key: np.array(value) for key, value in classifier.trained_on._asdict().items()}
+    values["trained_on"] = base64.b64encode(safetensors.numpy.save(arrays)).decode()
+    return {key: json.dumps(value) for key, value in (values | {"preprocess": vars(classifier.preprocess)}).items()}
 
 
 def trained_on_in(stored: dict[str, str]) -> TrainedOn:
     """A file of an earlier release cannot tell."""
     if "trained_on" not in stored:
         return TrainedOn()
-    arrays: dict = safetensors.numpy.load(base64.b64decode(stored["trained_on"]))
+    arrays: dict = safetensors.numpy.load(base64.b64decode(json.loads(stored["trained_on"])))
     is_complete = bool(arrays.pop("is_complete"))
     return TrainedOn(**arrays, is_complete=is_complete)
 

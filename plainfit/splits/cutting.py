@@ -62,7 +62,8 @@ def sides_by(source: Source, cfg: Config, evidence: list[Clue], seen: np.ndarray
     class_sizes = np.bincount(strata)
     groups = [group for group in whole_groups(source, evidence, cfg.seed) if seen_rows.isdisjoint(group.rows)]
     if any(clue.trust < Trust.CERTAIN for clue in evidence):
-        groups = [group for group in groups if not holds_most_of_a_class(group, class_sizes)]
+        most_held_out = class_sizes - 1 if cfg.folds else class_sizes / 2  # a guess must not starve a class
+        groups = [group for group in groups if len(group.rows) == 1 or is_within(group, most_held_out)]
     if cfg.folds:
         return choose_folds(source, cfg, groups)
     at_least_one = np.maximum(1, np.round(class_sizes * cfg.val_fraction))
@@ -73,8 +74,8 @@ def sides_by(source: Source, cfg: Config, evidence: list[Clue], seen: np.ndarray
     return sides
 
 
-def holds_most_of_a_class(group: Group, class_sizes: np.ndarray) -> bool:
-    return len(group.rows) > 1 and any(count > class_sizes[stratum] / 2 for stratum, count in group.counts.items())
+def is_within(group: Group, most: np.ndarray) -> bool:
+    return all(count <= most[stratum] for stratum, count in group.counts.items())
 
 
 def is_as_good(source: Source, sides: np.ndarray, plainest: np.ndarray) -> bool:

@@ -20,6 +20,7 @@ BLOCK = 5000  # images that are all compared with each other. A larger set is ta
 FEWEST_IMAGES = 16
 BORDER = 5  # pixels of a thumbnail that are ignored, or all photos in a white frame would be one series
 SURE_MARGIN = 0.1  # of a link, above what is needed; look-alikes such as two hands in one pose seldom reach it
+LEAST_DEVIATIONS = 6  # median ones, or four standard ones. In a small set, the rival alone would let chance through.
 Pair = list[Place]
 RIVAL = 13  # an image's likeness to its 13th nearest shows what chance gives; a longer series hides itself
 
@@ -44,8 +45,10 @@ def links_in_block(grey: Tensor) -> list[tuple[float, int, int]]:
     vectors = functional.normalize(vectors.sub_(vectors.mean(0)))
     likeness = (vectors @ vectors.T).fill_diagonal_(-1)
     rival = likeness.topk(min(RIVAL, len(grey) // 8 + 1)).values[:, -1]
-    usual = likeness[:, :: len(grey) // 500 + 1].median(1).values
-    needed = 2 * rival - usual
+    sample = likeness[:, :: len(grey) // 500 + 1]
+    usual = sample.median(1).values
+    deviation = (sample - usual[:, None]).abs().median(1).values
+    needed = torch.maximum(2 * rival - usual, usual + LEAST_DEVIATIONS * deviation)
     margins = likeness.sub_(torch.maximum(needed[:, None], needed))
     return [(float(margins[one, other]), one, other) for one, other in (margins > 0).triu(1).nonzero().tolist()]
 

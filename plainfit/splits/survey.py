@@ -1,6 +1,7 @@
 """One pass over a set's pixels, for all that its split needs to know of them. The result is kept in the cache."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -57,11 +58,15 @@ def look_at(parts: list[Source]) -> dict[str, Any]:
     }
 
 
+def search_code() -> list[bytes]:
+    return [Path(str(module.__file__)).read_bytes() for module in (near_copies, series)]
+
+
 def survey(parts: list[Source], cfg: Config) -> Survey:
     """Call this on every rank."""
 
     def from_cache() -> Survey:
-        key: list = ["survey of pixels", [part.version() for part in parts], decoding_code()]
+        key: list = ["survey", [part.version() for part in parts], decoding_code(), search_code()]
         found = Survey.from_json(remembered(cfg, key, lambda: look_at(parts)))
         # A package may have been installed since, or a permission given.
         if mended := [(part, row) for part, row in found.lost if is_readable(parts[part].read(row))]:

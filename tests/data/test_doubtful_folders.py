@@ -1,50 +1,59 @@
-"""Folders that may not hold what they seem to."""
+"""Folders that do not hold what they seem to."""
 
-import re
 import shutil
 
 import pytest
+from PIL import Image
 
-from helpers import (
-    draw_set,
-    splits_of,
-)
-from listings import EXPECTED, NAMES, ROWS, labelled, parts, touch
+from helpers import draw_set, options, scene, splits_of
+from listings import EXPECTED, NAMES, ROWS, labelled, parts, touch, write
+from plainfit.errors import UserError
+from plainfit.splits import layouts
+
+
+def advice(data):
+    with pytest.raises(UserError) as refusal:
+        parts(data)
+    return str(refusal.value).split("add ")[-1]
 
 
 @pytest.mark.parametrize("mask", ["{}.png", "{}_mask.jpg", "masks/{}.jpg"])
-def test_the_advice_on_masks_works(in_folder_with_images, mask, capsys):
+def test_masks_stop_the_command_and_the_advice_works(in_folder_with_images, mask, capsys):
     touch(*(f"my_masks/{name}/{file}" for i, name in ROWS for file in (f"{i}.jpg", mask.format(i))))
-    assert len(parts("my_masks")[0]) == 12
-    advice = capsys.readouterr().err.split("add ")[1]
-    assert sorted(labelled(parts("my_masks", advice)[0])) == EXPECTED
+    for i, name in ROWS:
+        scene(i).convert("L").point(lambda tone: 255 * (tone > 128)).save(f"my_masks/{name}/{mask.format(i)}")
+    assert sorted(labelled(parts("my_masks", advice("my_masks"))[0])) == EXPECTED
     said = capsys.readouterr().err
     assert "left out 6 images" in said and "Warning" not in said
+    assert len(layouts.every_part(options("", "my_masks"))["train"]) == 12  # the audit goes on
 
 
-@pytest.mark.parametrize(
-    ("place", "said"),
-    [("{top}/images/{name}", "each holds the same folders"), ("{top}/{top}_{name}", "6 folders further down")],
-)
-def test_folders_below_the_classes_are_named_with_the_way_to_use_them(tmp_path, monkeypatch, capsys, place, said):
-    monkeypatch.chdir(tmp_path)
-    touch(*(f"set/{place.format(top=top, name=name)}/{top}.jpg" for top in "ab" for name in NAMES))
+def test_photos_with_one_name_in_two_formats_are_no_masks(tmp_path):
+    for path in list(draw_set(tmp_path, 4).glob("*/*")):
+        Image.open(path).rotate(90).save(path.with_suffix(".jpg"))
+    assert len(parts(tmp_path)[0]) == 24
+
+
+@pytest.mark.parametrize("names", [NAMES, ["0", "1", "2"]])
+def test_cameras_above_the_classes(in_folder_with_images, names):
+    touch(*(f"set/{top}/images/{name}/{top}.jpg" for top in ("cam1", "cam2") for name in names))
+    assert parts("set", advice("set"))[0].classes == names
+    assert parts("set", f"--class-map {write('classes.txt', 'cam1', 'cam2')}")[0].classes == ["cam1", "cam2"]
+
+
+@pytest.mark.parametrize("place", ["{top}/{top}_{name}", "{top}/patient{number}", "{top}/{number}", "{top}/images"])
+def test_subclasses_and_subjects_need_no_flag(in_folder_with_images, place):
+    touch(*(f"set/{place.format(top=top, name=name, number=i)}/{i}.jpg" for top in "ab" for i, name in ROWS))
     assert parts("set")[0].classes == ["a", "b"]
-    err = capsys.readouterr().err
-    assert said in err
-    classes = parts("set", re.search(r"--label-pattern '.*?'", err)[0])[0].classes
-    assert {name.split("_")[-1] for name in classes} == set(NAMES) and not capsys.readouterr().err
 
 
-def test_folders_of_unlabelled_images(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_folders_of_unlabelled_images(in_folder_with_images):
     touch(*(f"set/{name}/1.jpg" for name in ("a", "b", "no_label", "_unsure", "_unfamiliar")))
-    assert parts("set")[0].classes == ["a", "b", "no_label"] and "--exclude 'no_label'" in capsys.readouterr().err
+    assert parts("set", advice("set"))[0].classes == ["a", "b"]
+    assert len(parts("set", f"--class-map {write('classes.txt', 'a', 'b', 'no_label')}")[0].classes) == 3
     assert len(parts("set", version=2)[0].classes) == 5  # a stopped run goes on with what it had
 
 
-def test_a_set_that_holds_a_copy_of_itself(tmp_path, capsys):
+def test_a_set_that_holds_a_copy_of_itself(tmp_path):
     shutil.copytree(draw_set(tmp_path / "set", 5), tmp_path / "copy").rename(tmp_path / "set/set")
-    splits_of(tmp_path / "set")
-    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "repeat the set" in line)
-    assert splits_of(tmp_path / "set", warning[warning.index("--exclude") :]).train.classes == ["blue", "green", "red"]
+    assert splits_of(tmp_path / "set", advice(tmp_path / "set")).train.classes == ["blue", "green", "red"]

@@ -1,6 +1,7 @@
 """Class folders and torchvision's sets."""
 
 import gzip
+import json
 import shutil
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def test_sets_that_cannot_train_are_refused(data, tmp_path):
         splits_of(data, f"--val-split {draw_set(tmp_path / 'pink', 1, colours={'pink': (9, 9, 9)})}")
     for path in shutil.copytree(data, tmp_path / "broken").glob("train/*/*"):
         path.write_text(path.name)
-    with pytest.raises(UserError, match="no training image"):
+    with pytest.raises(UserError, match=r"45 of the 45 images .* cannot be read"):
         train(tmp_path / "broken", tmp_path / "out")
 
 
@@ -65,7 +66,11 @@ def test_fashion_mnist(tmp_path, capsys):
         f"{TINY} {flags} --data-download --in-chans 1 --epochs 1 --batch-size 128",
     )
     scores = evaluate(capsys, out, "torch/fashion_mnist", *flags.split())
-    assert scores["count"] == 2000 and scores["top1"] == history(out)[0]["test_top1"] > 95
+    assert scores["count"] == 2000 and scores["top1"] == json.loads((out / "test.json").read_text())["top1"] > 95
+    assert (
+        history(out)[0]["train_images"] <= 9600
+        and len(splits_of("torch/fashion_mnist", f"{flags} --val-split test").val) == 2000
+    )
     assert saved(out)["classes"] == ["Trouser", "Bag"]
 
 

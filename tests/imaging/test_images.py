@@ -14,7 +14,6 @@ from plainfit.errors import UnreadableImage
 from plainfit.imaging import images, tiffs
 from plainfit.imaging.images import decode
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.training import diagnoses
 
 Y, X = np.mgrid[:48, :64]
 SCENE = np.stack([X * 4, Y * 5, 255 - (X + Y) * 2], axis=2).astype(np.uint8)
@@ -153,7 +152,7 @@ def test_tiff_layouts(dtype, top, byteorder, compression):
     [
         (np.dstack([SCENE] * 4 + [GREY]), {"photometric": "minisblack", "planarconfig": "contig"}, "13 bands"),
         (np.dstack([SCENE, GREY]), {"photometric": "rgb", "extrasamples": [0]}, "4 bands"),
-        (np.dstack([SCENE, GREY // 2]), {}, "fourth band"),
+        (np.dstack([SCENE, GREY // 2]), {}, "4 bands"),
         (np.stack([SCENE, SCENE * 0]), {}, "several pages"),
     ],
 )
@@ -201,8 +200,6 @@ def test_pixel_range_holds_for_every_file():
     dim, bright = (np.full((8, 8, 3), 200, "u2") for _ in range(2))
     bright[4:] = 9000
     files = [tiff(dim[..., 0]), tiff(bright), png(8, 8, 16, 2, [row.astype(">u2").tobytes() for row in bright])]
-    assert "--pixel-range 0 65535" in diagnoses.warn_of_mixed_ranges(files)
-    assert diagnoses.warn_of_mixed_ranges([*files[1:], encoded(SCENE, "JPEG"), b"broken"]) is None
     preprocess = Preprocess([8, 8], [0.5], [0.5], 1.0, "center", "nearest", [100, 1120])
     for file in files:
         assert preprocess.evaluation_view(file)[0, 0] == preprocess.training_view(file, 1)[0, 0] == 25
@@ -294,3 +291,17 @@ def test_every_script_and_loader_worker_sets_pillow_up(tmp_path, monkeypatch, wo
     monkeypatch.chdir(tmp_path)
     (tmp_path / "probe.py").write_text(PILLOW_SETTINGS)
     assert run(tmp_path / "probe.py", f"{ROOT}/{words}" if words else "worker")[0].strip() == "[true, true]"
+
+
+@pytest.mark.parametrize("dark_share", [0, 0.3, 0.6, 1])
+def test_a_band_of_infrared_whitens_no_tile(dark_share):
+    """Over water it is black, and over a cloud it is saturated."""
+    band = np.full(SCENE.shape[:2], 255, np.uint8)
+    band[: round(dark_share * len(band))] = 0
+    assert difference(tiff(np.dstack([SCENE, band])), SCENE) == 0
+
+
+def test_a_cut_out_in_a_tiff_is_on_white():
+    pixels = np.dstack([SCENE, np.full(SCENE.shape[:2], 255, np.uint8)])
+    pixels[:10] = 0
+    assert decode(tiff(pixels)).getpixel((0, 0)) == (255, 255, 255)

@@ -5,9 +5,11 @@ import shutil
 
 import pytest
 
-import predict as predict_script
 from helpers import (
+    Killed,
+    on_call,
     predict,
+    raising,
 )
 from plainfit.errors import UserError
 from plainfit.names import folder_names
@@ -19,6 +21,7 @@ def test_sorting_never_moves_or_overwrites(trained, data, tmp_path, capsys):
         shutil.copy(data / f"val/red/red1_{number}.png", tmp_path / "in" / folder / "same.png")
     (tmp_path / "out/red").mkdir(parents=True)
     (tmp_path / "out/red/same.png").write_text("mine")
+    (tmp_path / "out/.unfinished").touch()  # as a stopped command leaves it
     for _ in range(2):
         predict(capsys, trained, tmp_path / "in", "--sort-into", tmp_path / "out")
     originals = {path.read_bytes() for path in tmp_path.glob("in/*/*")}
@@ -45,11 +48,25 @@ def test_an_input_inside_the_sorted_folder_is_labelled(trained, data, tmp_path, 
         predict(capsys, trained, tmp_path / "out", "--sort-into", tmp_path / "out")
 
 
-def test_sorting_again_keeps_what_was_moved_and_names_new_guesses(trained, data, tmp_path, capsys):
-    words = [str(trained), "--sort-into", str(tmp_path)]
-    predict_script.main(predict_script.parse_args([*words, str(data / "val/red"), str(data / "val/blue")]))
+def test_sorting_again_keeps_what_was_moved_and_mixes_in_no_new_guess(trained, data, tmp_path, capsys):
+    first = [data / "val/red", data / "val/blue"]
+    predict(capsys, trained, *first, "--sort-into", tmp_path)
     shutil.move(tmp_path / "red/red1_0.png", tmp_path / "blue/checked.png")
-    assert "Warning" not in capsys.readouterr().err
-    predict_script.main(predict_script.parse_args([*words, str(data / "val")]))
-    assert [len(list(tmp_path.glob(f"{name}/*"))) for name in ("blue", "green", "red")] == [6, 5, 4]
-    assert "5 unchecked guesses are now among them" in capsys.readouterr().err
+    predict(capsys, trained, *first, "--sort-into", tmp_path)
+    with pytest.raises(UserError, match=r"new guesses such as .*green1_0.* would mix"):
+        predict(capsys, trained, data / "val", "--sort-into", tmp_path)
+    assert [len(list(tmp_path.glob(f"{name}/*"))) for name in ("blue", "green", "red")] == [6, 0, 4]
+
+
+def test_a_stopped_sorting_goes_on_and_an_edit_never_reaches_an_original(trained, data, tmp_path, capsys):
+    originals = shutil.copytree(data / "val", tmp_path / "new")
+    before = {path: path.read_bytes() for path in originals.glob("*/*")}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        on_call(patch, shutil, "copyfile", 4, raising(Killed()))
+        predict(capsys, trained, originals, "--sort-into", tmp_path / "out")
+    predict(capsys, trained, originals, "--sort-into", tmp_path / "out")
+    copies = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert sorted(path.read_bytes() for path in copies) == sorted(before.values())
+    for path in copies:
+        path.write_bytes(b"shrunk")
+    assert {path: path.read_bytes() for path in before} == before

@@ -50,10 +50,10 @@ def weights_after(data, tmp_path_factory):
 
 
 ALONE = """
---seed 1 --no-aug --scale 0.1 0.2 --ratio 2 3 --hflip 0 --vflip 0.5 --translate 2 --color-jitter 0.4 --aa rand-m9
+--seed 1 --no-aug --scale 0.1 0.2 --ratio 2 3 --hflip 0.5 --vflip 0.5 --translate 2 --color-jitter 0.4 --aa rand-m9
 --aa original --aa augmix-m5 --aa trivial --train-interpolation random --train-interpolation nearest --reprob 0.5
 --mixup 1 --cutmix 1 --cutmix-minmax 0.3 0.6 --smoothing 0.1 --aug-repeats 3 --epoch-repeats 2 --mean 0.1 --std 0.9
---img-size 16 24 --in-chans 1 --crop-mode pad --crop-mode squash --decode-scale 1 --drop 0.5 --bce-loss
+--img-size 16 24 --in-chans 1 --crop-mode pad --crop-mode center --decode-scale 1 --drop 0.5 --bce-loss
 --balance sampling --opt sgd --opt muon --opt-kwargs eps=0.1 --weight-decay 0.5 --clip-grad 0.001 --sched constant
 --warmup-epochs 0 --min-lr 0.01 --ema --amp bf16 --grad-accum-steps 2
 """
@@ -246,7 +246,7 @@ def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch, flags):
     monkeypatch.setattr(
         torch.amp, "GradScaler", lambda *_, scaler=torch.amp.GradScaler, **__: scaler("cpu", enabled=False)
     )
-    small = "--model test_resnet --model-kwargs {} --img-size 32 --batch-size 4 --workers 0 --test-path null"
+    small = "--model test_resnet --model-kwargs {} --img-size 32 --batch-size 4 --workers 0 --crop-mode center"
     unfused = "--opt-kwargs fused=False" if options(flags).opt == "adamw" else ""  # the meta device has no fused kernel
     typed = options(f"{flags} {small} {unfused} --amp false --output-dir {tmp_path}", draw_set(tmp_path / "data", 5))
     cfg, splits = train_script.resolve(typed, None, device := torch.device("meta"))

@@ -42,7 +42,7 @@ def test_added_images_of_a_held_out_group_do_not_train(patients, capsys, amendme
     splits = splits_of("photos", f"--group-pattern '(.+)/' --amend {amendment}")
     trained, scored = ({Path(name).parent.name for name in part.names} for part in (splits.train, splits.val))
     assert not trained & scored and (len(splits.train), len(splits.val)) == (32, 6)
-    assert "Left out 2 added images" in capsys.readouterr().err
+    assert "Left out 2 training images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", ["", "--val-split later/more"])

@@ -210,7 +210,8 @@ def test_a_doubtful_new_class_gets_a_warning(photos, capsys, typed, meant):
 def test_evaluation_on_merged_labels_and_moved_images(photos, tmp_path, capsys):
     write("x.csv", "path,label", "red/,blue")
     out = train("photos", tmp_path / "out", f"{TINY} --amend x.csv")
-    assert evaluate(capsys, out, "photos", "--amend", "x.csv")["per_class"]["blue"]["support"] == 8
+    merged = evaluate(capsys, out, "photos", "--amend", "x.csv")
+    assert (merged["per_class"]["blue"]["support"], merged["trained_on"]) == (2, 9)
     before = evaluate(capsys, out, out / "val_split.csv")
     photos.rename(tmp_path / "moved")
     assert evaluate(capsys, out, out / "val_split.csv", "--image-dir", "moved") == before

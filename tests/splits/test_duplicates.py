@@ -21,11 +21,11 @@ def test_duplicates_and_bad_files_are_reported(data, tmp_path, capsys):
     shutil.copy(copy / "train/red/red0_1.png", copy / "train/blue/twice.png")
     (copy / "train/red/empty.jpg").touch()
     (copy / "val/red/cut.png").write_bytes((copy / "val/red/red1_0.png").read_bytes()[:200])
-    out = train(copy, tmp_path / "out", f"{TINY} --batch-size 23")  # 47 files: a last batch of one
+    out = train(copy, tmp_path / "out", f"{TINY} --batch-size 15")
     for text in (capsys.readouterr().err, (out / "report.html").read_text()):
         assert all(name in text for name in ("leak.png", "twice.png", "empty.jpg", "cut.png"))
-    assert history(out)[0]["train_images"] == 46
-    assert_same_run(out, train(copy, tmp_path / "uncached", f"{TINY} --batch-size 23 --cache false"))
+    assert history(out)[0]["train_images"] == 45  # without the copy of leak.png
+    assert_same_run(out, train(copy, tmp_path / "uncached", f"{TINY} --batch-size 15 --cache false"))
 
 
 def test_a_link_to_the_training_folder_is_no_validation_set(tmp_path):

@@ -1,7 +1,5 @@
 """The parts of a set: split folders and columns, patterns and groups."""
 
-import shlex
-
 import numpy as np
 import pytest
 
@@ -16,6 +14,7 @@ from helpers import (
 from listings import EXPECTED, labelled, parts, table, touch, write
 from plainfit.errors import UserError
 from plainfit.splits import layouts
+from plainfit.splits.splits import open_splits
 
 
 def test_a_split_column_decides(in_folder_with_images):
@@ -24,7 +23,7 @@ def test_a_split_column_decides(in_folder_with_images):
         return [part and [name for name, _ in labelled(part)] for part in parts("x.csv", flags)]
 
     first, second, third = ["0.jpg", "1.jpg"], ["2.jpg", "3.jpg"], ["4.jpg", "5.jpg"]
-    assert sizes(["Train", "test", "train"]) == [first + third, second, None]
+    assert sizes(["Train", "test", "train"]) == [first + third, None, second]
     assert list(layouts.every_part(options("", "x.csv"))) == ["train", "test"]
     assert sizes(["False", "True", "False"], column="is_valid") == [first + third, second, None]
     assert sizes(["a", "b", "c"], "--train-split c --val-split a") == [third, first, None]
@@ -35,17 +34,16 @@ def test_a_split_column_decides(in_folder_with_images):
 
 
 def test_every_part_has_all_splits_and_classes(in_folder_with_images):
-    touch("set/train/b/1.jpg", "set/train/c/1.jpg", "set/val/B/1.jpg", "set/Testing/a/1.jpg")
+    touch("set/train/b/1.jpg", "set/train/c/1.jpg", "set/val/B/1.jpg", "set/Testing/a/1.jpg", "set/Testing/c/2.jpg")
     found = layouts.every_part(options("", "set"))
-    assert {name: part.labels.tolist() for name, part in found.items()} == {"train": [1, 2], "val": [1], "test": [0]}
+    assert {name: part.labels.tolist() for name, part in found.items()} == {"train": [1, 2], "val": [1], "test": [0, 2]}
 
 
 def test_groups(in_folder_with_images, capsys):
     table("id,label,Patient ID", lambda i, name: f"{i},{name},p{i // 2}")
-    assert parts("x.csv")[0].groups is None
-    advice = capsys.readouterr().err.splitlines()[-1].split(": ")[-1]
-    assert shlex.split(advice) == ["--group-column", "Patient ID"]
-    groups = parts("x.csv", advice)[0].groups
+    assert parts("x.csv", "--group-column none")[0].groups is parts("x.csv", version=4)[0].groups is None
+    groups = parts("x.csv", "--group-column 'Patient ID'")[0].groups
+    assert (parts("x.csv")[0].groups == groups).all() and "groups from column 'Patient ID'" in capsys.readouterr().err
     assert (groups[::2] == groups[1::2]).all() and len(set(groups)) == 3
     touch("p9/train/a/p0_1.jpg", "p9/train/b/p1_1.jpg", "p9/val/b/p2_1.jpg")
     train, val, _ = parts("p9", r"--group-pattern '(p\d)'")
@@ -63,7 +61,7 @@ def test_train_split_picks_the_part(tmp_path):
     assert history(out)[0]["train_images"] == 9
 
 
-@pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION", "test", "Testing"])
+@pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION"])
 def test_splits_are_found(tmp_path, capsys, name):
     draw_set(tmp_path / "Train", 2)
     draw_set(tmp_path / name, 1, seed=1, colours={"RED": (200, 0, 0)})
@@ -78,3 +76,25 @@ def test_only_the_training_part_needs_groups(in_folder_with_images, test):
     write("test.csv", "path,label", "test/red/9.jpg,red")
     train_part, _, test_part = parts("x.csv", f"--group-column patient --test-path {test}")
     assert len(set(train_part.groups)) == 3 and len(test_part) == 1
+
+
+@pytest.mark.parametrize("name", ["test", "Testing"])
+def test_a_test_folder_validates_only_if_it_is_asked_to(tmp_path, name):
+    draw_set(tmp_path / "train", 5), draw_set(tmp_path / name, 2, seed=1)
+    splits = splits_of(tmp_path)
+    assert (len(splits.train), len(splits.val), len(splits.test), splits.held_out) == (12, 3, 6, True)
+    asked = splits_of(tmp_path, f"--val-split {name.lower()}")
+    assert (len(asked.train), len(asked.val), asked.test) == (15, 6, None)
+    stopped = open_splits(options("", tmp_path), {"reading_rules": 4})
+    assert (len(stopped.train), len(stopped.val), stopped.test) == (15, 6, None)
+
+
+def test_test_rows_of_a_table_never_validate(in_folder_with_images):
+    table("path,label,split", lambda i, name: f"images/{i}.jpg,{name},{'train' if i < 3 else 'test'}")
+    assert [part and len(part) for part in parts("x.csv")] == [3, None, 3]
+    assert [part and len(part) for part in parts("x.csv", "--val-split test")] == [3, 3, None]
+
+
+def test_a_competitions_test_folder_is_no_part(in_folder_with_images):
+    touch("set/train/a/1.jpg", "set/train/b/1.jpg", "set/test/unknown/1.jpg")
+    assert parts("set").test is None

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from docs import demo
 from helpers import COLOURS, picture, scene
 from plainfit.data.image_set import Names, Source, from_files
+from plainfit.data.thumbnails import read_thumbnails
 from plainfit.splits import near_copies
 
 EDITS = {
@@ -27,7 +28,7 @@ EDITS = {
 def copies_in(pictures):
     count = len(pictures)
     source = Source("set", Names(map(str, range(count))), np.zeros(count, int), ["a"], np.zeros((count, 2)), pictures)
-    return [[row for _, row in group] for group in near_copies.near_and_equal([source])[0]]
+    return [[row for _, row in group] for group in near_copies.near_and_equal(read_thumbnails([source]))[0]]
 
 
 def test_every_kind_of_copy_is_found_without_global_randomness(tmp_path):
@@ -40,7 +41,9 @@ def test_every_kind_of_copy_is_found_without_global_randomness(tmp_path):
     names = [f"{number}.png" for number in range(40)], ["broken.jpg", *(f"{name}.jpg" for name in EDITS)]
     parts = [from_files("set", [(str(tmp_path / name), "a") for name in part]) for part in names]
     states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-    assert near_copies.near_and_equal(parts)[0] == [[(0, number), (1, number + 1)] for number in range(len(EDITS))]
+    assert near_copies.near_and_equal(read_thumbnails(parts))[0] == [
+        [(0, number), (1, number + 1)] for number in range(len(EDITS))
+    ]
     assert states == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
 
 

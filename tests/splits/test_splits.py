@@ -1,8 +1,8 @@
 """Which images train and which validate, and the copies among them."""
 
 import json
-import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,8 +28,14 @@ from plainfit.errors import UserError
 from plainfit.models import checkpoint
 from plainfit.outputs import int8
 from plainfit.splits import cutting
-from plainfit.splits import splits as splits_module
 from plainfit.splits.splits import open_splits
+from plainfit.splits.together import Clue, Trust, sharing
+
+
+def held_out_of(source, cfg, copies=()):
+    evidence = [] if source.groups is None else [Clue("groups", sharing(source.groups.tolist()), Trust.CERTAIN)]
+    evidence.append(Clue("copies", list(copies), Trust.CERTAIN, is_picture=True))
+    return cutting.choose_sides(source, cfg, evidence, np.empty(0, int)) == getattr(cfg, "fold", 1)
 
 
 def test_no_split_parts_a_group_or_a_copy():
@@ -44,7 +50,7 @@ def test_no_split_parts_a_group_or_a_copy():
         for folds, fold in [(0, 1), (3, 1), (3, 2), (3, 3)]:
             cfg = SimpleNamespace(seed=seed, val_fraction=0.2, folds=folds, fold=fold)
             try:
-                held_out = cutting.choose_held_out(listed(labels, groups), cfg, copies)
+                held_out = held_out_of(listed(labels, groups), cfg, copies)
             except UserError as refusal:
                 assert "too few" in str(refusal)
                 continue
@@ -61,11 +67,11 @@ def test_groups_are_stratified_and_rare_labels_reach_both_sides():
     rng, cfg = np.random.default_rng(0), SimpleNamespace(seed=0, val_fraction=0.2, folds=0)
     groups = rng.integers(300, size=2000)
     labels = np.digitize(groups, [200, 280])
-    held_out = cutting.choose_held_out(listed(labels, groups), cfg, [])
+    held_out = held_out_of(listed(labels, groups), cfg, [])
     assert np.bincount(labels[held_out]) / np.bincount(labels) == pytest.approx([0.2] * 3, abs=0.03)
     tags = rng.random((500, 6)) < 0.3
     tags[2:, 4], tags[:2, 4], tags[:-3, 5], tags[-3:, 5] = False, True, False, True
-    held_out = cutting.choose_held_out(listed(tags), cfg, [])
+    held_out = held_out_of(listed(tags), cfg, [])
     assert tags[held_out].sum(0)[4:].tolist() == [1, 1] and held_out.mean() == pytest.approx(0.2, abs=0.02)
 
 
@@ -84,31 +90,31 @@ def test_the_automatic_split_keeps_near_copies_together(tmp_path):
         Image.open(path).resize((48, 48)).save(path.with_suffix(".jpg"), quality=90)
     splits = open_splits(options("", tmp_path))
     stems = [{name[:-4] for name in part.names} for part in (splits.train, splits.val)]
-    assert len(splits.val) == 8 and not stems[0] & stems[1] and not splits.val_leaks
+    assert len(splits.val) == 8 and not stems[0] & stems[1]
 
 
-def test_leaks_are_counted_as_images_and_scored_apart(tmp_path, capsys, monkeypatch):
+def test_a_test_part_that_a_resume_brings_is_scored_without_its_leaks(tmp_path, capsys):
     data, test = blotchy_set(tmp_path / "data", 6), blotchy_set(tmp_path / "test", 3, seed=1)
-    for name in ("one.bmp", "two.jpg"):
-        Image.open(data / "a/a00.png").save(test / "a" / name)
-    out = train(data, tmp_path / "out", f"{TINY} --test-path {test} --seed 1")
+    out = train(data, tmp_path / "out", f"{TINY} --seed 1")
+    held_out = Path((out / "val_split.csv").read_text().splitlines()[1].split(",")[0])
+    trained = next(path for path in data.glob("a/*") if path != held_out)
+    Image.open(trained).save(test / "a/one.bmp"), Image.open(held_out).save(test / "a/two.jpg")
+    train(data, out, f"{TINY} --test-path {test}")
     err, result = capsys.readouterr().err, json.loads((out / "test.json").read_text())
-    assert "2 of 8 test images have a copy" in err and "too few to choose a model" in err
+    assert "The score leaves out the 1 images" in err and "too few to choose a model" in err
     assert result["leaks"] == [str(test / "a/one.bmp"), str(test / "a/two.jpg")]
     clean = evaluate(capsys, out, test, "--exclude", "*.bmp", "*.jpg")
-    assert result["without_leaks"] == {"count": 6, "top1": pytest.approx(clean["top1"])}
-    monkeypatch.setattr(splits_module, "MOST_CHECKED", 5)
-    page = (train(data, tmp_path / "large", f"{TINY} --test-path {test}") / "report.html").read_text()
-    assert "Only identical files were looked for" in page and "two.jpg" not in page
+    assert (result["count"], result["top1"], result["trained_on"]) == (6, clean["top1"], 1)
+    assert result["without_leaks"] == {"count": 6, "top1": clean["top1"]}
 
 
-def test_a_test_image_leaks_through_a_held_out_copy_too(tmp_path):
+def test_a_test_part_that_repeats_the_training_part_is_refused(tmp_path):
     data, test = blotchy_set(tmp_path / "data", 6), tmp_path / "test"
     for path in data.glob("*/*"):
         (test / path.parent.name).mkdir(parents=True, exist_ok=True)
         Image.open(path).save(test / path.parent.name / f"{path.stem}.bmp")
-    splits = open_splits(options(f"--test-path {test}", data))
-    assert len(splits.val) == 2 and splits.test_leaks == list(range(12))
+    with pytest.raises(UserError, match=r"12 of the 12 training images.* by copies"):
+        open_splits(options(f"--test-path {test}", data))
 
 
 def test_folds_cover_each_image_once_and_keep_groups(tmp_path, monkeypatch):
@@ -138,12 +144,13 @@ def test_class_folders_alone_get_a_recorded_stratified_split(tmp_path, capsys):
     out = train(data, tmp_path / "out", f"{TINY} --batch-size 64")
     assert evaluate(capsys, out / "checkpoint.pth", out / "val_split.csv")["loss"] == history(out)[-1]["test_loss"]
     evaluate_script.main(evaluate_script.parse_args([str(out), str(data)]))
-    assert "was trained on these images" in capsys.readouterr().err
+    said = capsys.readouterr().out
+    assert "\n7 images\n" in said and "leaves out the 28 images that the model has trained on" in said
 
 
 def held_out_names(source, **options):
     cfg = SimpleNamespace(**{"seed": 0, "val_fraction": 0.2, "folds": 0, "fold": 1} | options)
-    return {source.names[row] for row in np.flatnonzero(cutting.choose_held_out(source, cfg, []))}
+    return {source.names[row] for row in np.flatnonzero(held_out_of(source, cfg, []))}
 
 
 @pytest.mark.parametrize("kind", ["plain", "folds", "several labels", "groups"])
@@ -168,26 +175,16 @@ def test_moving_the_folder_moves_no_image(data, tmp_path):
 
 
 @pytest.mark.parametrize("count", [6, 30])
-def test_a_fixed_view_is_split_like_any_set(tmp_path, capsys, count):
+def test_a_fixed_view_is_split_like_any_set(tmp_path, count):
     assert len(splits_of(fixed_view(tmp_path, count)).val) == max(2, count // 5)
-    assert "identical files stay together" in (err := capsys.readouterr().err) or "--group-pattern" in err
 
 
 def test_a_blank_joins_no_groups_and_a_huge_group_is_named(capsys):
     cfg, labels = SimpleNamespace(seed=0, val_fraction=0.2, folds=5, fold=1), np.arange(400) % 2
     blanks = [list(range(0, 360, 20))]
-    assert cutting.choose_held_out(listed(labels, np.arange(400) // 20), cfg, blanks).sum() == 80
-    assert not capsys.readouterr().err
-    cutting.choose_held_out(listed(labels, np.arange(400).clip(max=40) // 10), cfg, [])
-    assert "the largest such group has 360 images" in capsys.readouterr().err
-
-
-def test_roboflows_versions_of_a_photo_are_noticed(tmp_path, capsys):
-    for path in list(draw_set(tmp_path, 10).glob("*/*")):
-        path.rename(path.with_name(f"{path.parent.name}{int(path.stem[-1]) // 2}_jpg.rf.{path.name}"))
-    splits_of(tmp_path)
-    flag = re.search("--group-pattern '.*'", capsys.readouterr().err)[0]
-    assert len({name.split(".rf.")[0] for name in splits_of(tmp_path, flag).val.names}) == 3
+    assert held_out_of(listed(labels, np.arange(400) // 20), cfg, blanks).sum() == 80
+    held_out_of(listed(labels, np.arange(400).clip(max=40) // 10), cfg, [])
+    assert "5 groups of up to 360" in capsys.readouterr().err
 
 
 def test_a_chain_of_runs_validates_only_on_images_that_it_has_not_trained_on(tmp_path, capsys):
@@ -199,7 +196,7 @@ def test_a_chain_of_runs_validates_only_on_images_that_it_has_not_trained_on(tmp
     third = train(
         draw_set(data, 2, seed=4), tmp_path / "third", f"{start} {other} --seed 1 --test-path {tmp_path / 'other'}"
     )
-    assert "has trained on 12 of the 15 test images" in capsys.readouterr().err
+    assert "leaves out the 12 images that the model has trained on" in capsys.readouterr().err
     test = json.loads((third / "test.json").read_text())
     clean = evaluate(capsys, third, other / "val_split.csv")
     assert (test["trained_on"], clean["trained_on"]) == (12, 0)
@@ -207,8 +204,14 @@ def test_a_chain_of_runs_validates_only_on_images_that_it_has_not_trained_on(tmp
     assert {"count": 6, "trained_on": 0}.items() <= evaluate(capsys, third, third / "val_split.csv").items()
 
     everything = train(data, tmp_path / "all", f"{TINY} --epochs 1 --val-fraction 0")
-    train(data, tmp_path / "again", f"{start} {everything}")
-    assert "too few to hold out" in (err := capsys.readouterr().err) and "has trained on all 6 validation images" in err
+    with pytest.raises(UserError, match=r"trained on 36 of the 36 images.*--val-fraction 0"):
+        train(data, tmp_path / "again", f"{start} {everything}")
+    with pytest.raises(UserError, match="trained on all 36 images"):
+        train(tmp_path / "other", tmp_path / "again", f"{start} {everything} --val-split {data}")
+    draw_set(data, 1, seed=6)
+    again = train(tmp_path / "other", tmp_path / "again", f"{start} {everything} --val-split {data}")
+    assert "Left out 36 validation images" in capsys.readouterr().err
+    assert evaluate(capsys, again / "checkpoint.pth", data)["loss"] == pytest.approx(history(again)[0]["test_loss"])
 
 
 def test_a_model_of_too_many_images_cannot_tell(data, tmp_path, capsys, monkeypatch):

@@ -11,6 +11,7 @@ from helpers import (
     ROOT,
     assert_same_history,
     contents,
+    draw_set,
     evaluate,
     held_out_names,
     history,
@@ -93,10 +94,12 @@ def test_a_model_of_format_2_evaluates_and_predicts(format_2, tmp_path, capsys):
 
 
 def test_a_start_from_format_2_says_that_it_cannot_tell(format_2, tmp_path, capsys):
-    out = train("data", tmp_path / "next", "--init-checkpoint whole --epochs 1 --device cpu")
-    assert "cannot tell which images it has trained on" in capsys.readouterr().err
-    scores = evaluate(capsys, out, "data")
-    assert scores["trained_on"] is None and scores["without_trained_on"]["count"] == 6
+    flags = "--init-checkpoint whole --epochs 1 --device cpu"
+    with pytest.raises(UserError, match=r"cannot tell which images it has trained on.*--val-fraction 0"):
+        train("data", tmp_path / "next", flags)
+    out = train("data", tmp_path / "next", f"{flags} --val-fraction 0")
+    assert evaluate(capsys, out, draw_set(tmp_path / "new", 2, seed=9))["trained_on"] is None
+    assert evaluate(capsys, out, "data")["training_score"]
 
 
 def test_a_split_of_format_2_is_not_applied_to_changed_images(format_2, tmp_path):

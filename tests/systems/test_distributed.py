@@ -42,7 +42,7 @@ def jobs(data, trained, tmp_path_factory):
     draw_set(awkward / "train", 1)
     draw_set(awkward / "val", 1, seed=1, colours={"red": (200, 50, 40)})
     for i in range(7):
-        (awkward / f"train/red/bad{i}.jpg").write_bytes(b"x" * i)
+        (awkward / f"train/red/bad{i}.jpg").write_bytes(b"x" * i)  # jobs.py lets them through, as if they broke later
     evaluation = shlex.quote(f"evaluate {trained / 'checkpoint0002.pth'} {data / 'val'} --json --batch-size 4")
     two = [
         job(data, root / "plain", PLAIN),

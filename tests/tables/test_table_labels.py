@@ -9,32 +9,59 @@ from plainfit.errors import UserError
 
 
 @pytest.mark.parametrize(
-    ("labels", "classes", "warning"),
+    ("labels", "cause"),
     [
-        (["rust", "scab", "rust scab"], 3, "--multi-label"),
-        (["0.25", "0.5", "1"], 3, "amounts"),
-        (["1", "1.0", "0"], 2, None),
-        (["sea lion", "lion", "None"], 3, None),
+        (["rust", "scab", "rust scab"], "--multi-label"),
+        (["rust|scab", "scab|mould", "healthy"], "--multi-label"),
+        (["['a', 'b']", "['a']", "[]"], "--multi-label"),
+        (["0.25", "0.5", "1", "0.31", "2.5", "7"], "amounts"),
     ],
 )
-def test_doubtful_labels_get_a_warning(in_folder_with_images, labels, classes, warning, capsys):
-    assert len(parts(table("id,label", lambda i, _: f"{i},{labels[i % 3]}"))[0].classes) == classes
-    said = capsys.readouterr().err
-    assert warning in said if warning else "Warning" not in said
+def test_lists_and_amounts_stop_the_command_unless_a_class_map_confirms_them(in_folder_with_images, labels, cause):
+    table("id,label", lambda i, _: f'{i},"{labels[i % len(labels)]}"')
+    with pytest.raises(UserError, match=cause):
+        parts("x.csv")
+    assert parts("x.csv", f"--class-map {write('classes.txt', *labels)}")[0].classes == labels
+    assert len(parts("x.csv", version=4)[0].classes) == len(labels)  # a stopped run goes on
 
 
-def test_uncertain_findings_are_absent_and_named(in_folder_with_images, capsys):
-    table("path,a,b,c", lambda i, _: f"images/{i}.jpg,{i % 2}.0,1.0,{['-1.0', '1.0', '-1.0'][i % 3]}")
-    assert labelled(parts("x.csv", "--multi-label")[0])[:2] == [("0.jpg", ("b",)), ("1.jpg", ("a", "b", "c"))]
-    assert "-1.0 in column 'c' is taken for absent, in 4 rows" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (["1", "1.0", "0"], 2),
+        (["0.0", "0.5", "1.0"], 3),
+        (["sea lion", "lion", "None"], 3),
+        (["red apple", "green apple", "red pear", "green pear", "red fig", "green fig"], 6),
+        (["tench, Tinca tinca", "goldfish"], 2),
+    ],
+)
+def test_names_and_grades_are_classes(in_folder_with_images, labels, classes):
+    assert len(parts(table("id,label", lambda i, _: f'{i},"{labels[i % len(labels)]}"'))[0].classes) == classes
 
 
-def test_label_studios_choices(in_folder_with_images, capsys):
+def test_an_uncertain_finding_is_not_absent(in_folder_with_images, capsys):
+    table("path,a,b,c", lambda i, _: f"images/{i}.jpg,{i % 2}.0,1.0,{['-1.0', '1.0', '0.0'][i % 3]}")
+    found = labelled(parts("x.csv", "--multi-label")[0])
+    assert found[:2] == [("1.jpg", ("a", "b", "c")), ("2.jpg", ("b",))] and len(found) == 4
+    assert "left out 2 rows in which a label is marked as uncertain" in capsys.readouterr().err
+    assert labelled(parts("x.csv", "--multi-label", version=4)[0])[0] == ("0.jpg", ("b",))
+    table("path,a,b,c", lambda i, _: f"images/{i}.jpg,{i % 2},1,{['-1', '1', '?'][i % 3]}")
+    with pytest.raises(UserError, match=r"4 rows .* --label-column"):
+        parts("x.csv", "--multi-label")
+
+
+def test_minus_one_is_absent_in_a_table_without_zeros(in_folder_with_images):
+    table("path,a,b", lambda i, _: f"images/{i}.jpg,{(-1) ** i},1")
+    assert labelled(parts("x.csv", "--multi-label")[0])[:2] == [("0.jpg", ("a", "b")), ("1.jpg", ("b",))]
+
+
+def test_label_studios_choices(in_folder_with_images):
     cells = ["leaf rust", "scab", '"{""choices"": [""leaf rust"", ""scab""]}"']
     table("image,label", lambda i, _: f"images/{i}.jpg,{cells[i % 3]}")
     source = parts("x.csv", "--multi-label")[0]
     assert source.classes == ["leaf rust", "scab"] and source.counts().tolist() == [4, 4]
-    assert len(parts("x.csv")[0].classes) == 3 and "add --multi-label" in capsys.readouterr().err
+    with pytest.raises(UserError, match="add --multi-label"):
+        parts("x.csv")
 
 
 def test_several_labels_in_other_shapes(in_folder_with_images, monkeypatch):

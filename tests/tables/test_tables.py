@@ -29,7 +29,7 @@ def test_safe_cells_read_back_as_they_were(tmp_path):
     labels = ["=1+1", "@x", "-1", "'=quoted", "'tis", "+a"]
     (tmp_path / "x.csv").write_bytes(csv_bytes([("id", "label"), *(("a", safe_text(name)) for name in labels)]))
     (tmp_path / "a").write_text("an image")
-    assert [row.label for row in label_tables.read_rows(str(tmp_path / "x.csv"), options(), None, False)] == labels
+    assert [row.label for row in label_tables.read_rows(str(tmp_path / "x.csv"), options(), None, False).rows] == labels
 
 
 def test_a_listing_reads_back_exactly(in_folder_with_images):

@@ -59,7 +59,7 @@ def test_label_smoothing_does_not_keep_the_head_fit_over_better_epochs(trained, 
     reds = {"red": (200, 50, 40), "rust": (188, 56, 40), "cyan": (30, 200, 200)}
     data = draw_set(tmp_path / "data", 60, colours=reds)
     flags = f"--init-checkpoint {trained} --eval-metric steady_loss --smoothing 0.7 --lr 3e-3 --batch-size 8 --epochs 4"
-    out = train(data, tmp_path / "out", f"{flags} --device cpu --amp false --head-penalty 30 --val-fraction 0.4")
+    out = train(data, tmp_path / "out", f"{flags} --device cpu --amp false --head-penalty 100 --val-fraction 0.4")
     head_fit, best = saved(out)["training"]["progress"]["head_fit"], saved(out, "best.pth")["scores"]
     assert best["loss"] > head_fit["loss"] and best["top1"] > head_fit["top1"]
 

@@ -20,7 +20,7 @@ def marked_set(folder, size, patch_of):
     return folder
 
 
-@pytest.mark.parametrize(("flags", "is_warned"), [("", True), ("--hflip 0", False)])
+@pytest.mark.parametrize(("flags", "is_warned"), [("--hflip 0.5", True), ("", False)])
 def test_mirror_image_classes_are_named(tmp_path, capsys, flags, is_warned):
     data = marked_set(tmp_path / "data", (16, 16), lambda label: np.s_[:, 11 * label : 11 * label + 5])
     train(
@@ -33,8 +33,8 @@ def test_mirror_image_classes_are_named(tmp_path, capsys, flags, is_warned):
     ) == is_warned
 
 
-def test_a_crop_that_loses_the_class_is_named_at_the_start_and_the_end(tmp_path, capsys):
+def test_a_crop_that_loses_the_class_is_named(tmp_path, capsys):
     data = marked_set(tmp_path / "data", (18, 32), lambda label: np.s_[:, [0, 1, -2, -1], label])
-    train(data, tmp_path / "out", f"{TINY} --val-fraction 0.5 --no-aug --eval-metric loss")
+    train(data, tmp_path / "out", f"{TINY} --val-fraction 0.5 --no-aug --eval-metric loss --crop-mode center")
     err = capsys.readouterr().err
-    assert "the crop loses 44%" in err and "--crop-mode squash" in err.splitlines()[-2] and "mirror" not in err
+    assert "--crop-mode squash" in err.splitlines()[-2] and "mirror" not in err

@@ -93,7 +93,7 @@ def test_a_frozen_backbone_reads_each_image_once(trained, tmp_path, monkeypatch)
 
 
 def test_several_labels_and_groups_under_torchrun(photos, tmp_path):
-    flags = f"--data {photos} --output-dir {tmp_path} {ALL} --batch-size 4 --multi-label --group-pattern '_(\\d)'"
+    flags = f"--data {photos} --output-dir {tmp_path} {ALL} --batch-size 4 --multi-label --group-pattern '0_(\\d)'"
     run("train.py", f"{flags} --test-path {draw_set(tmp_path / 'test', 2, seed=4)}", processes=2)
     pooled, rows = results(tmp_path)
     assert (
@@ -120,7 +120,8 @@ def test_the_report_keeps_the_pooled_score_when_the_folds_are_deleted(data, tmp_
     assert f"Pooled score<b>{json.loads((tmp_path / 'folds.json').read_text())['top1']:.1f}%" in page
 
 
-def test_later_folds_start_from_a_checkpoint_that_has_moved(trained, data, tmp_path):
+def test_later_folds_start_from_a_checkpoint_that_has_moved(trained, tmp_path):
+    data = draw_set(tmp_path / "data", 15, seed=7)
     start, flags = shutil.copytree(trained, tmp_path / "start"), "--epochs 1 --folds 2 --fold all --init-checkpoint"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         on_call(patch, folds, "run_fold", 2, raising(Killed()))

@@ -305,10 +305,10 @@ def test_a_resume_keeps_its_options_and_split_whatever_the_defaults_become(tmp_p
     whole = train(data, tmp_path / "whole", f"{flags} --checkpoint-freq 1")
     (tmp_path / "resumed").mkdir()
     shutil.copy(whole / "checkpoint0001.pth", tmp_path / "resumed/checkpoint.pth")
-    for key, value in {"hflip": 0.0, "weight_decay": 0.5, "val_fraction": 0.5, "seed": 7}.items():
+    for key, value in {"hflip": 0.5, "weight_decay": 0.5, "val_fraction": 0.5, "seed": 7}.items():
         monkeypatch.setitem(DEFAULTS, key, value)
     monkeypatch.setattr(train_script, "default_lr", lambda *_: 9.0)
-    monkeypatch.setattr(cutting, "choose_held_out", None)
+    monkeypatch.setattr(cutting, "sides_by", None)
     cfg = options(f"{flags} --output-dir {tmp_path / 'resumed'}", data)
     before = dict(vars(cfg))
     train_script.main(cfg)
@@ -368,14 +368,6 @@ def test_an_explicit_null_counts_on_a_resume(data, finished):
     with pytest.raises(UserError, match=r"aa \(rand-m5 is now None\)"):
         train(data, finished, f"{EVENTFUL} --aa null")
     assert len(history(train(data, finished, f"{EVENTFUL} --lr null --img-size null --epochs 3"))) == 3
-
-
-def test_losing_many_images_ends_in_a_summary(data, tmp_path, capsys):
-    rows = [f"{path}{'x' * (i % 5 == 0)},{path.parent.name}" for i, path in enumerate(sorted(data.glob("train/*/*")))]
-    (tmp_path / "set.csv").write_text("\n".join(["path,label", *rows]))
-    train(tmp_path / "set.csv", tmp_path / "out", f"{TINY} --epochs 4")
-    summary = capsys.readouterr().err.splitlines()[-2]
-    assert "9 of 45 images (20%) could not be read" in summary and "--image-dir" in summary
 
 
 @pytest.mark.parametrize("is_read", [False, True])

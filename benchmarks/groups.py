@@ -1,0 +1,34 @@
+"""What finding a set's groups costs, beside decoding its images in the same run: python benchmarks/groups.py DATA ..."""
+
+import sys
+import tempfile
+import time
+
+from timing import ROOT
+
+sys.path.insert(0, str(ROOT))
+
+from itertools import pairwise
+
+import config
+from plainfit import runtime
+from plainfit.data.thumbnails import read_thumbnails
+from plainfit.splits.layouts import open_parts
+from plainfit.splits.splits import open_splits
+
+if __name__ == "__main__":
+    runtime.start("cpu")
+    for data in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as cache:
+            cfg = config.parse(["--data", data, "--cache-dir", cache])
+            began = time.process_time()
+            images = len(read_thumbnails(open_parts(cfg).present).places)
+            marks = [began, time.process_time()]
+            for _ in range(2):
+                open_splits(cfg)
+                marks.append(time.process_time())
+        decoding, first, again = (1000 * (end - start) / images for start, end in pairwise(marks))
+        print(
+            f"{data}: {images} images. CPU ms an image: {decoding:.2f} to decode, {first - decoding:.2f} more to split, "
+            f"and {again:.2f} in all from the cache"
+        )

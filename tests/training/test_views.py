@@ -1,0 +1,62 @@
+"""No default erases what tells the classes."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import train as train_script
+from helpers import ONE_EPOCH, TINY, history, options, saved, train
+from plainfit.errors import UserError
+
+
+def photos(folder, columns):
+    """Of 3:1. A patch in those columns gives the class, and the rest has a random colour."""
+    rng = np.random.default_rng(0)
+    for number in range(60):
+        pixels = rng.normal(rng.integers(0, 256, 3), 30, (24, 72, 3)).clip(0, 255).astype(np.uint8)
+        pixels[:, columns] = rng.normal([(200, 50, 40), (40, 60, 200)][number % 2], 30, (24, len(columns), 3)).clip(
+            0, 255
+        )
+        (folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / "ab"[number % 2] / f"{number}.png")
+    return folder
+
+
+@pytest.mark.parametrize(("columns", "mode"), [(range(22), "squash"), (range(26, 46), "center")])
+def test_the_training_images_decide_the_crop(trained, tmp_path, columns, mode):
+    torch.save(saved(trained, "best.pth")["model"], tmp_path / "bare.pth")
+    typed = options(f"{TINY} --init-checkpoint {tmp_path / 'bare.pth'}", photos(tmp_path / "data", columns))
+    assert train_script.resolve(typed, None, torch.device("cpu"))[0].crop_mode == mode
+
+
+def test_without_pretrained_features_the_whole_image_is_kept(tmp_path):
+    out = train(photos(tmp_path / "data", range(8)), tmp_path / "out", ONE_EPOCH)
+    assert {"crop_mode": "squash", "crop_pct": 1.0}.items() <= saved(out)["preprocess"].items()
+
+
+def thermal(folder, dtype, scale):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        kelvin = rng.normal((295, 325)[number % 2], 3, (16, 16))
+        (folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((kelvin * scale).astype(dtype)).save(folder / "ab"[number % 2] / f"{number}.tif")
+    return folder
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", 1), ("uint16", 100)])
+def test_deep_images_get_one_range_that_the_model_keeps(tmp_path, dtype, scale):
+    out = train(thermal(tmp_path / "data", dtype, scale), tmp_path / "out", f"{TINY} --epochs 4")
+    low, high = saved(out, "best.pth")["preprocess"]["pixel_range"]
+    assert 270 < low / scale < 290 and 330 < high / scale < 350 and history(out)[-1]["best_top1"] == 100
+
+
+def test_ordinary_images_get_no_range(trained):
+    assert saved(trained)["preprocess"]["pixel_range"] is None
+
+
+def test_shares_beside_counts_are_refused(tmp_path):
+    data = thermal(tmp_path / "data", "uint16", 100)
+    Image.fromarray(np.random.default_rng(0).random((16, 16), np.float32)).save(data / "a/other.tif")
+    with pytest.raises(UserError, match=r"other\.tif has values from 0 to 1.*--pixel-range"):
+        train(data, tmp_path / "out", f"{ONE_EPOCH} --val-fraction 0")
