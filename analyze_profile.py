@@ -278,6 +278,8 @@ def read_op_config(path: str | Path) -> dict[tuple[str, str], list[int]]:
         raise ProfileError(f"cannot read {path}: {error.strerror}. Give --op-config a YAML file.") from None
     except UnicodeError:
         raise ProfileError(f"{path} is not UTF-8, but UTF-16 or another encoding. Save it as UTF-8.") from None
+    except RecursionError:
+        raise ProfileError(f"{path} is nested too deeply. {OP_CONFIG_FORM}") from None
     except yaml.YAMLError as error:
         raise ProfileError(f"{path} is not YAML in UTF-8: {' '.join(str(error).split())}. {OP_CONFIG_FORM}") from None
     config: dict[tuple[str, str], list[int]] = {}
@@ -285,7 +287,7 @@ def read_op_config(path: str | Path) -> dict[tuple[str, str], list[int]]:
     for op, steps in entries(root, "the file").items():
         for step, node in entries(steps, f"op '{op}'").items():
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            cards = ",".join(str(item.value) for item in items).split(",")
+            cards = ",".join(item.value if isinstance(item.value, str) else "" for item in items).split(",")
             if not all(re.fullmatch(r"\s*[0-9]{1,9}\s*", card) for card in cards):
                 raise ProfileError(f"{path}: the cards of {op}.{step} are not whole numbers. {OP_CONFIG_FORM}")
             config[op, step] = [int(card) for card in cards]
@@ -966,6 +968,7 @@ def rank_cpu_ops(events: list[TraceEvent]) -> list[dict[str, Any]]:
 # ---- 8. Files, folders and pipes ----
 
 BLOCK_BYTES = 1 << 18
+LONGEST_LINE = 1 << 23  # bytes; of a longer one, only the end is read
 GRACE_SECONDS = 5
 FOLDER_SUFFIXES = {".json", ".gz", ".log"}
 TRACE_START = re.compile(
@@ -1026,6 +1029,8 @@ def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
             yield b"".join([*pending, block[:cut]])
             pending.clear()
         pending.append(block[cut:])
+        if sum(map(len, pending)) > LONGEST_LINE:  # such as the hole of zeros that logrotate can leave
+            pending[:] = [b"".join(pending)[-LONGEST_LINE // 2 :]]
     yield b"".join(pending)
 
 
@@ -1058,6 +1063,8 @@ def read_stream(name: str, descriptor: int, log: Log, traces: list[TraceFigures]
     if TRACE_START.match(head):
         try:
             summary = summarize_trace(load_trace(b"".join([head, *blocks])))
+        except MemoryError:
+            raise ProfileError(f"{name} does not fit the memory. Record fewer steps with --trace-steps.") from None
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
             cause = f"{type(error).__name__}: {error}"
             raise ProfileError(f"{name} is not a whole torch.profiler trace ({cause}). Record it again.") from None

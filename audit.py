@@ -44,6 +44,7 @@ from plainfit import runtime
 from plainfit.audit import checks
 from plainfit.audit.findings import as_json, summary, write_tables
 from plainfit.audit.page import page
+from plainfit.errors import quoted
 from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import WORLD_SIZE
@@ -89,7 +90,9 @@ def main(args: Config) -> None:
         write_output(path, page(findings, f"Audit of {public_name(args.data)}", path.parent))
         next_step = "decide on each finding, and save a file for train.py --amend"
         if not findings.has_labels:
-            next_step = f"see each finding. To leave those out: train.py --exclude {path.with_name('exclude.csv')}"
+            next_step = (
+                f"see each finding. To leave those out: train.py --exclude {quoted(path.with_name('exclude.csv'))}"
+            )
         log(f"Wrote {path}. Open it to {next_step}.")
     elif not args.json:
         log("Add --output-dir DIR to see each finding, and to correct labels for train.py --amend.")

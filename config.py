@@ -4,6 +4,7 @@ To add an option, give it a line in default.yaml. Its default decides its type, 
 """
 
 import argparse
+import itertools
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from plainfit import rules
 from plainfit.arguments import add_flags, flag, given_flags, with_dashes
 from plainfit.errors import UserError, read_text, suggestion
 from plainfit.options import (
@@ -30,6 +32,8 @@ from plainfit.options import (
 )
 from plainfit.privacy import HIDDEN, public_name
 from plainfit.rules import path
+
+MOST_IMPORTS = 100
 
 
 def entries(node: yaml.Node | None, file: Path) -> Iterator[tuple[str, yaml.Node, str]]:
@@ -66,12 +70,17 @@ def environment(node: yaml.Node, file: Path) -> dict[str, str]:
     return variables
 
 
-def read_file(file: Path, parents: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_file(file: Path, parents: tuple[Path, ...] = (), files_read: Iterator[int] | None = None) -> dict[str, Any]:
     """The options of one YAML file, over those of the files that it imports."""
     if file.resolve() in parents:
         raise UserError(f"{file} imports itself through ImportConfig")
+    files_read = files_read or itertools.count(1)
+    if next(files_read) > MOST_IMPORTS:
+        raise UserError(f"{parents[0]} imports files over {MOST_IMPORTS} times, which is the limit")
     try:
-        root = yaml.compose(read_text(file).expandtabs(4), yaml.BaseLoader)
+        text = read_text(file).expandtabs(4)
+        rules.refuse_huge_yaml(text)
+        root = yaml.compose(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = f", line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else f": {error}"
@@ -84,7 +93,7 @@ def read_file(file: Path, parents: tuple[Path, ...] = ()) -> dict[str, Any]:
             for section, target, place in entries(node, file):
                 if HEADINGS.get(section.lower()) not in SECTIONS:
                     raise UserError(f"{place}: unknown section '{section}'.{suggestion(section, SECTIONS)}")
-                layers.append(read_file(file.parent / path(str(target.value)), (*parents, file.resolve())))
+                layers.append(read_file(file.parent / path(str(target.value)), (*parents, file.resolve()), files_read))
         elif heading == "ExtraPath":
             folders = plain(node, file)
             folders = folders.values() if isinstance(folders, dict) else folders

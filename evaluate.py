@@ -38,22 +38,22 @@ if __name__ == "__main__":
 
 import json
 import os
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from plainfit import ranks, runtime
+from plainfit import agreement, ranks, runtime
 from plainfit.data.cache_folder import entry_path
 from plainfit.data.class_maps import read_class_map, with_classes
-from plainfit.data.image_set import Source
+from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.lost_images import refuse_if_many_are_lost
-from plainfit.features.scoring import evaluate_new_images
+from plainfit.errors import quoted
+from plainfit.features.new_images import evaluate_new_images
 from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
-from plainfit.job import RANK
+from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import classifiers
+from plainfit.models import classifiers, merging
 from plainfit.models.models import Classifier
 from plainfit.pages import report
 from plainfit.scores import metrics
@@ -62,6 +62,7 @@ from plainfit.scores.novelty import novelty_in_words
 from plainfit.splits.duplicates import identical_images, report_duplicates
 from plainfit.splits.layouts import TRAIN_NAMES, open_for_evaluation
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
+from plainfit.training.views import refuse_other_range
 
 COLUMNS = ["precision", "recall", "f1", "support", "specificity", "auc", "recall_interval"]
 COLUMNS += ["average_precision", "threshold"]
@@ -137,7 +138,7 @@ def summary(scores: AnyScores) -> list[str]:
 
 
 def threshold_advice(found: dict[str, Any]) -> str:
-    flag = shlex.quote(f"{found['class']}={found['threshold']}")
+    flag = quoted(f"{found['class']}={found['threshold']}")
     specificity = "" if found["specificity"] is None else f", specificity {found['specificity']:.2f}%"
     return (
         f"\nFor a recall of {found['target']:g}%: predict.py --threshold {flag}\n"
@@ -204,13 +205,18 @@ def main(args: Config) -> None:
             "--target-recall does not work with several labels an image. The table has each label's threshold."
         )
     source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
+    classifier = merging.with_merged_classes(classifier, source.merged)
     source = with_classes(source, classifier.classes)
+    refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)
+    agreement.refuse_differences({"images": fingerprint(source)} if WORLD_SIZE > 1 else {})
+    if os.path.basename(args.data) == "val_split.csv" and classifier.trained_with.get("split", {}).get("guesses"):
+        source.has_only_guesses = not args.amend
     watched = arguments.class_number(args.target_recall[0], classifier.classes) if args.target_recall else None
     if args.output_dir:
         if Path(args.output_dir, "checkpoint.pth").exists():
             raise UserError(f"{args.output_dir} is a run folder with its own report. Choose another --output-dir.")
         ranks.on_rank_0(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
-    scores = evaluate_new_images(classifier, source, settings, watched=watched)
+    scores = evaluate_new_images(classifier, source, settings, watched=watched, cache_dir=args.cache_dir)
     if scores.novelty.trained_on is None and is_training_part(source, classifier.trained_with):
         scores.novelty.is_training_score = True
     runtime.finish()

@@ -50,11 +50,11 @@ if __name__ == "__main__":
 
 import csv
 import heapq
+import io
 import json
 import os
 import sys
 from collections import Counter, deque
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -62,8 +62,10 @@ from typing import Any, TextIO
 
 import torch
 
-from plainfit import ranks, runtime
-from plainfit.files import disown, replacing_output
+from plainfit import agreement, ranks, runtime
+from plainfit.errors import quoted
+from plainfit.features import known_features
+from plainfit.files import disown, writing_output
 from plainfit.imaging import folders, images
 from plainfit.imaging.images import configure_process
 from plainfit.job import RANK, WORLD_SIZE
@@ -165,21 +167,26 @@ def predict(
     classifier: Classifier, paths: Iterator[str], settings: inference.Settings, wanted: Columns
 ) -> Iterator[Row]:
     """One row for each path, all with the same keys."""
-    needs_features = wanted.unfamiliar or wanted.features
+    entry = None if wanted.heat_map else known_features.entry_of(classifier, settings)
+    needs_features = wanted.unfamiliar or wanted.features or entry
     network, head = classifier.in_two_parts if needs_features else (classifier, None)
     if wanted.heat_map:  # a copy, since heat maps put hooks on the model while other threads run it
         explained_model = models.optimized(classifier, settings.device, share_weights=True)
     batches = inference.batched(paths, settings.batch_size)
-    for result in inference.run(network, batches, classifier.preprocess.evaluation_view, settings):
+    if entry:
+        results = known_features.run(network, batches, settings, entry)
+    else:
+        results = inference.run(network, batches, classifier.preprocess.evaluation_view, settings)
+    for result in results:
         vectors = logits = result.logits
-        if head and result.pixels:
+        if head and result.readable:
             logits = head(vectors)
         probabilities = classifier.calibrated(logits)
         columns = label_columns(classifier, probabilities, wanted)  # each has a value for every readable image
         if wanted.min_probability is not None:
             columns["unsure"] = [probability < wanted.min_probability for probability in columns["probability"]]
         if wanted.unfamiliar and classifier.familiar:
-            columns["unfamiliar"] = classifier.is_unfamiliar(vectors) if result.pixels else []
+            columns["unfamiliar"] = classifier.is_unfamiliar(vectors) if result.readable else []
         if wanted.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
             for name, chances in zip(classifier.classes, probabilities.T.tolist(), strict=True):
                 columns[f"p_{name}"] = [float(f"{chance:.6g}") for chance in chances]
@@ -246,7 +253,7 @@ def columns_for(args: Config, classifier: Classifier) -> Columns:
     if args.unfamiliar and not classifier.familiar:
         raise UserError(
             "--unfamiliar needs the features of the model's training images, at the preprocessing that it was trained "
-            f"with. To store them with it, run: python unfamiliar.py {args.weights}"
+            f"with. To store them with it, run: python unfamiliar.py {quoted(args.weights)}"
         )
     thresholds = {arguments.class_number(name, classifier.classes): value for name, value in args.threshold or []}
     return Columns(
@@ -265,17 +272,19 @@ def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
     """Returns the number of rows with an error."""
     if args.embeddings or args.explain or args.sort_into:
         rows = prediction_files.saving(rows, labels, args.paths, args.embeddings, args.explain, args.sort_into)
-    rows = chain([next(rows)], rows)  # an earlier output stays if the model fails at once
     form = args.format or FORMATS.get(Path(args.output or "rows.csv").suffix.lower())
     if not form:
         log(f"Writing {args.output} as CSV. --format chooses another form.")
-    with ExitStack() as opened:
-        out = sys.stdout
-        if args.output:
-            disown(input_files(args), Path(args.output).parent)
-            opened.enter_context(replacing_output(Path(args.output)))
-            out = opened.enter_context(open(args.output, "w", encoding="utf-8", errors="surrogateescape", newline=""))
-        return write_rows(rows, out, form or "csv")
+    if not args.output:
+        return write_rows(rows, sys.stdout, form or "csv")
+    is_stream = os.path.exists(args.output) and not os.path.isfile(args.output)  # a pipe, or /dev/null
+    path = Path(args.output if is_stream else os.path.realpath(args.output))
+    disown(input_files(args), path.parent)
+    with path.open("wb") if is_stream else writing_output(path) as file:
+        out = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape", newline="")
+        errors = write_rows(rows, out, form or "csv")
+        out.detach()
+    return errors
 
 
 def main(args: Config) -> int:
@@ -291,6 +300,9 @@ def main(args: Config) -> int:
         outside = " outside the folders that this command writes to" if args.explain or args.sort_into else ""
         raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
     classifier, settings = classifiers.prepare(classifiers.for_inference(args), args, "predict")
+    if WORLD_SIZE > 1:  # the ranks take turns along one list
+        listing = ((os.path.basename(path), os.path.isfile(path)) for path in image_paths(args, Counter()))
+        agreement.refuse_differences({"images": agreement.digest_of(listing)})
     if args.sort_into:
         every_path = image_paths(args, Counter())
         ranks.on_rank_0(lambda: prediction_files.refuse_mixing(every_path, Path(args.sort_into), args.paths))

@@ -40,7 +40,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from plainfit import devices, ranks, runtime, stopping
+from plainfit import agreement, devices, ranks, runtime, stopping
 from plainfit.data.cache import Pixels
 from plainfit.features.reader import FeatureReader
 from plainfit.features.scoring import evaluate
@@ -133,7 +133,9 @@ def build_optimizer(cfg: Config, model: nn.Module, device: torch.device, skips_s
     if "muon" in name and device.type == "cpu" and not devices.has_fast_bf16(device):
         run_muon_in_float32()
     # Fused SGD leaves its momentum uninitialised if the fp16 scaler skips the first step.
-    fused = name in ("adamw", "adam") or (name == "sgd" and not skips_steps)
+    # On MPS, older versions of torch take a fused step in spite of an overflow.
+    can_skip = name != "sgd" and device.type != "mps"
+    fused = name in ("adamw", "adam", "sgd") and (can_skip or not skips_steps)
     kwargs = ({"fused": True} if fused else {}) | cfg.opt_kwargs
     try:
         return create_optimizer_v2(
@@ -184,8 +186,7 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     dtype = devices.amp_dtype(cfg.amp, device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimizer = build_optimizer(cfg, model, device, scaler.is_enabled())
-    reader = FeatureReader.for_run(cfg)
-    return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, feature_reader=reader)
+    return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, FeatureReader(cfg))
 
 
 def wrap(run: Run, loader: TrainLoader) -> nn.Module:
@@ -381,11 +382,12 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
         cfg, splits = (typed, fold) if fold else resolve(typed, saved, device)
         if saved:
             resuming.refuse_changes(cfg, saved, splits)
-            on_rank_0(partial(run_folder.adopt_old_outputs, folder, splits, saved["format_version"]))
+            on_rank_0(partial(run_folder.adopt_old_outputs, folder, splits, saved))
         if saved and saved["training"]["progress"]["step"]:
             classifier, new_head = checkpoint.restore(saved, folder), False
         else:
             classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
+        classifiers.refuse_other_models(classifier)
         best_model.set_usual_temperature(classifier, cfg)
         classifier.trained_on = classifier.trained_on.and_also(splits.train, splits.val)  # no later score counts these
         run = build_run(cfg, classifier, Progress(splits.fingerprints, by_auto=typed.model == "auto"), device)
@@ -410,6 +412,7 @@ def main(typed: Config) -> None:
     configure_process()
     device = runtime.start(typed.device, typed.deterministic)
     announce_options(typed)
+    agreement.refuse_other_options(typed)
     cfg = pile.with_amendment_as_data(typed)
     if not typed.amend and pile.starts_from_names(cfg):
         pile.train(cfg, device)

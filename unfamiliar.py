@@ -16,6 +16,7 @@ from plainfit.features.reader import FeatureReader
 from plainfit.imaging import images
 from plainfit.logs import log
 from plainfit.models import checkpoint, models
+from plainfit.options import Config, completed
 from plainfit.splits.splits import splits_of_run
 from plainfit.training import run_folder
 
@@ -31,10 +32,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     classifier, content = checkpoint.load(args.weights), checkpoint.read(args.weights)
     try:
         fingerprints = run_folder.fingerprints_of_run(args.weights)
-        splits = splits_of_run(classifier.trained_with, fingerprints, args.data, checks=True)
+        splits = splits_of_run(classifier.trained_with, args.weights, fingerprints, args.data, checks=True)
     except UserError as error:
         raise UserError(f"this needs the model's training images: give --data ({error})") from None
-    content["familiar"] = unfamiliar.measure(classifier, splits, unfamiliar.MOST_IMAGES, device, FeatureReader())
+    reader = FeatureReader(completed(Config(), data=splits.train.location))
+    content["familiar"] = unfamiliar.measure(classifier, splits, unfamiliar.MOST_IMAGES, device, reader)
     if content["familiar"] is None:
         raise UserError(models.NO_FEATURES.format(classifier.name))
     path = Path(args.weights, "best.pth") if os.path.isdir(args.weights) else Path(args.weights)

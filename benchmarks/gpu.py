@@ -131,7 +131,8 @@ def cifar(args: argparse.Namespace) -> Figures:
     )
     flags = f"{data} --device {args.device} --cache-dir {args.work}/cache --output-dir {args.work}/cifar"
     flags += " --model-kwargs widths=[8,16] --epochs 4 --batch-size 8" * args.toy
-    run = python(args, f"train.py --config configs/cifar10_gpu.yaml {flags} --val-split test")
+    flags += "" if (args.cifar / "val").is_dir() else " --val-split test"
+    run = python(args, f"train.py --config configs/cifar10_gpu.yaml {flags}")
     scores = run.numbers(r"top-1: ([\d.]+)")
     ready_at = max(at for at, line in run.lines if line.startswith(("Device", "Caching")))
     reached = next((at - ready_at for at, top1 in scores if top1 >= 94), None)

@@ -1,4 +1,4 @@
-"""What finding a set's groups costs, beside decoding its images in the same run: python benchmarks/groups.py DATA ..."""
+"""What finding a set's groups costs, beside decoding its images: python benchmarks/groups.py DATA ..."""
 
 import sys
 import tempfile
@@ -29,6 +29,6 @@ if __name__ == "__main__":
                 marks.append(time.process_time())
         decoding, first, again = (1000 * (end - start) / images for start, end in pairwise(marks))
         print(
-            f"{data}: {images} images. CPU ms an image: {decoding:.2f} to decode, {first - decoding:.2f} more to split, "
+            f"{data}: {images} images. CPU ms each: {decoding:.2f} to decode, {first - decoding:.2f} more to split, "
             f"and {again:.2f} in all from the cache"
         )

@@ -3,6 +3,8 @@
 import importlib
 import os
 import re
+import shlex
+import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -16,7 +18,8 @@ OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memo
 LOST_WORKER = re.compile(r"DataLoader worker.*(killed by signal|exited unexpectedly)|Pin memory thread exited")
 NO_SHARED_MEMORY = re.compile(r"shared memory|unable to (write|mmap).*</torch_|Bus error", re.IGNORECASE)
 WORKER_KILLED = "a loader worker was killed, probably for lack of memory. Lower --workers. The same command resumes."
-LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Timed out)|remote process exited")
+LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe|remote process exited")
+SILENT_PEER = re.compile(r"gloo.*Timed out|wait timeout after|collective operation timeout")
 # Read early: train, evaluate and predict import this module first, and torchrun may die while they import torch.
 LAUNCHER_PID = os.getppid()
 
@@ -64,6 +67,11 @@ def explained() -> Iterator[None]:
                 "In a training step, halve batch_size and double grad_accum_steps: "
                 "that accumulates the same total batch, and the run resumes."
             )
+        if SILENT_PEER.search(str(error)):
+            fail(
+                "another process of this job has not answered in time. Its machine may hang or be cut off, or still be "
+                "building its cache. The same command resumes."
+            )
         if LOST_PEER.search(str(error)):
             fail("another process of this job has stopped; its own log says why. The same command resumes.")
         raise
@@ -89,6 +97,11 @@ def root_cause(error: BaseException) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def quoted(word: object) -> str:
+    """For a command that a message suggests, so that it can be pasted into this system's shell."""
+    return subprocess.list2cmdline([str(word)]) if sys.platform == "win32" else shlex.quote(str(word))
 
 
 def some(names: Iterable[object], most: int = 10) -> str:

@@ -3,12 +3,12 @@
 import hashlib
 import io
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -17,9 +17,11 @@ from PIL import Image
 
 from plainfit.errors import UserError
 from plainfit.logs import log
+from plainfit.names import digest
 
 RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 2)  # seconds
 DRIVE_FOLDERS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives"}  # as Google Drive is mounted
+LONGEST_NAME = 255  # bytes
 RECORD = ".plainfit"  # in each folder that we write to: a checksum for each output, which tells it from a user's file
 
 
@@ -48,12 +50,21 @@ def replace_without_waste(source: Path, target: Path) -> None:
     old.unlink()
 
 
+def shortened(name: str, room: int = 0) -> str:
+    """A file's name, with `room` for that many more bytes. One that is too long keeps its start, and gets a hash."""
+    if len(os.fsencode(name)) + room <= LONGEST_NAME:
+        return name
+    return os.fsencode(name)[: LONGEST_NAME - room - 9].decode(errors="ignore") + "_" + digest(name)
+
+
 def aside_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.part")
+    return path.with_name(f".{shortened(path.name, room=6)}.part")
 
 
 @contextmanager
-def written_aside(path: Path, keep_old_as: Path | None = None, is_private: bool = False) -> Iterator[BinaryIO]:
+def written_aside(
+    path: Path, before_renaming: Callable[[Path], object] = lambda _: None, is_private: bool = False
+) -> Iterator[BinaryIO]:
     """Write aside, sync, rename: whenever the process dies, the old file or the new one is there, whole."""
     aside = aside_of(path)
     try:
@@ -61,8 +72,7 @@ def written_aside(path: Path, keep_old_as: Path | None = None, is_private: bool 
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if keep_old_as and path.exists():
-            replace_without_waste(path, keep_old_as)
+        before_renaming(aside)
         replace_without_waste(aside, path)
     finally:
         with suppress(OSError):
@@ -75,57 +85,94 @@ def written_aside(path: Path, keep_old_as: Path | None = None, is_private: bool 
             os.close(folder)
 
 
-def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:
+@contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
     try:
-        with written_aside(path, keep_old_as) as file:
-            file.write(content)
+        yield
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror}. Earlier files are intact; mend this and run the same command."
         ) from None
 
 
+def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:
+    def keep_old(_aside: Path) -> None:
+        if keep_old_as and path.exists():
+            replace_without_waste(path, keep_old_as)
+
+    with explaining_failure(path), written_aside(path, keep_old) as file:
+        file.write(content)
+
+
 def keep_as_backup(path: Path) -> None:
-    """Call this before replacing a file that we did not write. It becomes NAME.bak, or NAME.2.bak and so on."""
-    names = (f"{path}.{number}.bak" if number > 1 else f"{path}.bak" for number in count(1))
+    """Renames a file that we did not write to NAME.bak, or NAME.2.bak and so on. Unlike a copy, that cannot be cut."""
+    stem = path.with_name(shortened(path.name, room=10))
+    names = (f"{stem}.{number}.bak" if number > 1 else f"{stem}.bak" for number in count(1))
     backup = next(name for name in names if not os.path.lexists(name))
-    shutil.copy2(path, backup)
+    replace(path, Path(backup))
     log(f"{path} has been edited, was given to this command, or is not known as an output. It is kept as {backup}")
 
 
 def checksum(content: bytes | Path) -> str:
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
-        digest = hashlib.sha1()
+        hashed = hashlib.sha1()
         while block := stream.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+            hashed.update(block)
+    return hashed.hexdigest()
 
 
-@cache
-def checksums_in(record: Path) -> set[str]:
-    return set(record.read_text(errors="replace").split()) if record.is_file() else set()
+@dataclass
+class Record:
+    """What has been read of a folder's RECORD. That file only grows, so its earlier part is not read again."""
+
+    checksums: set[str] = field(default_factory=set)
+    last_bytes: bytes = b""
+    length: int = 0
+
+
+RECORDS: dict[Path, Record] = {}
+
+
+def checksums_in(folder: Path) -> set[str]:
+    path = folder.absolute() / RECORD
+    record = RECORDS.setdefault(path, Record())
+    with path.open("rb") if path.is_file() else io.BytesIO() as file:
+        file.seek(record.length - len(record.last_bytes))
+        if file.read(len(record.last_bytes)) != record.last_bytes:  # it has been deleted or replaced
+            record = RECORDS[path] = Record()
+            file.seek(0)
+        if added := file.read():
+            record.checksums.update(added.decode(errors="replace").split())
+            record.last_bytes, record.length = added[-100:], file.tell()
+    return record.checksums
 
 
 def is_output(content: bytes | Path, folder: Path) -> bool:
     """Whether we wrote this in the folder or below it, and nobody has edited it."""
-    record, found = folder.absolute() / RECORD, checksum(content)
-    if found not in checksums_in(record):
-        checksums_in.cache_clear()  # it may have been written since
-    return found in checksums_in(record)
+    known = checksums_in(folder)
+    return bool(known) and checksum(content) in known
 
 
 def record_output(content: bytes | Path, folder: Path) -> None:
-    with suppress(OSError), (folder / RECORD).open("a") as record:  # without it, the file is merely kept next time
-        record.write(checksum(content) + "\n")
+    with suppress(PermissionError), (folder / RECORD).open("a") as record:  # then the file is merely kept next time
+        record.write("\n" + checksum(content))  # on a line of its own, even after one that a full disk has cut
+
+
+def lies_as_sorted(image: Path, folder: Path) -> bool:
+    """Whether nobody has moved it to another class since."""
+    return bool(checksums_in(folder)) and image.is_file() and is_output(sorting_mark(image), folder)
+
+
+def sorting_mark(image: Path, class_folder: str | None = None) -> bytes:
+    return os.fsencode(f"{class_folder or image.parent.name}/{checksum(image)}")
 
 
 def disown(inputs: Iterable[Path], folder: Path) -> None:
     """An earlier output that a command is given to read has become the user's, and is kept like any such file."""
     given = {checksum(path) for path in inputs if path.parent == folder.resolve() and is_output(path, folder)}
     if given:
-        checksums_in.cache_clear()
-        write_atomically(folder / RECORD, "\n".join([*checksums_in(folder / RECORD) - given, ""]).encode())
-        checksums_in.cache_clear()
+        write_atomically(folder / RECORD, "\n".join(checksums_in(folder) - given).encode())
+        RECORDS.clear()
 
 
 def protect(path: Path, folder: Path | None = None) -> None:
@@ -142,20 +189,18 @@ def remove_output(path: Path) -> None:
 def write_output(path: Path, content: bytes, folder: Path | None = None) -> None:
     if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
         return
-    protect(path, folder)
-    record_output(content, folder or path.parent)
-    write_atomically(path, content)
+    with explaining_failure(path), writing_output(path, folder) as file:
+        file.write(content)
 
 
-@contextmanager
-def replacing_output(path: Path) -> Iterator[None]:
-    """As `write_output`, around code that writes the file bit by bit."""
-    protect(path)
-    try:
-        yield
-    finally:
-        if path.is_file():
-            record_output(path, path.parent)
+def writing_output(path: Path, folder: Path | None = None) -> AbstractContextManager[BinaryIO]:
+    """As `write_output`, bit by bit. What lies at `path` is looked at last, since the user may save there meanwhile."""
+
+    def record_and_protect(aside: Path) -> None:
+        record_output(aside, folder or path.parent)
+        protect(path, folder)
+
+    return written_aside(path, record_and_protect)
 
 
 def save_picture(picture: Image.Image, path: Path, folder: Path | None = None) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 # What one patient or the like is called, in a column's or folder's name. An earlier word covers the later ones.
 SUBJECTS = ["patient", "participant", "subject", "person", "case", "study", "specimen", "slide", "lesion", "video"]
-SUBJECT = re.compile(rf"({'|'.join(SUBJECTS)}|group(?=id))(id|no|nr|num|number|code)?")
+SUBJECT = re.compile(rf"({'|'.join(SUBJECTS)}|group(?=id))(id|no|nr|num|number|code|name|key|(instance)?uid)?")
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -65,3 +65,7 @@ def natural(name: str) -> tuple[list[int | str], str]:
 def without_numbers(name: str) -> str:
     """The same for patient7 and patient12."""
     return re.sub(r"\d+", "#", name)
+
+
+def without_leading_zeros(name: str) -> str:
+    return re.sub(r"^0+(?=\d+$)", "", name)

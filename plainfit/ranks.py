@@ -1,6 +1,8 @@
 """What the processes of a job tell each other. Every rank must make the same calls, in the same order."""
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +12,7 @@ from plainfit.errors import UserError
 from plainfit.job import RANK, WORLD_SIZE
 
 T = TypeVar("T")
+SIGN_OF_LIFE_SECONDS = 60
 
 
 def gather(value: T) -> list[T]:
@@ -36,19 +39,41 @@ def on_any_rank(*flags: bool) -> list[bool]:
 
 
 def on_rank_0(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0 alone. Every rank gets its result, or its error."""
+    """Run `work` on rank 0 alone, for however long it takes. Every rank gets its result, or its error."""
     if not dist.is_initialized():
         return work()
-    outcome: list[Any] = [None, None]
+    outcome: list[Any] = [None]  # then (result, error)
     if RANK == 0:
-        try:
-            outcome[0] = work()
-        except (UserError, OSError) as error:
-            outcome[1] = str(error)
-    dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise UserError(outcome[1])
-    return outcome[0]
+        with keeping_others_waiting():
+            try:
+                outcome = [(work(), None)]
+            except (UserError, OSError) as error:
+                outcome = [(None, str(error))]
+        dist.broadcast_object_list(outcome)
+    while outcome[0] is None:
+        dist.broadcast_object_list(outcome)
+    result, message = outcome[0]
+    if message is not None:
+        raise UserError(message)
+    return result
+
+
+@contextmanager
+def keeping_others_waiting() -> Iterator[None]:
+    """A sign of life now and then, or a long search would look like a dead machine to them."""
+    is_done = threading.Event()
+
+    def send_signs() -> None:
+        while not is_done.wait(SIGN_OF_LIFE_SECONDS):
+            dist.broadcast_object_list([None])
+
+    sender = threading.Thread(target=send_signs, daemon=True)
+    sender.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        sender.join()
 
 
 def share_from_rank_0(tensors: Iterable[torch.Tensor]) -> None:

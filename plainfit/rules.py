@@ -17,7 +17,35 @@ class ValueLoader(yaml.SafeLoader):
     pass
 
 
+def refuse_huge_yaml(text: str) -> None:
+    """Raises a YAMLError. An alias counts for all that it repeats, since a few lines could stand for billions."""
+    sizes: dict[str | None, int] = {}  # by anchor
+    open_nodes: list[tuple[str | None, int]] = []  # the anchor of each, and the count at its start
+    values = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        problem = None
+        if isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 1)
+            problem = "it refers to itself" if event.anchor in dict(open_nodes) else None
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = values - before + 1
+        values += 1
+        if len(open_nodes) > DEEPEST_YAML or values > MOST_YAML_VALUES:
+            problem = f"it is over the limits of {DEEPEST_YAML} levels and {MOST_YAML_VALUES:,} values"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+
+
+def load_yaml(text: str, loader: Any) -> Any:
+    refuse_huge_yaml(text)
+    return yaml.load(text, loader)
+
+
 ValueLoader.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT_FORM, list("-+.0123456789"))
+DEEPEST_YAML, MOST_YAML_VALUES = 20, 100_000
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 
@@ -98,7 +126,7 @@ def as_yaml_reads(raw: Any) -> Any:
     if isinstance(raw, list):
         return [as_yaml_reads(item) for item in raw]
     with suppress(yaml.YAMLError, ValueError):
-        value = None if raw == "None" else yaml.load(raw, ValueLoader)
+        value = None if raw == "None" else load_yaml(raw, ValueLoader)
         if isinstance(value, bool | int | float | None) or raw.startswith("["):
             return value
     return raw
@@ -116,7 +144,7 @@ def keywords(raw: Any) -> dict:
     """Arguments for someone else's function."""
     with suppress(yaml.YAMLError):
         if not isinstance(raw, dict):
-            raw = yaml.load(pairs_as_yaml(" ".join(raw) if isinstance(raw, list) else raw), yaml.BaseLoader)
+            raw = load_yaml(pairs_as_yaml(" ".join(raw) if isinstance(raw, list) else raw), yaml.BaseLoader)
         if "" not in raw.values():
             return as_yaml_reads(raw)
     raise ValueError("a mapping, or name=value pairs")

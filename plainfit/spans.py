@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import time
 from collections import deque
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from plainfit import devices
+from plainfit.errors import quoted
 from plainfit.job import CORES, RANK, WORLD_SIZE
 from plainfit.logs import log
 
@@ -119,7 +119,7 @@ def trace_window(steps: list[int] | None, steps_done: int, folder: Path) -> Iter
         except Exception as error:  # a by-product must not cost the run
             log(f"Warning: the trace could not be saved in {folder}: {error}", every_rank=True)
         else:
-            log(f"Trace saved. Read it with: python analyze_profile.py {shlex.quote(str(folder))}")
+            log(f"Trace saved. Read it with: python analyze_profile.py {quoted(folder)}")
 
     before = max(0, steps[0] - 1 - steps_done)
     warmup = min(1, before)

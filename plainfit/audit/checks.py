@@ -78,7 +78,7 @@ def read_features(
     settings, read, vectors = inference.default_settings(backbone, device), [], []
     for number, part in enumerate(parts):
         if len(rows := np.array([row for of_part, row in places if of_part == number])):
-            kept, found = FeatureReader(cached_as=args).read(backbone, part.subset(rows), settings).readable()
+            kept, found = FeatureReader(args).read(backbone, part.subset(rows), settings).readable()
             read += [(number, row) for row in rows[kept].tolist()]
             vectors.append(found)
     return read, torch.cat(vectors)

@@ -75,9 +75,9 @@ def page(found: Findings, title: str, folder: Path) -> bytes:
     sections = [section("Summary", f'<ul class="summary">{lines}</ul>')]
     has_choices = any(gallery.has_choices and gallery.groups for gallery in galleries)
     if has_choices:
-        train, about = found.parts["train"], [(found.whole_path(place), found.label(place)) for place in places]
+        train = found.parts["train"]
         columns = ["path", "label", "in_split", "escaped"]
-        sections.append(decisions.bar("corrections.csv", columns, train.classes, train.multi_label, about, NEXT_STEP))
+        sections.append(decisions.bar("corrections.csv", columns, train.classes, train.multi_label, folder, NEXT_STEP))
     for gallery, groups in zip(galleries, shown, strict=True):
         boxes, note = [], gallery.note
         for group, whole in zip(groups, gallery.groups, strict=False):

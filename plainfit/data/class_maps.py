@@ -1,5 +1,6 @@
 """Read a list of classes, and number a set by it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -11,14 +12,30 @@ from plainfit.errors import UserError, read_text, some, suggestion
 from plainfit.logs import log
 from plainfit.names import composed, loosely
 
+HEADINGS = {"class", "classes", "class name", "class names", "name", "names", "label", "labels", "categories"}
+LIST_MARK = re.compile(r"([-*•]|\d+[.)])\s+")
+
 
 def class_lines(file: str, known: Collection[str] | None) -> list[tuple[str, str]]:
     """(name, description). A line may be 'name: description', unless it is the name of one of the `known` classes.
+
     Without those there is no telling, and every line is a name."""
     lines = [composed(line.strip()) for line in read_text(file).split("\n") if line.strip()]
     whole = set(map(loosely, lines if known is None else known))
-    parts = [(line, "", "") if loosely(line) in whole else line.partition(":") for line in lines]
-    return [(name.strip(), description.strip()) for name, _, description in parts]
+    found: list[tuple[str, str]] = []
+    for line in lines:
+        if loosely(line) in whole:
+            found.append((line, ""))
+            continue
+        name, _, description = line.partition(":")
+        if loosely(name) not in whole:
+            is_heading = not found and (loosely(name) in HEADINGS or line.endswith(":")) and not description
+            if is_heading or line.startswith("#"):
+                continue
+            name = (name[mark.end() :] if (mark := LIST_MARK.match(name)) else name).strip(" ,;\"'[]")
+        if name:
+            found.append((name.strip(), description.strip()))
+    return found
 
 
 def read_class_map(file: str, known: Collection[str] | None = None) -> list[str]:
@@ -31,7 +48,11 @@ def read_class_map(file: str, known: Collection[str] | None = None) -> list[str]
 
 
 def with_classes(
-    source: Source, classes: list[str], drop_others: bool = False, alike: Callable[[str], str] = loosely
+    source: Source,
+    classes: list[str],
+    drop_others: bool = False,
+    alike: Callable[[str], str] = loosely,
+    say: Callable[[str], object] = log,
 ) -> Source:
     """Renumber a source to `classes`, by name. Letter case, outer spaces and the .0 of a whole number count only
     where they tell two classes apart. With several labels, `drop_others` drops labels and keeps their images."""
@@ -51,11 +72,11 @@ def with_classes(
         for old in present[new_number[present] >= 0]:
             labels[:, new_number[old]] |= source.labels[:, old]
         if unknown:
-            log(f"{source.location}: class_map leaves out the labels {some(unknown)}")
+            say(f"{source.location}: class_map leaves out the labels {some(unknown)}")
         return replace(source, labels=labels, classes=classes)
     labels = new_number[source.labels]
     renumbered = replace(source, labels=labels, classes=classes)
     if unknown:
-        log(f"{source.location}: class_map leaves out {(labels < 0).sum()} images of {some(unknown)}")
+        say(f"{source.location}: class_map leaves out {(labels < 0).sum()} images of {some(unknown)}")
         return renumbered.subset(np.flatnonzero(labels >= 0))
     return renumbered

@@ -12,7 +12,7 @@ import numpy as np
 
 from plainfit.data.image_set import Source
 from plainfit.doubts import doubt
-from plainfit.errors import UnreadableImage, some
+from plainfit.errors import UnreadableImage, quoted, some
 from plainfit.imaging.images import decode
 from plainfit.names import without_numbers
 from plainfit.options import Config
@@ -21,22 +21,34 @@ MASK_WORD = re.compile(r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|labels?|
 CONFIRM = "If these are your classes, list them in a --class-map file."
 MOST_COMPARED = 20_000  # files, for namesakes
 MOST_MASK_TONES = 32
-UNLABELLED = re.compile(r"no[ _-]?(label|class)|un(labell?ed|sorted|classified|annotated)", re.IGNORECASE)
+UNLABELLED = re.compile(
+    r"(no[ _-]?(label|class)|to[ _-]?(sort|label)|un(labell?ed|sorted|classified|annotated))"
+    r"[ _-]?(images|photos|data)?",
+    re.IGNORECASE,
+)
 
 
 def check(source: Source, cfg: Config, training: bool) -> None:
     root = source.location
     if masks := likely_masks(zip(source.names, source.labels.tolist(), strict=True)):
         pattern, mask, photo = masks
-        doubt(
-            cfg,
-            f"{root}: files such as {mask} look like masks of others ({os.path.basename(photo)}). "
-            f"To leave them out, add --exclude '{pattern}'",
-        )
+        is_in_doubt = not has_few_tones(mask)  # then only its name speaks for it
+        if not (is_in_doubt and cfg.class_map):
+            doubt(
+                cfg,
+                f"{root}: files such as {mask} look like masks of others ({os.path.basename(photo)}). "
+                + "If they are photos, list the classes in a --class-map file. " * is_in_doubt
+                + f"To leave them out, add --exclude {quoted(pattern)}",
+            )
     if not training or cfg.class_map:  # which says what is a class
         return
+    if "images" in map(str.lower, source.classes) and (others := list(filter(MASK_WORD.fullmatch, source.classes))):
+        doubt(cfg, f"{root} has images/ beside {others[0]}/, as for segmentation, and no class folders. {CONFIRM}")
     for name in filter(UNLABELLED.fullmatch, source.classes):
-        doubt(cfg, f"{root}: the images in {name}/ seem to have no label. {CONFIRM} Otherwise add --exclude '{name}'")
+        doubt(
+            cfg,
+            f"{root}: the images in {name}/ seem to have no label. {CONFIRM} Otherwise add --exclude {quoted(name)}",
+        )
     if not cfg.label_pattern and (finding := nested_folders(root, source.names, bool(cfg.group_pattern))):
         doubt(cfg, finding)
 
@@ -94,7 +106,7 @@ def nested_folders(root: str, paths: Iterable[str], has_groups: bool) -> str | N
             copy = os.path.abspath(os.path.join(root, top))
             return (
                 f"{copy} holds the same class folders as the folder above it, so it seems to repeat the set. "
-                f'{CONFIRM} Otherwise add --exclude "{glob.escape(copy)}"'
+                f"{CONFIRM} Otherwise add --exclude {quoted(glob.escape(copy))}"
             )
     counts = Counter(name for names in inner.values() for name in names)
     shared = sorted(name for name, count in counts.items() if count > 1)

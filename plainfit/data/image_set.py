@@ -5,7 +5,8 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -51,6 +52,9 @@ class Source:
     groups: np.ndarray | None = None  # equal for the images of one patient or the like, also between sources
     guessed_column: str | None = None  # where `groups` come from, if the user named none
     signatures: np.ndarray | None = None  # once they are known; see trained_on.py
+    is_frame: np.ndarray | None = None  # likewise: whether an image is one of many nearly equal ones of its class
+    has_only_guesses: bool = False  # its labels are a table of predict.py's
+    merged: dict[str, str] = field(default_factory=dict)  # the classes that --amend has renamed
     unamended: "Source | None" = None  # of a training part: itself, as it was before --amend
 
     @property
@@ -76,7 +80,7 @@ class Source:
         if store is not None:
             store = store.subset(rows) if isinstance(store, shards.Shards) else store[rows]
         names = Names(self.names[row] for row in rows)
-        columns = {key: getattr(self, key) for key in ("labels", "stamps", "groups", "signatures")}
+        columns = {key: getattr(self, key) for key in ("labels", "stamps", "groups", "signatures", "is_frame")}
         kept = {key: column[rows] for key, column in columns.items() if column is not None}
         return replace(self, names=names, store=store, **kept)
 
@@ -95,11 +99,7 @@ class Source:
     def content_hash(self, row: int, most_bytes: int = -1) -> int | None:
         if self.store is not None:
             return int(self.stamps[row, 1])
-        try:
-            with open(self.names[row], "rb") as file:
-                return shards.content_stamp(file.read(most_bytes))[1]
-        except OSError:
-            return None  # it is named when it is decoded
+        return file_hash(self.names[row], most_bytes)
 
     @cached_property
     def content_hashes(self) -> np.ndarray:
@@ -113,6 +113,13 @@ class Source:
             return drawn_lots(self.stamps[:, 1].tolist(), seed)
         names = (composed(os.path.basename(name)) for name in self.names)
         return drawn_lots(zip(names, self.stamps[:, 0].tolist(), strict=True), seed)
+
+
+def file_hash(path: str, most_bytes: int = -1) -> int | None:
+    if os.path.isfile(path):  # reading a pipe would hang
+        with suppress(OSError), open(path, "rb") as file:
+            return shards.content_stamp(file.read(most_bytes))[1]
+    return None  # it is named when it is decoded
 
 
 def drawn_lots(keys: Iterable[object], seed: int) -> np.ndarray:

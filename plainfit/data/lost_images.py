@@ -1,13 +1,12 @@
 """A set that has lost many of its images is not the set that the user means."""
 
-import shlex
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from plainfit.data.image_set import Source
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, quoted, some
 from plainfit.files import write_output
 from plainfit.tables.writing import listing_bytes
 
@@ -28,7 +27,7 @@ def refuse_if_many_are_lost(source: Source, lost: dict[int, str], list_file: Pat
     raise UserError(
         f"{len(lost)} of the {len(source)} images of {source.location} cannot be read{whole_classes}. "
         f"The commonest reason, as for {example}: {reason}. {likely_cause(reason)}"
-        f"To go on without them, add --exclude {shlex.quote(str(list_file))}"
+        f"To go on without them, add --exclude {quoted(list_file)}"
     )
 
 

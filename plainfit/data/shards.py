@@ -35,7 +35,7 @@ def is_shards(location: str) -> bool:
 
 def expand(location: str) -> list[str]:
     if location.startswith(HIDDEN):
-        raise UserError(f"'{location}' stands for a command or URL that was not stored. Give it again, as a flag.")
+        raise UserError(f"'{location}' stands for a command or URL that was not stored. Give it again, as in --data.")
     if os.path.isdir(location):
         return sorted(glob.glob(os.path.join(glob.escape(location), "*.tar")))
     if not REMOTE.match(location) and not os.path.exists(location):

@@ -18,12 +18,12 @@ from plainfit.data.cache_folder import download_lock, remembered
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Names, Source, from_files, label_matrix, numbered, numbered_lists
 from plainfit.downloads import conversion_advice
-from plainfit.errors import UserError, some, suggestion
+from plainfit.errors import UserError, quoted, some, suggestion
 from plainfit.imaging import folders
 from plainfit.imaging.folders import STORED_IMAGE, is_table, label_in_name
 from plainfit.imaging.images import is_image
 from plainfit.logs import log
-from plainfit.names import LEAVE_OUT, SET_APART, composed, loosely
+from plainfit.names import LEAVE_OUT, SET_APART, composed, loosely, without_leading_zeros
 from plainfit.options import Config, has_old_rules, named_group_column
 from plainfit.privacy import public_name
 from plainfit.tables import label_tables
@@ -91,13 +91,14 @@ def open_with_splits(
 def how_to_label(location: str) -> str:
     from_names = (
         "For images without labels, list the classes in classes.txt, one a line, and run: "
-        f"python train.py --data {location} --class-map classes.txt --model auto"
+        f"python train.py --data {quoted(location)} --class-map classes.txt --model auto"
     )
     return " ".join(filter(None, [conversion_advice(location), LAYOUT, OTHER_LABELS, from_names]))
 
 
 def group_number(name: str) -> int:
-    return shards.content_stamp(os.fsencode(loosely(name)))[1]
+    """A spreadsheet turns patient 007 into 7."""
+    return shards.content_stamp(os.fsencode(without_leading_zeros(loosely(name))))[1]
 
 
 def group_in_path(path: str, pattern: str) -> str:
@@ -129,9 +130,11 @@ def own_table(folder: str, cfg: Config) -> str | None:
 
 
 def note_unlisted(source: Source, table: str, excluded: Callable[[str], bool] | None) -> None:
-    listed = set(source.names)
+    listed = set(map(os.path.abspath, source.names))
     found = (os.path.normpath(path) for path in folders.walk(source.location, Counter()))
-    if unlisted := [path for path in found if path not in listed and not (excluded and excluded(path))]:
+    if unlisted := [
+        path for path in found if os.path.abspath(path) not in listed and not (excluded and excluded(path))
+    ]:
         log(f"{source.location}: left out {len(unlisted)} images that {table} does not list: {some(unlisted, 3)}")
 
 
@@ -141,7 +144,7 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, 
         found: Iterator[tuple[str, str]] = ((path, "") for path in folders.walk(root, passed_over))
     else:
         set_apart = SET_APART if has_old_rules(cfg, 4) else (*SET_APART, LEAVE_OUT)
-        found = class_folder_images(root, () if has_old_rules(cfg) else set_apart)
+        found = class_folder_images(root, () if has_old_rules(cfg) else set_apart, not has_old_rules(cfg, 5))
     kept = ((path, label) for path, label in found if not (excluded and excluded(path)))
     spelt = str if has_old_rules(cfg, 4) else composed
     source = from_files(root, ((path, label or label_in_name(spelt(path), cfg.label_pattern)) for path, label in kept))
@@ -159,6 +162,7 @@ def from_table(
     labels, classes = (numbered_lists if cfg.multi_label else numbered)([row.label for row in rows])
     stamps = np.array([row.stamp for row in rows if row.stamp is not None], np.int64).reshape(-1, 2)
     source = Source(file, Names(row.path for row in rows), labels, classes, stamps, guessed_column=guessed_column)
+    source.has_only_guesses = all(row.is_guess for row in rows)
     if len(stamps) < len(rows):
         source = with_store(source, cfg)
     splits = [row.split for row in rows if row.split is not None]
@@ -183,11 +187,13 @@ def with_store(listed: Source, cfg: Config) -> Source:
     return replace(whole.subset(rows[order]), labels=listed.labels[order], classes=listed.classes)
 
 
-def class_folder_images(root: str, set_apart: Collection[str] = ()) -> Iterator[tuple[str, str]]:
+def class_folder_images(
+    root: str, set_apart: Collection[str] = (), any_case: bool = False
+) -> Iterator[tuple[str, str]]:
     passed_over: Counter[str] = Counter()
     empty, loose = [], []
     for entry in folders.visible(root):
-        if entry.name in set_apart:
+        if (entry.name.lower() if any_case else entry.name) in set_apart:
             log(f"{root}: left out {entry.name}/, which is for images without a class")
         elif folders.is_folder(entry):
             paths = list(folders.walk(entry.path, passed_over))

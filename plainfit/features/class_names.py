@@ -31,7 +31,11 @@ def text_vectors(cfg: Config, backbone: Backbone, classes: list[str]) -> Tensor:
     texts, embed_texts = texts_of(cfg, classes), backbone.embed_texts
     assert embed_texts is not None
     with hub.offline_without_hub(True):
-        return torch.tensor(remembered(cfg, (backbone.repository, texts), lambda: embed_texts(texts).tolist()))
+        try:
+            return torch.tensor(remembered(cfg, (backbone.repository, texts), lambda: embed_texts(texts).tolist()))
+        except UserError as error:
+            hub.refuse_full_disk(error)
+            raise
 
 
 def as_head(texts: Tensor, features: Tensor) -> Tensor:

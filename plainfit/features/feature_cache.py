@@ -40,6 +40,7 @@ def opened(file: Path) -> Iterator[sqlite3.Connection]:
     file.touch(0o600)  # for its owner alone
     try:
         with closing(sqlite3.connect(file)) as database, database:
+            database.execute("PRAGMA synchronous = OFF")  # what a power cut damages is found, and computed again
             database.execute("CREATE TABLE IF NOT EXISTS vectors (content INTEGER PRIMARY KEY, vector BLOB, crc INT)")
             yield database
     except sqlite3.DatabaseError as error:

@@ -9,8 +9,6 @@ import torch
 
 from plainfit import ranks
 from plainfit.data.cache import Pixels
-from plainfit.data.image_set import Source
-from plainfit.imaging.images import is_readable
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import progress_bar
 from plainfit.models import inference
@@ -19,7 +17,6 @@ from plainfit.models.inference import Result, Settings
 from plainfit.models.models import Classifier, optimized
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.novelty import Novelty
 
 
 def over_set(classifier: Classifier, pixels: Pixels, settings: Settings, title: str) -> Generator[Result, None, None]:
@@ -70,24 +67,6 @@ def evaluate(
     if ranks.on_any_rank(bool(signals))[0]:
         raise InterruptedError
     return label_kinds.combine(ranks.gather(tally), source, classifier.classes)
-
-
-def evaluate_new_images(
-    classifier: Classifier, source: Source, settings: Settings, leaks: Sequence[int] = (), watched: int | None = None
-) -> AnyScores:
-    """Scores the images that the model has not trained on, and that are not among the rows of `leaks`.
-
-    If there are none, it scores all, and the result says that this is a training score."""
-    seen = classifier.trained_on.rows_in(source)
-    new = np.setdiff1d(np.arange(len(source)), np.union1d(seen, leaks))
-    novelty = Novelty(len(seen) if len(seen) or classifier.trained_on.is_complete else None)
-    novelty.leaks = len(source) - len(seen) - len(new)
-    if len(new) < len(source):
-        novelty.is_training_score = not ranks.on_rank_0(lambda: any(is_readable(source.read(row)) for row in new))
-        source = source if novelty.is_training_score else source.subset(new)
-    scores = evaluate(classifier, Pixels(source, classifier.preprocess.evaluation_view), settings, watched=watched)
-    scores.novelty = novelty
-    return scores
 
 
 def outputs_of(

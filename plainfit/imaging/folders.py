@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -65,8 +65,10 @@ def identity(folder: str | Path | os.DirEntry) -> str:
     return os.path.normcase(os.path.realpath(folder))
 
 
-def walk(folder: str, passed_over: Counter[str], seen: set[str] | None = None) -> Iterator[str]:
-    """Image paths in sorted order, following links. Other files are counted by extension in `passed_over`."""
+def walk(folder: str, passed_over: Counter[str], seen: set[str] | None = None, strict: bool = True) -> Iterator[str]:
+    """Image paths in sorted order, following links. Other files are counted by extension in `passed_over`.
+
+    Unless it is `strict`, it passes over the folders that it may not read."""
     if seen is None:  # a link to any folder above is a loop too, and would pull in other classes and splits
         above = {
             identity(parent) for path in (os.path.abspath, os.path.realpath) for parent in Path(path(folder)).parents
@@ -78,7 +80,8 @@ def walk(folder: str, passed_over: Counter[str], seen: set[str] | None = None) -
         if is_folder(entry):
             if identity(entry) not in seen:
                 seen.add(identity(entry))
-                yield from walk(entry.path, passed_over, seen)
+                with suppress(*[] if strict else [UnreadableFolder]):
+                    yield from walk(entry.path, passed_over, seen, strict)
         # A broken link is listed, so that it is named as unreadable. A pipe or device would hang the reader.
         elif is_file_or_broken_link(entry) and is_image(entry.path):
             yield entry.path

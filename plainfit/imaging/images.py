@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms
 
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UnreadableImage
@@ -28,7 +28,9 @@ EXTENSIONS = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp"
 EXTENSIONS |= {".heic", ".heif", ".ppm", ".pgm", ".jp2"}
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-TIFF_BITS = 258  # the tag
+TIFF_BITS, ORIENTATION = 258, 274  # tags
+TURNS: dict[Any, str] = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 Image.init()
 FORMATS = [name for name in FORMATS if name in Image.OPEN]
@@ -112,7 +114,7 @@ def decode_with(encoded: Encoded, shortest_side: int | None, range_of: RangeOf) 
     try:
         file = file_of(encoded)
         if isinstance(file, Image.Image):
-            return to_rgb(ImageOps.exif_transpose(reduced_like_its_file(file, shortest_side)), range_of)
+            return to_rgb(upright(reduced_like_its_file(file, shortest_side)), range_of)
         return to_rgb(read_file(file, shortest_side, range_of), range_of)
     except Image.DecompressionBombError:
         limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
@@ -174,10 +176,19 @@ def read_file(file: str | bytes, shortest_side: int | None, range_of: RangeOf) -
         return upright_pixels(image, file, range_of)
 
 
+def upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function writes all EXIF tags again, and fails on one that a camera gave the wrong type."""
+    image.load()  # which turns a TIFF by itself
+    try:
+        turn = TURNS.get(image.getexif().get(ORIENTATION))
+    except Exception:  # a broken EXIF block raises many kinds, and leaves the pixels intact
+        turn = None
+    return image if turn is None else image.transpose(Image.Transpose[turn])
+
+
 def upright_pixels(image: Image.Image, file: str | bytes, range_of: RangeOf) -> Image.Image:
     has_16_bit_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
-    image.load()
-    ImageOps.exif_transpose(image, in_place=True)
+    image = upright(image)
     return with_low_bytes(image, file, range_of) if has_16_bit_colour else image
 
 
@@ -254,5 +265,5 @@ def with_low_bytes(image: Image.Image, file: str | bytes, range_of: RangeOf) -> 
             swapped = layout[:-1] + ("L" if layout.endswith("B") else "B")
             tiles.append(tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:])))
         again.tile = tiles  # type: ignore[attr-defined]
-        values = high.astype(np.uint16) * 256 + np.asarray(ImageOps.exif_transpose(again))
+        values = high.astype(np.uint16) * 256 + np.asarray(upright(again))
     return from_array(values, range_of)

@@ -3,6 +3,7 @@
 import numpy as np
 
 NO_DATA = (-99999, -32768, -32767, -9999, -999)  # as GIS and instruments mark pixels without a reading
+LIKELY_NO_DATA = (0, 9999, 99999)  # these are readings too, so they must lie much further from the others
 HOT_SHARE = 0.005  # of the pixels, at most
 MOST_HOT = 256
 LEAST_FILLED = 0.25  # of a usual range
@@ -40,9 +41,14 @@ def guessed_range(values: np.ndarray) -> Limits:
 
 
 def own_limits(values: np.ndarray) -> Limits | None:
-    """An image's minimum and maximum, without hot pixels and marks for no data."""
+    """An image's minimum and maximum, without hot pixels and marks for no data. A blank frame has none."""
     values = np.atleast_3d(without_no_data(as_floats(values)))
-    return None if np.isnan(values).all() else limits(values, distance=1)
+    for mark in LIKELY_NO_DATA:
+        rest = values[(values != mark) & ~np.isnan(values)]
+        if rest.size and 0 < 4 * np.ptp(rest) < np.abs(rest - mark).min():
+            values[values == mark] = np.nan
+    found = None if np.isnan(values).all() else limits(values, distance=1)
+    return None if found in [(mark, mark) for mark in (*NO_DATA, *LIKELY_NO_DATA, 65535)] else found
 
 
 def range_of_set(own: list[Limits], guessed: list[Limits]) -> Limits:

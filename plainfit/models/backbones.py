@@ -41,7 +41,6 @@ class Backbone:
 
     # How it trains
     training_mode: Callable[[Any, torch.device, Any], AbstractContextManager] = lambda *_: nullcontext()
-    caches_features: bool = False  # when it is frozen, since they are slow to compute
     mixed_precision_features: bool = False  # of the training images, where that pass is most of a run
     usual_temperature: float | None = None  # auto's recipes leave a model too unsure, by much the same on any set
     usual_with: dict[str, Any] = field(default_factory=dict)  # the options under which that holds
@@ -97,7 +96,6 @@ SIGLIP = Backbone(
     megabytes=815,
     read_weights=siglip.published_weights,
     embed_texts=lambda texts: siglip.embed_texts(texts),
-    caches_features=True,
     mixed_precision_features=True,
     usual_temperature=0.8,
     usual_with={"freeze_backbone": True, "head_penalty": 0.1, "multi_label": False},

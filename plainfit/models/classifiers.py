@@ -6,17 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
 from torch.overrides import TorchFunctionMode
 
-from plainfit import arguments, devices, runtime
+from plainfit import agreement, arguments, devices, ranks, runtime
 from plainfit.data.class_maps import read_class_map
 from plainfit.data.trained_on import MOST_REMEMBERED, TrainedOn
-from plainfit.errors import UserError, read_text, some, suggestion
+from plainfit.errors import UserError, quoted, read_text, some, suggestion
 from plainfit.imaging.preprocess import Preprocess
+from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import backbones, checkpoint, foreign_weights, heads, inference, models, onnx_model
 from plainfit.models.backbones import traits_of
@@ -150,7 +152,7 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
     if count == 1:
         raise UserError(
             f"{args.weights} has one output, which may be a yes-or-no logit or an amount, and a classifier needs one "
-            f"for each class. To fit such a head: train.py --model {name} --init-checkpoint {args.weights}"
+            f"for each class. To fit such a head: train.py --model {name} --init-checkpoint {quoted(args.weights)}"
         )
     subset = infer_imagenet_subset({"num_classes": count})
     classes, descriptions = [str(number) for number in range(count)], None
@@ -277,12 +279,30 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     return classifier, new_head and bool(start or cfg.pretrained)
 
 
+def refuse_other_models(classifier: Classifier) -> None:
+    """Call this on every rank. Weights that were drawn at random may differ in rounding, so sums are compared."""
+    if WORLD_SIZE == 1:
+        return
+    if classifier.is_exported:
+        weights = agreement.digest_of([Path(classifier.model.path).read_bytes()])  # type: ignore[arg-type]
+    else:
+        sizes = [float(weight.detach().double().abs().sum()) for weight in classifier.model.parameters()]
+        first = ranks.on_rank_0(lambda: sizes)
+        weights = "one set" if len(first) == len(sizes) and np.allclose(sizes, first, rtol=1e-6, atol=0) else "another"
+    about = {"model": classifier.name, "classes": some(classifier.classes), "weights": weights}
+    agreement.refuse_differences(about | vars(classifier.preprocess) | {"temperature": classifier.temperature})
+
+
 def prepare(classifier: Classifier, args: Config, script: str) -> tuple[Classifier, inference.Settings]:
     """Start the process for evaluate.py or predict.py, as their flags ask."""
     if classifier.is_exported and (args.amp or args.device not in ("auto", "cpu")):
         raise UserError("an ONNX file runs on the CPU, as it was exported. Drop --device and --amp.")
     device = runtime.start("cpu" if classifier.is_exported else args.device)
+    agreement.refuse_other_options(args)
+    refuse_other_models(classifier)
     settings = inference.default_settings(classifier, device, args.batch_size)
+    if WORLD_SIZE > 1:  # it decides each rank's share, and its default follows the device
+        agreement.refuse_differences({"batch_size": settings.batch_size})
     settings.flip, settings.dtype = args.flip, devices.amp_dtype(args.amp, device)
     if args.workers is not None:
         settings.threads = max(1, args.workers)

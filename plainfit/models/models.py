@@ -24,7 +24,7 @@ from plainfit.models import (
 )
 from plainfit.models.backbones import traits_of
 from plainfit.models.heads import HeadAlone, head_on_cpu, linear_head
-from plainfit.models.hub import is_on_hub, offline_without_hub
+from plainfit.models.hub import is_on_hub, offline_without_hub, refuse_full_disk
 from plainfit.scores import label_kinds
 
 SIGLIP = backbones.SIGLIP.name  # the model of a pile, since it reads class names
@@ -162,6 +162,7 @@ def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bo
     except Exception as error:  # the hub client raises many kinds
         if not pretrained:
             raise
+        refuse_full_disk(error)
         raise UserError(
             f"cannot fetch pretrained weights for {name}: {root_cause(error)}\n"
             "Check the connection to huggingface.co, give downloaded weights with --init-checkpoint FILE, "

@@ -21,6 +21,7 @@ class OnnxModel(nn.Module):
 
     def __init__(self, path: str) -> None:
         super().__init__()
+        self.path = path
         onnxruntime = optional_import("onnxruntime", PACKAGES)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # inference runs one stream on each core

@@ -55,12 +55,13 @@ def embed_texts(texts: list[str]) -> torch.Tensor:
     transformers = optional_import("transformers", "transformers")
     tokenizers = optional_import("tokenizers", "transformers")
     transformers.logging.set_verbosity_error()  # or it lists every weight of the image side as unused
-    transformers.logging.disable_progress_bar()
     try:
+        hf_hub_download(REPOSITORY, "model.safetensors")  # first, as the next line also turns the hub's bars off
+        transformers.logging.disable_progress_bar()
         tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
         model = transformers.SiglipTextModel.from_pretrained(REPOSITORY).eval()
     except Exception as error:  # the hub's client raises many kinds
-        raise UserError(f"cannot fetch the text side of {REPOSITORY}: {root_cause(error)}") from None
+        raise UserError(f"cannot fetch the text side of {REPOSITORY}: {root_cause(error)}") from error
     tokenizer.enable_truncation(TOKENS)
     tokenizer.enable_padding(pad_id=tokenizer.token_to_id("</s>"), length=TOKENS)
     batches = torch.tensor([tokenizer.encode(text).ids for text in texts]).split(16)

@@ -44,7 +44,7 @@ def calibration_and_comparison(args: Config, classifier: Classifier) -> tuple[So
     seed = classifier.trained_with.get("seed", 0)
     try:
         fingerprints = run_folder.fingerprints_of_run(args.weights) if classifier.trained_with else None
-        splits = splits_of_run(classifier.trained_with, fingerprints)
+        splits = splits_of_run(classifier.trained_with, args.weights, fingerprints)
     except UserError as error:
         if not args.quantization_path:
             raise UserError(f"--int8 needs images to calibrate on: give --quantization-path DIR ({error})") from None

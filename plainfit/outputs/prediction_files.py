@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from plainfit.errors import UserError
-from plainfit.files import checksum, replacing_output, save_picture, written_aside
+from plainfit.files import checksum, record_output, save_picture, shortened, sorting_mark, writing_output
 from plainfit.imaging.folders import is_folder, visible, walk
 from plainfit.imaging.images import is_readable
 from plainfit.logs import log
@@ -24,6 +24,7 @@ from plainfit.names import NO_LABEL, digest, folder_names
 
 Row = dict[str, Any]
 
+HEAT_MAP = ".heat.jpg"
 UNFINISHED = ".unfinished"  # lies in the folder while it is filled, so that the same command may go on after a stop
 APART = {"unfamiliar": "_unfamiliar", "unsure": "_unsure"}  # a column, and the folder of the rows where it is true
 
@@ -57,7 +58,7 @@ def saving_features(rows: Iterator[Row], path: Path) -> Iterator[Row]:
             yield row
         spool.flush()
         features = np.memmap(spool, np.float32, "r").reshape(len(names), -1) if names else np.empty((0, 0), np.float32)
-        with replacing_output(path), written_aside(path) as file:
+        with writing_output(path) as file:
             np.savez(file, paths=np.array(names, str), features=features)
 
 
@@ -69,7 +70,8 @@ def saving_heat_maps(rows: Iterator[Row], folder: Path, inputs: Sequence[str]) -
         if (pixels := row.pop("heat_map")) is not None:
             image = Path(os.path.abspath(row["path"]))
             elsewhere = Path(re.sub(r"\W", "", image.drive), *image.parts[1:])
-            target = folder / f"{image.relative_to(top) if image.is_relative_to(top) else elsewhere}.heat.jpg"
+            target = folder / (image.relative_to(top) if image.is_relative_to(top) else elsewhere)
+            target = target.with_name(shortened(target.name, room=len(HEAT_MAP)) + HEAT_MAP)
             target.parent.mkdir(parents=True, exist_ok=True)
             save_picture(Image.fromarray(pixels), target, folder)
         yield row
@@ -103,6 +105,7 @@ def sorting_into(rows: Iterator[Row], folder: Path, labels: Sequence[str], input
             for name in apart or own or [NO_LABEL]:
                 if (folder / name).resolve().parent != folder.resolve():
                     raise UserError(f"{folder / name} is a link to another place. Choose another --sort-into.")
+                record_output(sorting_mark(Path(row["path"]), name), folder)
                 copy_into(Path(row["path"]), folder / name)
             placed += 1
         yield row
@@ -136,7 +139,7 @@ def is_among(path: str, earlier: Sizes) -> bool:
 def copy_into(image: Path, folder: Path) -> None:
     """Under its own name, unless another file has that. Through a link, an edit would reach the original."""
     folder.mkdir(parents=True, exist_ok=True)
-    other_names = (f"{image.stem}_{digest(f'{image}{number}')}{image.suffix}" for number in count())
+    other_names = (f"{shortened(image.stem, room=20)}_{digest(f'{image}{number}')}{image.suffix}" for number in count())
     for target in (folder / name for name in chain([image.name], other_names)):
         if not os.path.lexists(target):
             aside = folder / ".copy.part"  # so that a full disk leaves no half of an image

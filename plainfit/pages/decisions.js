@@ -7,53 +7,75 @@ const hasSeveralLabels = bar.dataset.several === "yes";
 const figuresOf = new Map(figures.map(figure => [figure.dataset.path, []]));  // the audit may show an image twice
 for (const figure of figures) figuresOf.get(figure.dataset.path).push(figure);
 
-let choices = new Map();  // an image's path to its label
+const MOST_UNDO_STEPS = 200;
+let choices = new Map();  // an image's path to its label, also for images that only an earlier page has shown
+let undoSteps = [];  // each holds the earlier choices of the images that it changed
 let canStore = true;  // otherwise choices last until the page is closed
-const undoSteps = [];  // each holds the earlier choices of the images that it changed
 
 // Another tab may have added choices, so the store is read before every change.
 function load() {
   const before = choices;
   try {
-    if (canStore) choices = new Map(JSON.parse(localStorage.getItem(bar.dataset.key)) ?? []);
+    const stored = canStore && JSON.parse(localStorage.getItem(bar.dataset.key));
+    if (stored) [choices, undoSteps] = [new Map(stored.choices), stored.undoSteps];
   } catch {
-    canStore = false;
+    giveUpStoring();
   }
   show([...figuresOf.keys()].filter(path => before.get(path) !== choices.get(path)));
 }
 
-// `changes` are [path, label] pairs. A label of undefined takes the choice back.
+function giveUpStoring() {
+  canStore = false;
+  bar.querySelector(".sandboxed").hidden = false;
+}
+
+// `changes` are [path, label] pairs. A label of null takes the choice back.
 function apply(changes) {
-  load();
-  const earlier = changes.map(([path]) => [path, choices.get(path)]);
   for (const [path, label] of changes) {
-    if (label === undefined) choices.delete(path);
+    if (label === null) choices.delete(path);
     else choices.set(path, label);
   }
   try {
-    localStorage.setItem(bar.dataset.key, JSON.stringify([...choices]));
+    const stored = {choices: [...choices], undoSteps: undoSteps.slice(-MOST_UNDO_STEPS)};
+    localStorage.setItem(bar.dataset.key, JSON.stringify(stored));
   } catch {
-    canStore = false;
+    giveUpStoring();
   }
   show(changes.map(([path]) => path));
-  return earlier;
+}
+
+function decide(changes) {
+  load();
+  undoSteps.push(changes.map(([path]) => [path, choices.get(path) ?? null]));
+  apply(changes);
 }
 
 function choose(figure, label) {
-  undoSteps.push(apply([[figure.dataset.path, label]]));
+  decide([[figure.dataset.path, label]]);
+}
+
+// What has been typed and not yet entered must not be passed over. Returns whether every box is settled.
+function settleBoxes(within) {
+  const typed = [...within.querySelectorAll("figure input")].filter(box => box.value.trim());
+  const unsettled = typed.filter(box => !commit(box.closest("figure"), box, false));
+  unsettled[0]?.focus();
+  return !unsettled.length;
 }
 
 function confirmRest(section) {
   load();
+  if (!settleBoxes(section)) return false;
   const open = [...section.querySelectorAll("figure[data-path]")].filter(figure => !choices.has(figure.dataset.path));
-  if (open.length) undoSteps.push(apply(open.map(figure => [figure.dataset.path, offer(figure, "k").value])));
+  if (open.length) decide(open.map(figure => [figure.dataset.path, offer(figure, "k").value]));
+  return true;
 }
 
 function undo() {
+  load();
   const earlier = undoSteps.pop();
   if (!earlier) return;
   apply(earlier);
-  figuresOf.get(earlier[0][0])[0].focus();
+  figuresOf.get(earlier[0][0])?.[0].focus();
 }
 
 function offer(figure, key) {
@@ -64,8 +86,12 @@ function namesIn(label) {
   return hasSeveralLabels ? label.split(JOINER).map(name => name.trim()).filter(Boolean) : [label];
 }
 
+function shownChoices() {
+  return [...choices].filter(([path]) => figuresOf.has(path));
+}
+
 function show(paths) {
-  for (const figure of paths.flatMap(path => figuresOf.get(path))) {
+  for (const figure of paths.flatMap(path => figuresOf.get(path) ?? [])) {
     const label = choices.get(figure.dataset.path), box = figure.querySelector("input");
     const buttons = [...figure.querySelectorAll("button")];
     for (const button of buttons) button.setAttribute("aria-pressed", button.value === label);
@@ -77,7 +103,7 @@ function show(paths) {
     figure.classList.toggle("decided", label !== undefined);
     figure.classList.toggle("out", label === LEAVE_OUT);
   }
-  bar.querySelector("output").textContent = `${choices.size} of ${figuresOf.size} decided`;
+  bar.querySelector("output").textContent = `${shownChoices().length} of ${figuresOf.size} decided`;
 }
 
 // What is typed in a box, in the spelling of the classes, and those of its names that are no class yet.
@@ -115,13 +141,18 @@ function cell(text) {
 
 function save() {
   load();
+  if (!settleBoxes(document)) return;
   const columns = bar.dataset.columns.split(",");
   const lines = [columns.join(",")];
-  for (const [path, label] of choices) {
+  for (const [path, label] of shownChoices()) {
     const {split, escaped} = figuresOf.get(path)[0].dataset;
     // In an escaped row of a table without splits, the reader takes the label for percent-encoded too.
     const row = {path, label: escaped && !split ? label.replaceAll("%", "%25") : label, in_split: split, escaped};
     lines.push(columns.map(column => cell(row[column])).join(","));
+  }
+  if (!canStore) {
+    const table = Object.assign(bar.querySelector("textarea"), {hidden: false, value: lines.join("\n") + "\n"});
+    table.select();
   }
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob(["\ufeff" + lines.join("\r\n") + "\r\n"], {type: "text/csv"}));
@@ -152,15 +183,20 @@ function keyOnImage(figure, key, step) {
     box.focus();
     if (!hasSeveralLabels) box.select();
   } else if (key === "a" && section.querySelector(".rest")) {
-    confirmRest(section);
-    section.nextElementSibling?.querySelector("figure[data-path]")?.focus();
+    if (confirmRest(section)) section.nextElementSibling?.querySelector("figure[data-path]")?.focus();
   } else if (key === "o") figure.querySelector("a")?.click();
   else return false;
   return true;
 }
 
+// On a keyboard without Latin letters, a key counts by its place.
+function keyOf({key, code}) {
+  const isForeign = key?.length === 1 && key > "~" && code.startsWith("Key");
+  return (isForeign ? code.slice(3) : key)?.toLowerCase();
+}
+
 document.addEventListener("keydown", event => {
-  const key = event.key?.toLowerCase(), figure = event.target.closest("figure[data-path]");
+  const key = keyOf(event), figure = event.target.closest("figure[data-path]");
   const inBox = event.target.matches("input"), hasControl = event.ctrlKey || event.metaKey;
   const step = by => (figures[figures.indexOf(figure) + by] ?? figure).focus();
   if (event.altKey || event.isComposing) return;
@@ -173,17 +209,17 @@ document.addEventListener("keydown", event => {
   event.preventDefault();
 });
 
-document.addEventListener("click", ({target}) => {
+document.addEventListener("click", ({target, detail}) => {
   const figure = target.closest("figure[data-path]");
-  if (!target.matches("button")) return;
-  if (figure) choose(figure, target.getAttribute("aria-pressed") === "true" ? undefined : target.value);
+  if (!target.matches("button") || (detail > 1 && !target.matches(".undo"))) return;  // a double click counts once
+  if (figure) choose(figure, target.getAttribute("aria-pressed") === "true" ? null : target.value);
   else if (target.matches(".rest")) confirmRest(target.closest("section"));
   else if (target.matches(".undo")) undo();
   else save();
 });
 
 document.addEventListener("change", ({target}) => {  // a pick from the list, or leaving the box
-  if (target.dataset.asked === undefined) commit(target.closest("figure"), target, false);
+  if (target.matches("input") && target.dataset.asked === undefined) commit(target.closest("figure"), target, false);
 });
 document.addEventListener("input", ({target}) => delete target.dataset.asked);
 window.addEventListener("storage", load);

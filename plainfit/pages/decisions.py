@@ -36,10 +36,15 @@ input::placeholder { color: var(--soft); opacity: 1; }
 .findings figure input.new { border: 2px dashed var(--red); }
 .hint { color: var(--red); }
 .rest { margin-top: 10px; }
+.choices textarea, .choices p { flex-basis: 100%; margin: 0; }
 button[aria-pressed=true], .choices .save { background: var(--blue); color: var(--card); }
 .choices { position: sticky; top: 0; z-index: 1; display: flex; flex-wrap: wrap; gap: 4px 14px; align-items: baseline;
   padding: 10px 16px; }
 """
+SANDBOXED = (
+    "Here, as in Jupyter, the page can neither save nor remember your choices. Download it and open that file instead. "
+    "Or do not reload it, press Save when you are done, and copy the table that appears."
+)
 KEYS = (
     "Click, or Tab to an image and press K (keep), S (the suggestion), X (leave out), C (type a class; Escape cancels) "
     "or O (open it). The arrows move, U undoes, and Ctrl+S saves."
@@ -51,9 +56,9 @@ def page(title: str, body: str, has_choices: bool = True, extra_css: str = "") -
     return document(title, body, CSS + extra_css, script)
 
 
-def bar(file: str, columns: list[str], classes: Sequence[str], multi_label: bool, shown: object, next_step: str) -> str:
-    """The browser keeps choices under a key of what is `shown`, so a page of other findings starts with none."""
-    key = f"plainfit-{hashlib.sha1(json.dumps(shown).encode()).hexdigest()}"
+def bar(file: str, columns: list[str], classes: Sequence[str], multi_label: bool, folder: Path, next_step: str) -> str:
+    """The browser keeps choices under a key of the page's `folder`, so they outlast making the page again."""
+    key = f"plainfit-{hashlib.sha1(json.dumps([os.path.abspath(folder), file, multi_label]).encode()).hexdigest()}"
     data = (
         f'data-key="{key}" data-file="{file}" data-columns="{",".join(columns)}" data-several="{yes_if(multi_label)}"'
     )
@@ -62,6 +67,7 @@ def bar(file: str, columns: list[str], classes: Sequence[str], multi_label: bool
     return (
         f'<section class="choices" {data}><button class="save">Save {file}</button><button class="undo">Undo</button>'
         f'<output></output><small>{KEYS}{several} {next_step}</small><datalist id="classes">{options}</datalist>'
+        f'<p class="hint sandboxed" hidden>{SANDBOXED}</p><textarea readonly hidden aria-label="{file}"></textarea>'
         "</section>"
     )
 

@@ -71,11 +71,10 @@ def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bo
     # A third column makes the reader take every cell as it stands.
     has_odd_cells = any(needs_escape(guess.path) for guess in guesses) or any(map(MISSING.fullmatch, names))
     columns = LISTING_HEADER if multi_label or has_odd_cells else LISTING_HEADER[:2]
-    shown = sorted((guess.path, guess.label) for guess in guesses)
     about = f"{total:,} images, by the model's guess. In each class, the least sure come first."
     if total > len(guesses):
         about += f" <b>Only the {len(guesses):,} least sure are shown.</b>"
-    sections = [f"<p>{about}</p>", decisions.bar("labels.csv", columns, names, multi_label, shown, NEXT_STEP)]
+    sections = [f"<p>{about}</p>", decisions.bar("labels.csv", columns, names, multi_label, folder, NEXT_STEP)]
     for label in sorted(figures):
         title = escape(label or "No label")
         gallery = f'<div class="findings"><div class="gallery">{"".join(figures[label])}</div></div>'

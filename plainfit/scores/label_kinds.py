@@ -111,9 +111,10 @@ def new_tally(
 
 
 def combine(tallies: list, source: Any, classes: list[str]) -> AnyScores:
-    if source.multi_label:
-        return multi_label_metrics.combine(tallies, source.names, source.labels, classes)
-    return metrics.combine(tallies, source.names, source.labels, classes)
+    kind: Any = multi_label_metrics if source.multi_label else metrics
+    scores = kind.combine(tallies, source.names, source.labels, classes)
+    scores.novelty.is_agreement = source.has_only_guesses
+    return scores
 
 
 def calibrate(classifier: Any, scores: AnyScores) -> None:

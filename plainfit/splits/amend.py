@@ -1,6 +1,7 @@
 """--amend: tables and class folders laid over a set, in order. The readers are those of --data, and no file is changed.
 
-An image that is already there, by path or else by content, takes the later label. Any other is added to training.
+An image that is already there, by path or else by content, takes the later label, unless that is a guess of
+predict.py's. Any other is added to training.
 """
 
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from plainfit.data import sources
 from plainfit.data.image_set import Source, from_files
 from plainfit.errors import UserError, some
+from plainfit.files import lies_as_sorted
 from plainfit.imaging import folders
 from plainfit.logs import log
 from plainfit.names import LEAVE_OUT, MISSING, NO_LABEL, SET_APART, SPLIT_NAMES, composed, folder_names
@@ -22,6 +24,10 @@ from plainfit.splits import third_format
 from plainfit.splits.catalogue import Amendment, Catalogue, Entry, Labels, Row, Spellings
 from plainfit.tables import label_tables
 
+UNCHECKED = (
+    "keep their labels, as the others are unchecked guesses. "
+    "To use one, clear its probability, or give it in a table of paths and labels"
+)
 MOST_CHECKED_CLASSES = 100  # new ones, for their spelling
 DATE = re.compile(r"\d+[-/. ]+[^\W\d]{3,4}\.?([-/. ]\d+)?|[^\W\d]{3,4}\.?[-/ ]\d+|\d+([-/.])\d+\2\d+")  # 19-Oct, Oct-19
 
@@ -59,12 +65,15 @@ def from_folder(root: str, cfg: Config, classes: list[str]) -> list[Row]:
         found = sources.from_folder(root, cfg, None, training=False)
     else:
         set_apart = set(SET_APART) - {NO_LABEL} if cfg.multi_label else SET_APART
-        found = from_files(root, sources.class_folder_images(root, set_apart))
+        found = from_files(root, sources.class_folder_images(root, set_apart, not has_old_rules(cfg, 5)))
     if not len(found):
         raise UserError(f"--amend: {root} holds no labelled images. {sources.LAYOUT}")
     meaning = {folder: (label,) for label, folder in folder_names(classes).items()} | {NO_LABEL: ()}
     labels = map(found.label_names, range(len(found)))
-    return [Row(path, meaning.get(label[0], label)) for path, label in zip(found.names, labels, strict=True)]
+    return [
+        Row(path, meaning.get(label[0], label), is_guess=lies_as_sorted(Path(path), Path(root)))
+        for path, label in zip(found.names, labels, strict=True)
+    ]
 
 
 def from_table(file: str, cfg: Config, classes: list[str]) -> Amendment:
@@ -77,7 +86,8 @@ def from_table(file: str, cfg: Config, classes: list[str]) -> Amendment:
         if blank.rows:
             log(f"Warning: {file}: {len(blank.rows)} rows have no label, and are not used: line {some(blank.lines)}")
     names = table.column(table.image_at)  # a number without a slash is an image's id
-    of_classes = table.take([not name.isdecimal() and spelt(name.rstrip("/\\")) in classes for name in names])
+    is_class = [name.endswith(("/", "\\")) or (not name.isdecimal() and spelt(name) in classes) for name in names]
+    of_classes = table.take(is_class)
     old_classes = [spelt(name.rstrip("/\\")) for name in of_classes.column(table.image_at)]
     new_labels = label_tables.labels_of(of_classes, columns, cfg, classes) if old_classes else []
     renamed = dict(zip(old_classes, map(as_tuple, new_labels), strict=True))
@@ -85,7 +95,7 @@ def from_table(file: str, cfg: Config, classes: list[str]) -> Amendment:
         return Amendment([], renamed)
 
     rows = [
-        Row(row.path, as_tuple(row.label), row.group or "", may_be_added=row.split not in ("val", "test"))
+        Row(row.path, as_tuple(row.label), row.group or "", row.split not in ("val", "test"), row.is_guess)
         for row in label_tables.rows_of(table, cfg, None, known=classes).rows
     ]
     return Amendment(rows, renamed)
@@ -100,11 +110,18 @@ def lay_over(
 ) -> None:
     before, classes = {entry: entry.labels for entry in catalogue.entries}, catalogue.classes()
     spelt, groups = Spellings(classes), {entry.group for entry in before}
+    is_old = has_old_rules(cfg, 5)
+    if not is_old:
+        spelt(LEAVE_OUT)  # any other spelling of it then takes this one
     named: set[Entry] = set()
     problems: dict[str, list[str]] = defaultdict(list)
 
     for row in amendment.rows:
         labels, entries = tuple(map(spelt, row.labels)), catalogue.find(row.path)
+        if row.is_guess and not is_old and any(entry in before for entry in entries):
+            if any(not set(labels) <= set(entry.labels) for entry in entries):
+                problems[UNCHECKED].append(row.path)
+            continue
         for entry in entries:
             if entry in named and not cfg.multi_label and entry.labels != labels:
                 problems["are given two labels, and take the later"].append(row.path)
@@ -119,6 +136,10 @@ def lay_over(
             named.add(catalogue.add(Entry("train", row.path, labels, os.path.getsize(row.path), group=group)))
 
     renamed = {old: tuple(map(spelt, new)) for old, new in amendment.renamed.items()}
+    new_names = {old: new[0] for old, new in renamed.items() if len(new) == 1 and new != (LEAVE_OUT,)}
+    catalogue.merged = new_names | {old: new_names.get(name, name) for old, name in catalogue.merged.items()}
+    if absent := [old for old in renamed if old not in classes]:
+        log(f"Note: {location} renames classes that this set lacks: {some(absent)}")
     for entry in before.keys() - named:
         entry.labels = tuple(label for old in entry.labels for label in renamed.get(old, (old,)))
     log_changes(location, catalogue, before, classes)

@@ -1,7 +1,6 @@
 """A set's images while --amend changes their labels: found by path or by content, and made into sources again."""
 
 import os
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from plainfit.data import image_set, shards, sources
 from plainfit.data.image_set import Names, Source, from_files, numbered_lists
 from plainfit.errors import UserError
-from plainfit.names import LEAVE_OUT, composed, loosely
+from plainfit.names import LEAVE_OUT, composed, loosely, without_leading_zeros
 
 Labels = tuple[str, ...]
 
@@ -35,6 +34,7 @@ class Row(NamedTuple):
     labels: Labels
     group: str | None = None
     may_be_added: bool = True
+    is_guess: bool = False  # then it never replaces a label
 
 
 class Amendment(NamedTuple):
@@ -52,7 +52,7 @@ class Spellings:
 
     @staticmethod
     def key(label: str) -> str:
-        return re.sub(r"^0+(?=\d+$)", "", loosely(label))
+        return without_leading_zeros(loosely(label))
 
     def __call__(self, label: str) -> str:
         return label if label in self.exact else self.by_key.setdefault(self.key(label), composed(label))
@@ -66,6 +66,7 @@ def content_of(file: str) -> tuple[int, int]:
 class Catalogue:
     def __init__(self, parts: dict[str, Source]) -> None:
         self.parts = parts
+        self.merged: dict[str, str] = {}
         self.entries: list[Entry] = []
         self.by_path: dict[str, list[Entry]] = defaultdict(list)
         self.unhashed: dict[int, list[Entry]] = defaultdict(list)  # by size
@@ -109,4 +110,8 @@ class Catalogue:
         if part.groups is not None:
             kept.groups = np.array([entry.group or sources.group_number(entry.path) for entry in entries], np.int64)
         names, stamps = Names(entry.path for entry in entries), np.vstack([kept.stamps, added.stamps])
+        kept.merged = self.merged
+        kept.has_only_guesses &= all(
+            entry.labels == part.label_names(entry.row) for entry in entries if entry.row is not None
+        )
         return replace(kept, names=names, labels=numbered[0], classes=numbered[1], stamps=stamps)

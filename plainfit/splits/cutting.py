@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from plainfit.data.image_set import Source, drawn_lots
-from plainfit.data.sources import LAYOUT
 from plainfit.errors import UserError, some
 from plainfit.logs import log
 from plainfit.options import Config
@@ -39,8 +38,11 @@ def choose_sides(source: Source, cfg: Config, evidence: list[Clue], seen: np.nda
         if is_as_good(source, with_guess := sides_by(source, cfg, tried, seen), plainest):
             followed, sides = tried, with_guess
         elif guess.trust == Trust.NAMED:
+            scored = {name for row in np.flatnonzero(with_guess).tolist() for name in source.label_names(row)}
+            lacking = some((name for name in source.classes if name not in scored), 3)
             raise UserError(
-                f"the images of {source.location} belong together by {guess.name}, in too few groups to hold any out. "
+                f"the images of {source.location} belong together by {guess.name}, in too few groups to hold out "
+                f"{f'any of {lacking}' if lacking else 'enough'}. "
                 "If they may be on both sides of the split, add --group-column none"
             )
         else:
@@ -125,8 +127,8 @@ def describe_groups(followed: list[Clue], images: int) -> None:
         names = [clue.name for clue in followed if groups_of([clue], images).tolist() != list(range(images))]
         is_guess = any(clue.trust < Trust.CERTAIN and not clue.is_picture for clue in followed)
         log(
-            f"{sizes.sum()} images stay together in {len(sizes)} groups of up to {sizes.max()}, by {some(names)}."
-            + (" --group-column none turns the guesses off." if is_guess else "")
+            f"{sizes.sum()} images stay together in {len(sizes)} group{'s' * (len(sizes) > 1)} of up to {sizes.max()}, "
+            f"by {some(names)}." + (" --group-column none turns the guesses off." if is_guess else "")
         )
 
 
@@ -171,5 +173,6 @@ def stratified_pick(
 
 def refuse_empty_side(source: Source, held_out: np.ndarray) -> None:
     if held_out.all() or not held_out.any():
+        advice = "Add more, or train on all of them without a score: --val-fraction 0"
         what = "different images" if source.groups is None else "groups"
-        raise UserError(f"{source.location} has too few {what} to hold any out for validation. {LAYOUT}")
+        raise UserError(f"{source.location} has too few {what} to hold any out for validation. {advice}")

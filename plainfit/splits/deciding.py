@@ -55,7 +55,8 @@ def decide_split(parts: Parts, found: Survey, cfg: Config, seen: TrainedOn) -> d
     else:
         cut = Cut(sides == cfg.fold, is_unused | added_rows_giving_away(sides == cfg.fold))
     describe_amending(train, cut, rows_before)
-    return cut.as_stored() | {"seen_in_val": [] if parts.val is None else seen_in_validation(parts.val, seen)}
+    seen_in_val = [] if parts.val is None else seen_in_validation(parts.val, seen)
+    return cut.as_stored() | {"seen_in_val": seen_in_val, "guesses": train.has_only_guesses}
 
 
 def rows_before_amending(train: Source) -> np.ndarray:

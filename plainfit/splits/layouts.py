@@ -233,7 +233,7 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
     if cfg.class_map:
         train = with_classes(train, read_class_map(cfg.class_map, train.classes), True, alike)
         if train.unamended and set(train.classes) & set(train.unamended.classes):
-            train.unamended = with_classes(train.unamended, train.classes, drop_others=True)
+            train.unamended = with_classes(train.unamended, train.classes, drop_others=True, say=lambda _: None)
         if absent := [name for name, count in zip(train.classes, train.counts(), strict=True) if not count]:
             raise UserError(f"{cfg.class_map} lists classes that {train.location} lacks: {some(absent)}")
     if len(train.classes) < 2:

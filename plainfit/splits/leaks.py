@@ -28,7 +28,13 @@ def giving_away(train: Source, evidence: list[Clue], is_scored: np.ndarray, may_
         found = linked_to([*others, clue], is_scored)[: len(train)] & may_go
         lost = np.bincount(strata[goes | found], minlength=len(class_sizes))
         if clue.trust == Trust.GUESS:
-            found &= (lost <= class_sizes / 2)[strata]
+            is_spared = found & ~goes & (lost > class_sizes / 2)[strata]
+            found &= ~is_spared
+            if is_spared.any():
+                log(
+                    f"Note: {is_spared.sum()} training images may belong with scored ones, by {clue.name}. They train, "
+                    f"as too few would be left. If that guess is right, the score is too high. {REMEDY}"
+                )
         elif not train.multi_label:
             refuse_starving(train, clue, lost, class_sizes)
         if further := int((found & ~goes).sum()):

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from plainfit import ranks
+from plainfit import agreement
 from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.trained_on import TrainedOn
 from plainfit.errors import UserError, some
 from plainfit.imaging.folders import sorted_as_before
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
+from plainfit.moved_paths import relocated
 from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules
+from plainfit.scores.novelty import AGREEMENT
 from plainfit.splits import near_copies, together
 from plainfit.splits.cut import Cut
 from plainfit.splits.deciding import decide_split
@@ -55,8 +57,9 @@ def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, se
         return apply_split(parts, stored)
 
     found = survey(parts.present, cfg)
-    parts.train.signatures = found.signatures
     alike = near_copies.by_kind(parts.train, found.near, found.equal)
+    frames = [row for group in alike.frames for part, row in group if part == 0]
+    parts.train.signatures, parts.train.is_frame = found.signatures, np.isin(np.arange(len(parts.train)), frames)
     duplicates = report_duplicates(parts.present, joined_groups(found.identical + alike.copies))
     stored = stored if is_decided else stored | decide_split(parts, found, cfg, seen or TrainedOn())
     evidence = together.clues(parts.present, found, cfg)
@@ -64,7 +67,7 @@ def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, se
     splits = replace(
         apply_split(parts, stored), duplicates=duplicates, test_leaks=leaks_in_test(parts, stored, evidence)
     )
-    describe(splits, describe_cut(cfg) if splits.held_out else f"from {splits.val.location}")
+    describe(splits, describe_cut(cfg, splits) if splits.held_out else f"from {splits.val.location}")
     return splits
 
 
@@ -72,8 +75,9 @@ def read_parts(cfg: Config, stored: dict) -> Parts:
     with sorted_as_before(stored.get("separator")):
         parts = open_parts(cfg, stored["reading_rules"])
     parts = parts._replace(val=validation_part(parts.val, cfg))
-    if WORLD_SIZE > 1 and len(set(ranks.gather(tuple(map(fingerprint, parts.present))))) > 1:
-        raise UserError(f"the machines of this job see different images in {cfg.data}. Give each the same copy.")
+    if WORLD_SIZE > 1:
+        found = {name: part for name, part in parts._asdict().items() if part is not None}
+        agreement.refuse_differences({f"{name} images": fingerprint(part)[:12] for name, part in found.items()})
     return parts
 
 
@@ -88,11 +92,11 @@ def apply_split(parts: Parts, stored: dict) -> Splits:
 
 
 def leaks_in_test(parts: Parts, stored: dict, evidence: list[Clue]) -> list[int]:
-    """A new run has none. They remain in an older run, and in a test part that a resume brings."""
+    """Test images that belong with a validation image, or, in an older run or after a resume, with a training one."""
     if parts.test is None:
         return []
     is_used = ~Cut.from_stored(stored, parts.train).is_unused  # held-out images count, since they choose the model
-    is_used = np.pad(is_used, (0, sum(map(len, parts.present[1:]))))
+    is_used = np.concatenate([is_used, np.ones(len(parts.val or ()), bool), np.zeros(len(parts.test), bool)])
     sure = [clue for clue in evidence if clue.trust > Trust.GUESS]
     return np.flatnonzero(linked_to(sure, is_used)[-len(parts.test) :]).tolist()
 
@@ -119,7 +123,7 @@ def validation_part(val: Source | None, cfg: Config) -> Source | None:
 
 
 def test_part_within(data: str | None, trained_with: dict) -> str | None:
-    """A run's test part matters only if it lies in the data, where it would otherwise be taken to validate."""
+    """A run's test part matters only if it lies in the data, where an older run would otherwise take it to validate."""
     test_path, old_data = trained_with.get("test_path"), trained_with.get("data")
     if not (data and test_path and old_data and Path(test_path).is_relative_to(old_data)):
         return None
@@ -128,12 +132,13 @@ def test_part_within(data: str | None, trained_with: dict) -> str | None:
 
 
 def splits_of_run(
-    trained_with: dict, fingerprints: list[str] | None, data: str | None = None, checks: bool = False
+    trained_with: dict, model_file: str, fingerprints: list[str] | None, data: str | None = None, checks: bool = False
 ) -> Splits:
     """From the options in a checkpoint. It may come from anyone, so a URL or `pipe:` in it is never opened.
     A stored split goes by position, so it is refused unless the images still have the run's `fingerprints`."""
     safe = {"data_download": False, "cache": False}
-    cfg = completed(Config(**trained_with), **safe, data=data or trained_with.get("data"))
+    moved = relocated(trained_with, near=[model_file, *filter(None, [data])])
+    cfg = completed(Config(**moved), **safe, data=data or moved.get("data"))
     cfg.test_path = test_part_within(cfg.data, trained_with)
     parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)
     if not cfg.data or any(":" in os.path.splitdrive(part or "")[1] for part in parts):
@@ -146,12 +151,14 @@ def splits_of_run(
     return splits
 
 
-def describe_cut(cfg: Config) -> str:
+def describe_cut(cfg: Config, splits: Splits) -> str:
     if cfg.fold == "all":
         return f"each of {cfg.folds} folds in turn, and none for the last model"
     if not cfg.val_fraction:
         return "none, as val_fraction is 0"
     share = f"fold {cfg.fold} of {cfg.folds}" if cfg.folds else f"{cfg.val_fraction:.0%} of each class"
+    if not cfg.folds and len(splits.val) > 1.5 * cfg.val_fraction * (len(splits.train) + len(splits.val)):
+        share = f"at least {share}"  # groups are kept whole, and every class gives one
     return f"from {share}, held out with seed {cfg.seed}"
 
 
@@ -163,6 +170,8 @@ def describe(splits: Splits, origin: str) -> None:
         log(f"Test: {len(splits.test)} images from {splits.test.location}, scored once at the end")
     counts = zip(train.classes, train.counts(), val.counts(), strict=True)
     log(f"{len(train.classes)} classes (training + validation): {some(f'{name} {a} + {b}' for name, a, b in counts)}")
+    if val.has_only_guesses and len(val):
+        log(AGREEMENT)
     if 0 < len(val) < FEW_TO_VALIDATE:
         log(
             f"Warning: {len(val)} validation images are too few to choose a model or a temperature: one image is "

@@ -15,13 +15,14 @@ import numpy as np
 from plainfit.data.image_set import Source
 from plainfit.data.thumbnails import Place
 from plainfit.imaging.folders import path_below
-from plainfit.names import SUBJECT, loosely, without_numbers
+from plainfit.names import SPLIT_NAMES, SUBJECT, loosely, without_numbers
 from plainfit.options import Config, guesses_groups
 from plainfit.splits import near_copies
 from plainfit.splits.survey import Survey
 
 MOST_JOINED = 2  # groups; a picture that more of them share is a blank or a placeholder, and joins none
-FEWEST_NUMBERED = 3  # folders whose names differ only in their numbers
+FEWEST_NUMBERED, MANY_NUMBERED = 3, 20  # folders whose names differ only in their numbers
+SUBJECT_FOLDER = re.compile(rf"(?:{SUBJECT.pattern})[\W_]*(?:id[\W_]*)?\d+")  # how such a name begins
 LONGEST_SERIES, SERIES_SHARE = 24, 0.1  # in images, and of the set; or a chain of links could take in most of it
 ROBOFLOW_PHOTO = re.compile(r"(.+)\.rf\.")  # Roboflow names the augmented versions of a photo NAME.rf.HASH.jpg
 
@@ -66,7 +67,7 @@ def clues(parts: list[Source], found: Survey, cfg: Config) -> list[Clue]:
     elif is_guessing:
         evidence += [
             numbered_folders(parts),
-            Clue("Roboflow's file names", sharing(roboflow_photos(train)), Trust.GUESS),
+            Clue("Roboflow's file names", sharing(roboflow_photos(parts)), Trust.GUESS),
         ]
     of_lookalikes = Trust.STRONG if is_guessing else Trust.GUESS
     evidence += [
@@ -92,36 +93,69 @@ def sharing(keys: Iterable[Hashable]) -> list[list[int]]:
     return [numbers for numbers in members.values() if len(numbers) > 1]
 
 
-def roboflow_photos(train: Source) -> Iterator[Hashable]:
-    """Roboflow makes versions of training photos only."""
-    for row, name in enumerate(train.names):
-        found = ROBOFLOW_PHOTO.match(os.path.basename(name))
-        yield (found[1], train.label_names(row)) if found else None
+def roboflow_photos(parts: list[Source]) -> list[Hashable]:
+    """Photos of two classes may have had one name. Only the training part's labels may tell them apart."""
+    matches = [ROBOFLOW_PHOTO.match(os.path.basename(name)) for part in parts for name in part.names]
+    photos = [found[1] if found else None for found in matches]
+    labels = defaultdict(set)
+    for row, photo in enumerate(photos[: len(parts[0])]):
+        labels[photo].add(parts[0].label_names(row) if photo else None)
+
+    def key(row: int, photo: str | None) -> Hashable:
+        if len(labels[photo]) < 2 or not photo:
+            return photo
+        return (photo, parts[0].label_names(row)) if row < len(parts[0]) else None
+
+    return [key(row, photo) for row, photo in enumerate(photos)]
 
 
 def numbered_folders(parts: list[Source]) -> Clue:
-    """Folders such as ill/patient7 hold one subject each, while dog/beagle is a subclass."""
+    """Folders such as ill/patient7 or patient7/ill hold one subject each, while dog/beagle is a subclass."""
     classes = set(map(loosely, parts[0].classes))
-    folders = [folder for part in parts for folder in folders_below_class(part, classes)]
-    stems = Counter(without_numbers(name) for name in {name for names in set(folders) for name in names})
+    places = [place for part in parts for place in folders_of(part)]
+    distinct_places, alike = set(places), defaultdict(set)
+    holders = Counter(name for place in distinct_places for name in set(place))
+    for name in holders.keys() - classes:
+        alike[without_numbers(name)].add(name)
+    kinds = {stem: (len(names) >= MANY_NUMBERED, are_counted(names)) for stem, names in alike.items()}
 
-    def subject_of(names: tuple[str, ...]) -> tuple[str, ...] | None:
-        numbered = (depth for depth, name in enumerate(names, 1) if stems[without_numbers(name)] >= FEWEST_NUMBERED)
-        return names[: next(numbered, 0)] or None
+    def subject_of(place: tuple[str, ...]) -> tuple[str, ...] | None:
+        above: list[str] = []
+        for depth, name in enumerate(place):
+            if name in classes:
+                above = []
+            elif (named := SUBJECT_FOLDER.match(name)) and holders[name] < len(distinct_places):
+                return (*above, named[0])
+            else:
+                are_many, is_count = kinds[without_numbers(name)]
+                if are_many or (is_count and classes.intersection(place[:depth])):
+                    return (*above, name)
+                above.append(name)
+        return None
 
-    subjects = {names: subject_of(names) for names in set(folders)}
-    example = min(filter(None, subjects.values()), default=("",))[-1]
-    trust = Trust.NAMED if SUBJECT.fullmatch(re.sub(r"[\W\d_]", "", example)) else Trust.GUESS
-    return Clue(f"folders such as {example}/", sharing(map(subjects.get, folders)), trust)
+    subjects = {place: subject_of(place) for place in distinct_places}
+    distinct = set(filter(None, subjects.values()))
+    example = min(distinct, default=("",))[-1]
+    labelled = {(subjects[places[row]], parts[0].label_names(row)) for row in range(len(parts[0]))}
+    repeats_labels = len(labelled) == len({label for _, label in labelled})  # as ImageNet's n01440764/ does
+    links = sharing(map(subjects.get, places)) if len(distinct) >= FEWEST_NUMBERED and not repeats_labels else []
+    return Clue(f"folders such as {example}/", links, Trust.NAMED if SUBJECT_FOLDER.match(example) else Trust.GUESS)
 
 
-def folders_below_class(part: Source, classes: set[str]) -> Iterator[tuple[str, ...]]:
+def are_counted(names: set[str]) -> bool:
+    """As p1, p2 and p4 are, and the aircraft 737, 747 and 777 are not. Eight or more always pass."""
+    numbers = [int((re.findall(r"\d+", name) or ["0"])[-1][-18:]) for name in names]
+    return len(names) >= 8 or (len(names) >= FEWEST_NUMBERED and max(numbers) - min(numbers) < 3 * len(names))
+
+
+def folders_of(part: Source) -> Iterator[tuple[str, ...]]:
+    """For each image, the folders from the set's own down to it, without those of the splits."""
     below = path_below([part.location])
 
     @cache
     def of_folder(folder: str) -> tuple[str, ...]:
-        names = [loosely(name) for name in below(os.path.join(folder, "image")).split("/")[:-1]]
-        return next((tuple(names[depth:]) for depth, name in enumerate(names, 1) if name in classes), ())
+        names = map(loosely, below(os.path.join(folder, "image")).split("/")[:-1])
+        return tuple(name for name in names if name not in SPLIT_NAMES)
 
     return (of_folder(os.path.dirname(name)) for name in part.names)
 

@@ -41,6 +41,7 @@ class Row(NamedTuple):
     label: Any  # with multi_label, a tuple of all its labels
     split: str | None  # from a split column
     group: str | None  # from group_column
+    is_guess: bool  # predict.py wrote it, and nobody has marked it as checked
 
 
 def is_own_listing(table: Table) -> bool:
@@ -48,6 +49,18 @@ def is_own_listing(table: Table) -> bool:
     folder, name = os.path.split(table.file)
     in_run = name == "val_split.csv" and os.path.exists(os.path.join(folder, "config.yaml"))
     return table.header == LISTING_HEADER or (in_run and table.header == LISTING_HEADER[:2])
+
+
+def guessed_rows(table: Table) -> list[bool]:
+    """In a table of predict.py's, a row is a guess for as long as it has its probability."""
+    at = column_named(table.header, ["probability", "probabilities"])
+    if at is None or column_named(table.header, ["error"]) is None:
+        return [False] * len(table.rows)
+    labels = table.named_column("labels")  # with several, no probability goes with no label
+    return [
+        bool(cell) or (table.header[at] == "probabilities" and not own)
+        for cell, own in zip(table.column(at), labels, strict=True)
+    ]
 
 
 def open_table(file: str, cfg: Config) -> Table:
@@ -160,6 +173,8 @@ def holds_labels(file: str, cfg: Config, by_name: bool) -> bool:
         table = read_table(file, cfg.path_column, cfg.label_column)
     except UserError:  # a spreadsheet's file with a fault is still the table, and reading it names the fault
         return not by_name and not file.lower().endswith(".txt")
+    if any(guessed_rows(table)) and not has_old_rules(cfg, 5):
+        return False
     named = column_named(table.header, [cfg.label_column] if cfg.label_column else LABEL_COLUMNS)
     if named is not None:
         return any(table.column(named))
@@ -318,8 +333,8 @@ def rows_of(
     if training and not cfg.train_split:
         refuse_unknown_splits(table, splits)
 
-    facts = zip_longest(files, labels, splits, groups or [])
-    rows = [Row(path, stamp, label, split, group) for (path, stamp), label, split, group in facts]
+    facts = zip_longest(files, labels, splits, groups or [], guessed_rows(table))
+    rows = [Row(path, stamp, label, split, group, bool(guess)) for (path, stamp), label, split, group, guess in facts]
     return Listing(one_row_an_image(table, rows) if cfg.multi_label else rows, guessed_column)
 
 
@@ -331,7 +346,8 @@ def drop_unlabelled_rows(table: Table, columns: Columns, cfg: Config, known: Kno
     if len(columns.labels) > 1 and not has_old_rules(cfg, 5):
         drop_uncertain_rows(table, columns.labels)
     if len(columns.labels) == 1 and not known:  # in an amendment, such a row takes its image out of the set
-        unwanted = table.take([cell == LEAVE_OUT for cell in table.column(columns.labels[0])])
+        spelt = str if has_old_rules(cfg, 5) else str.lower
+        unwanted = table.take([spelt(cell) == LEAVE_OUT for cell in table.column(columns.labels[0])])
         if unwanted.rows:
             log(f"{table.file}: left out {len(unwanted.rows)} rows that are labelled {LEAVE_OUT}")
 

@@ -10,13 +10,13 @@ from itertools import compress
 
 from plainfit.errors import UserError, some
 from plainfit.logs import log
-from plainfit.names import JOINER, SPLIT_NAMES, SUBJECT, SUBJECTS, loosely, without_zero_fraction
+from plainfit.names import JOINER, MISSING, SPLIT_NAMES, SUBJECT, SUBJECTS, loosely, without_zero_fraction
 from plainfit.tables.table_cells import LABEL_COLUMNS, PATH_COLUMNS, SPACES, Table, column_chosen, column_named, simple
 
 FLAGS = dict.fromkeys(["1", "true", "yes", "x"], True) | dict.fromkeys(["0", "false", "no", ""], False)
 UNCERTAIN = {"-1", "?", "uncertain", "unknown", "unsure"}  # among flags, as in chest X-ray sets
 MOST_GRADES = 10  # more different fractions than these are amounts
-FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
+AMOUNT = re.compile(r"[$€£]? ?-?(\d*[.,])?\d+([eE][-+]?\d+)? ?[$€£%]?")
 SPLIT_COLUMNS = ["split", "set", "subset", "dataset", "partition", "phase", "usage", "isvalid", "istrain", "istest"]
 FLAG_SPLITS = {"isvalid": ("train", "val"), "istrain": ("test", "train"), "istest": ("train", "test")}  # if 0, if 1
 
@@ -168,13 +168,13 @@ def one_spelling(file: str, labels: set[str], has_class_map: bool) -> dict[str, 
 def doubt_of_classes(file: str, classes: set[str], rows: int) -> str | None:
     """Why a column's cells may not be single classes."""
     confirm = "If they are your classes, list them in a --class-map file."
-    fractions = sorted(name for name in classes if FRACTION.fullmatch(without_zero_fraction(name)))
-    if fractions and all(FRACTION.fullmatch(name) or name.lstrip("-").isdecimal() for name in classes):
-        if len(classes) <= min(MOST_GRADES, max(3, rows / 3)):
+    if all(map(AMOUNT.fullmatch, classes)):
+        are_whole = all(without_zero_fraction(name).lstrip("-").isdecimal() for name in classes)  # perhaps ids
+        if len(classes) <= (max(2 * MOST_GRADES, rows / 2) if are_whole else min(MOST_GRADES, max(3, rows / 3))):
             return None
         return (
-            f"{file}: the labels look like amounts ({some(fractions, 3)}), and would be {len(classes)} classes with no "
-            f"order. Group them into a few grades, or use a regression tool. {confirm}"
+            f"{file}: the labels look like amounts ({some(sorted(classes), 3)}), and would be {len(classes)} classes "
+            f"with no order. Group them into a few grades, or use a regression tool. {confirm}"
         )
     lists = label_lists(classes)
     uses = Counter(part for parts in lists.values() for part in set(parts))
@@ -193,7 +193,13 @@ def doubt_of_classes(file: str, classes: set[str], rows: int) -> str | None:
 
 
 def subject_column(table: Table, taken: list[int | None]) -> int | None:
-    """One that names a patient or the like. Other ids, such as a hospital's or a class's, are no such thing."""
-    found = {at: SUBJECT.fullmatch(simple(name)) for at, name in enumerate(table.header) if at not in taken}
-    ranks = {at: [*SUBJECTS, "group"].index(word[1]) for at, word in found.items() if word}
+    """One that names a patient or the like. Other ids, such as a hospital's or a class's, are no such thing, and
+    neither is a column that says whether there is a person. Of several, one that is mostly filled comes first."""
+    ranks = {}
+    for at, name in enumerate(table.header):
+        if at not in taken and (word := SUBJECT.fullmatch(simple(name))):
+            cells = [cell for cell in table.column(at) if not MISSING.fullmatch(cell)]
+            are_flags = not word[2] and all(loosely(cell) in FLAGS or loosely(cell) in UNCERTAIN for cell in set(cells))
+            if cells and not are_flags:
+                ranks[at] = (len(cells) < len(table.rows) / 2, [*SUBJECTS, "group"].index(word[1]))
     return min(ranks, key=ranks.__getitem__, default=None)

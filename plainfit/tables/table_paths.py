@@ -86,7 +86,7 @@ def find_images(
             look_up(uploads, as_uploaded, taken=set(paths))
     missing = [paths[row] for row in lost_rows()]
     if len(missing) > len(paths) / 2:
-        example = next(walk(folder, Counter()), None) if os.path.isdir(folder) else None
+        example = next(walk(folder, Counter(), strict=False), None) if os.path.isdir(folder) else None
         raise UserError(
             f"{table}: {len(missing)} of {len(paths)} images are not there ({some(missing, 2)}). "
             + (f"The files are named like {example}. " if example else "")
@@ -155,7 +155,7 @@ def files_ending_in(
         return path[start : max(start, path.find(os.sep, start))]
 
     top_folders = set()
-    for path in walk(folder, Counter()):
+    for path in walk(folder, Counter(), strict=False):
         parts = spelling(path).split(os.sep)
         for depth in depths:
             name = os.sep.join(parts[-depth:])

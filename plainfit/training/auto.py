@@ -182,7 +182,7 @@ def run_trial(
     classifier.model.reset_classifier(0)  # type: ignore[operator]
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
     settings.dtype = devices.amp_dtype(cfg.amp, device)
-    rows, features = FeatureReader(cached_as=cfg).read(classifier, sample, settings).readable()
+    rows, features = FeatureReader(cfg).read(classifier, sample, settings).readable()
     if not len(rows):
         raise UserError(f"no training image in {sample.location} could be read")
 
@@ -246,7 +246,7 @@ def augmentation(cfg: Config, trial: Trial, undecided: set[str]) -> dict[str, An
 
 def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
     rows = sample_rows(trial.sample, CHANGED_IMAGES, cfg.seed)
-    reader = FeatureReader(cached_as=cfg)
+    reader = FeatureReader(cfg)
     readable, features = reader.read(trial.backbone, trial.sample.subset(rows), trial.settings, change).readable()
     rows, changed = rows[readable], trial.features.clone()
     changed[rows] = features
@@ -294,7 +294,7 @@ def log_duration(cfg: Config, trial: Trial, images: int) -> None:
         inference.logits_of(classifier, torch.zeros(shape, dtype=torch.uint8, device=settings.device), settings).cpu()
     minutes_an_image = (time.perf_counter() - began) / batch_size / WORLD_SIZE / 60
     if cfg.freeze_backbone and cfg.no_aug:  # features are computed once, for validation too
-        known = len(trial.sample) if trial.candidate.traits.caches_features and cfg.cache else 0
+        known = len(trial.sample) if trial.candidate.traits.mixed_precision_features and cfg.cache else 0
         first = whole = minutes_an_image * (1.25 * images - known)
     else:
         first = minutes_an_image * min(images, cfg.head_fit_images or images) * 2  # with validation, in float32

@@ -8,8 +8,8 @@ import torch
 from plainfit import ranks
 from plainfit.errors import UserError, by_product
 from plainfit.features import unfamiliar
+from plainfit.features.new_images import evaluate_new_images
 from plainfit.features.reader import FeatureReader, training_features_dtype
-from plainfit.features.scoring import evaluate_new_images
 from plainfit.files import remove_output
 from plainfit.logs import log
 from plainfit.models import checkpoint, inference
@@ -164,7 +164,7 @@ def load_best(cfg: Config, device: torch.device) -> tuple[Classifier, inference.
 def score_best_on_test(cfg: Config, splits: Splits, device: torch.device) -> AnyScores:
     assert splits.test is not None
     classifier, settings = load_best(cfg, device)
-    return evaluate_new_images(classifier, splits.test, settings, splits.test_leaks)
+    return evaluate_new_images(classifier, splits.test, settings, splits.test_leaks, cache_dir=cfg.cache_dir)
 
 
 def add_familiar(run: Run, splits: Splits) -> None:
@@ -175,7 +175,7 @@ def add_familiar(run: Run, splits: Splits) -> None:
             return
         passes = sum(line["train_images"] for line in run.progress.history) * (1 if run.cfg.freeze_backbone else 3)
         images = min(unfamiliar.MOST_IMAGES, max(FEWEST_FAMILIAR, round(FAMILIAR_SHARE * passes)))
-        classifier, reader = checkpoint.restore(best, run.folder), FeatureReader.for_run(run.cfg)
+        classifier, reader = checkpoint.restore(best, run.folder), FeatureReader(run.cfg)
         dtype = training_features_dtype(run.cfg, run.device)
         best["familiar"] = unfamiliar.measure(classifier, splits, images, run.device, reader, dtype)
         ranks.on_rank_0(lambda: checkpoint.save(best, run.folder / "best.pth"))

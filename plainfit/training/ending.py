@@ -39,7 +39,8 @@ def finish_training(run: Run, splits: Splits) -> None:
     finish(outcome_of(run, splits))
     log_outcome(run)
     diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
-    log(f"{describe_best(run)}. Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
+    caveat = " Its score measures agreement with guesses." if len(splits.val) and splits.val.has_only_guesses else ""
+    log(f"{describe_best(run)}.{caveat} Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
 
 
 def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScores | None:

@@ -17,6 +17,7 @@ from plainfit import ranks
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source
 from plainfit.features import scoring
+from plainfit.features.reader import FeatureReader
 from plainfit.files import write_output
 from plainfit.logs import log
 from plainfit.models import inference
@@ -26,7 +27,6 @@ from plainfit.options import updated
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES, interval
-from plainfit.scores.novelty import Novelty
 from plainfit.splits.cut import Cut
 from plainfit.splits.layouts import Parts
 from plainfit.splits.splits import Splits, apply_split
@@ -55,7 +55,7 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
         return  # the user has cleared the folds away, and their scores stand
     if not run.progress.step:  # this pins the options and the folds, so that a resume does not choose again
         ranks.on_rank_0(lambda: saving.save_state(run))
-    run.feature_reader = replace(run.feature_reader, whole=splits.train)
+    run.feature_reader = FeatureReader(cfg, whole=splits.train)
     cut = Cut.from_stored(splits.stored, whole)
     fold_of = cut.fold_of
     assert fold_of is not None
@@ -69,6 +69,7 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
     if not whole.multi_label:
         pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval(scores.headline()["top1"], scores.count))
     caveat = run_report.AUTO_SAW_FOLDS if run.progress.by_auto else ""
+    caveat += " (agreement with guesses)" if whole.has_only_guesses else ""
     log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")
 
 
@@ -106,7 +107,7 @@ def pooled_scores(classifier: Classifier, whole: Source, folds: list[Answers], f
     unreadable = np.setdiff1d(np.flatnonzero(fold_of), np.concatenate([fold.rows for fold in folds]))
     tally.skipped |= {whole.names[row]: pixels.why_unreadable(row) for row in unreadable.tolist()}
     scores = label_kinds.combine([tally], whole, classifier.classes)
-    scores.novelty = Novelty(trained_on=0 if classifier.trained_on.is_complete else None)
+    scores.novelty.trained_on = 0 if classifier.trained_on.is_complete else None
     return scores
 
 

@@ -251,7 +251,7 @@ class FeatureLoader(TrainLoader):
 
     def __init__(self, cfg: Config, source: Source, backbone: Classifier, settings: Settings, reader: FeatureReader):
         super().__init__(updated(cfg, workers=0), source, backbone.preprocess, settings.device)
-        self.features = reader.read(backbone, source, settings, decoded=self.pixels)
+        self.features = reader.read(backbone, source, settings)
         self.pixels = replace(self.pixels, features=self.features)
         self.streams_shards = False
         if not self.features.is_readable.any():
@@ -287,7 +287,7 @@ def open_inputs(run: Run, train: Source, val: Source) -> tuple[TrainLoader, cach
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
     for_training = replace(settings, dtype=training_features_dtype(cfg, run.device))
     loader = FeatureLoader(cfg, train, backbone, for_training, run.feature_reader)
-    val_features = run.feature_reader.read(backbone, val, settings, decoded=val_pixels)
+    val_features = run.feature_reader.read(backbone, val, settings)
     return loader, replace(val_pixels, features=val_features)
 
 

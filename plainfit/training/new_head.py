@@ -40,7 +40,7 @@ def fit_head(run: Run, source: Source, known: Features | None) -> bool:
     sample = source.subset(chosen)
     if known is None:
         settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-        rows, vectors = FeatureReader().read(backbone, sample, replace(settings, dtype=run.dtype)).readable()
+        rows, vectors = FeatureReader(cfg).read(backbone, sample, replace(settings, dtype=run.dtype)).readable()
     else:
         rows, vectors = known.subset(chosen).readable()
     if not len(rows):

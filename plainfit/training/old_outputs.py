@@ -1,7 +1,9 @@
 """Runs of checkpoint formats 1 to 3 kept no record of the files that they wrote. This makes one."""
 
 import hashlib
+import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,16 +12,20 @@ import yaml
 from plainfit.files import record_output
 
 
-def record(folder: Path, val_listing: bytes) -> None:
+def record(folder: Path, val_listing: bytes, history: list[dict]) -> None:
     """A file that shows an edit stays the user's."""
-    for name in ("log.txt", "report.html", "test.json", "folds.json", "config.yaml", "val_split.csv"):
-        with suppress(OSError, yaml.YAMLError):
-            content = (folder / name).read_bytes()
-            if name == "config.yaml" and not is_unedited_config(content):
-                continue
-            if name == "val_split.csv" and without_folders(content) != without_folders(val_listing):
-                continue
-            record_output(content, folder)
+    epoch_log = "".join(json.dumps(line) + "\n" for line in history).encode()
+    is_unedited: dict[str, Callable[[bytes], object]] = {
+        "log.txt": epoch_log.startswith,  # it is written after the checkpoint, so it may lack the last line
+        "report.html": re.compile(rb"</html>\s*(<!-- final: \w+ -->)?\Z").search,
+        **dict.fromkeys(["test.json", "folds.json"], lambda text: json.dumps(json.loads(text)).encode() == text),
+        "config.yaml": is_unedited_config,
+        "val_split.csv": lambda listing: without_folders(listing) == without_folders(val_listing),
+    }
+    for name, check in is_unedited.items():
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            if check(content := (folder / name).read_bytes()):
+                record_output(content, folder)
 
 
 def without_folders(listing: bytes) -> bytes:

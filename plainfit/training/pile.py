@@ -1,6 +1,7 @@
 """A pile of images without labels: its model comes from the class names alone."""
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from plainfit.data.cache import Pixels
 from plainfit.data.class_maps import class_lines, read_class_map, with_classes
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Source, fingerprint, from_files, sample_rows
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, quoted, some
 from plainfit.features import class_names, unfamiliar
-from plainfit.features.reader import FeatureReader, training_features_dtype
+from plainfit.features.reader import FeatureReader
 from plainfit.imaging import folders
 from plainfit.logs import log
 from plainfit.models import checkpoint, classifiers, heads, hub, inference, models
@@ -26,6 +27,8 @@ from plainfit.names import NO_LABEL, SPLIT_NAMES, loosely
 from plainfit.options import DEFAULTS, Config, updated
 from plainfit.splits.layouts import open_for_evaluation
 from plainfit.splits.splits import Splits
+from plainfit.tables import label_tables
+from plainfit.tables.table_cells import read_table
 from plainfit.training import ending, resuming, run_folder
 from plainfit.training.run_report import Outcome
 from plainfit.training.run_state import Progress
@@ -36,6 +39,7 @@ NAME_WEIGHT = 100  # on the cosine, as SigLIP was trained
 # would also hide that a pile is mostly of one class.
 MEAN_REMOVED = 0.5
 MOST_IMAGES = 1000  # for that mean
+NEGATION = re.compile(r"\b(not|no|non|without)\b(?!\.)|n't\b", re.IGNORECASE)
 OWN_OPTIONS = {
     "data",
     "output_dir",
@@ -45,7 +49,6 @@ OWN_OPTIONS = {
     "test_path",
     "seed",
     "device",
-    "amp",
     "cache",
     "cache_dir",
 }
@@ -53,14 +56,58 @@ OWN_OPTIONS = {
 
 def is_pile(cfg: Config) -> bool:
     """A folder with nothing that labels its images. Given class names, its folders may have any other names."""
-    if cfg.label_pattern or cfg.train_split or not os.path.isdir(cfg.data) or sources.own_table(cfg.data, cfg):
+    if cfg.label_pattern or cfg.train_split or not os.path.isdir(cfg.data):
         return False
-    own = [entry for entry in folders.visible(cfg.data) if folders.is_folder(entry)]
-    names = {loosely(entry.name) for entry in own if any(folders.walk(entry.path, Counter()))}
-    if cfg.class_map:
-        listed = [*read_class_map(cfg.class_map), *read_class_map(cfg.class_map, known=[])]
-        names &= {*map(loosely, listed), *SPLIT_NAMES}
-    return not names and any(folders.walk(cfg.data, Counter()))
+    lists = [read_class_map(cfg.class_map), read_class_map(cfg.class_map, known=[])] if cfg.class_map else []
+    classes = {loosely(name) for names in lists for name in names}
+    if (table := sources.own_table(cfg.data, cfg)) and (not classes or may_label(table, classes, cfg)):
+        return False
+    below = folders.path_below([cfg.data])
+    places = {tuple(below(path).split("/")[:-1]) for path in folders.walk(cfg.data, Counter())}
+    if not classes:
+        return places == {()}
+    for place in places:
+        below_split = place[1:] if place and loosely(place[0]) in SPLIT_NAMES else place
+        if below_split and loosely(below_split[0]) in classes:
+            return False
+    refuse_hidden_labels(cfg, places, classes)
+    return bool(places)
+
+
+def may_label(table: str, classes: set[str], cfg: Config) -> bool:
+    """A list of photographers does not."""
+    if label_tables.holds_labels(table, cfg, by_name=True):
+        return True
+    return any(loosely(cell) in classes for row in read_table(table, cfg.path_column).rows for cell in row)
+
+
+def refuse_hidden_labels(cfg: Config, places: set[tuple[str, ...]], classes: set[str]) -> None:
+    """Class folders that lie further down, or whose names are in the plural, must not be taken for a pile."""
+    forms = {form: name for name in classes for form in (name, f"{name}s", f"{name}es", name.removesuffix("s"))}
+    forms |= {f"{name[:-1]}ies": name for name in classes if name.endswith("y")}
+    found = {
+        forms[loosely(name)]: Path(cfg.data, *place[: depth + 1])
+        for place in sorted(places)
+        for depth, name in enumerate(place)
+        if loosely(name) in forms
+    }
+    if len(found) > 1:
+        raise UserError(
+            f"folders such as {some(found.values(), 2)} seem to label the images. To train on them, give "
+            f"--data {quoted(next(iter(found.values())).parent)}, and list their exact names in {cfg.class_map}. "
+            "If they are no labels, rename them."
+        )
+
+
+def refuse_misreadable(class_map: str) -> None:
+    for name, description in class_lines(class_map, known=[]):
+        if re.search(r"[,;\t]", name):
+            raise UserError(f"{class_map}: '{name}' may be several classes. Write one a line, as 'name: description'.")
+        if NEGATION.search(re.sub(r"[-_]", " ", description or name)):
+            raise UserError(
+                f"{class_map}: the model cannot read a negation, as in '{description or name}'. "
+                "Call that class 'other', or describe what its images do show, as 'name: description'."
+            )
 
 
 def open_pile(cfg: Config) -> Source:
@@ -90,9 +137,10 @@ def train(cfg: Config, device: torch.device) -> None:
     if cfg.multi_label:
         raise UserError("names alone give one label an image. Drop --multi-label, or label some images.")
     classes, pile, folder = read_class_map(cfg.class_map, known=[]), open_pile(cfg), Path(cfg.output_dir)
+    refuse_misreadable(cfg.class_map)
     if len(classes) < 2:
         raise UserError(f"{cfg.class_map} lists one class, and two are needed. Give each a line of its own.")
-    if idle := sorted(config.changed(cfg).keys() - OWN_OPTIONS):
+    if idle := sorted(config.changed(cfg).keys() - OWN_OPTIONS - {"amp"}):
         log(f"Note: without labels nothing is trained, so these have no effect: {some(idle)}")
     log(f"{len(pile)} images without labels in {cfg.data}, and {len(classes)} classes: {some(classes)}")
     options = {key: getattr(cfg, key) if key in OWN_OPTIONS else value for key, value in DEFAULTS.items()}
@@ -101,6 +149,9 @@ def train(cfg: Config, device: torch.device) -> None:
     with run_folder.lock(folder):
         if ranks.on_rank_0(lambda: is_done(folder, made_from)):
             log(f"{folder} is finished")
+            stored = ranks.on_rank_0(lambda: checkpoint.read(folder)["config"])
+            cfg = resuming.with_stored_options(cfg, {"test_path": stored["test_path"]}, checkpoint.FORMAT_VERSION)
+            options["test_path"] = cfg.test_path
         else:
             classifier = from_names(updated(cfg, **options), classes, pile, device)
             content = checkpoint.describe(classifier) | {"familiar": classifier.familiar, "pile": made_from}
@@ -146,8 +197,7 @@ def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.devi
 def features_of_sample(cfg: Config, classifier: Classifier, pile: Source, device: torch.device) -> torch.Tensor:
     sample, backbone = pile.subset(sample_rows(pile, MOST_IMAGES, cfg.seed)), classifier.in_two_parts[0]
     settings = inference.default_settings(classifier, device)
-    settings.dtype = training_features_dtype(cfg, device)  # so the next round finds these in the cache
-    features = FeatureReader.for_run(cfg).read(backbone, sample, settings)
+    features = FeatureReader(cfg).read(backbone, sample, settings)  # in float32, so that predict.py can use them
     pixels = Pixels(sample, classifier.preprocess.evaluation_view)
     for row in np.flatnonzero(~features.is_readable).tolist():
         log(f"Skipped {sample.names[row]}: {pixels.why_unreadable(row)}")
@@ -158,8 +208,9 @@ def features_of_sample(cfg: Config, classifier: Classifier, pile: Source, device
 
 def no_score(cfg: Config) -> str:
     return (
-        f"There is no score, as no image has a label. To get one, check the guesses with predict.py {cfg.output_dir} "
-        f"{cfg.data} --review review.html, and give the labels.csv that it saves to evaluate.py or train.py."
+        f"There is no score, as no image has a label. To get one, check the guesses with predict.py "
+        f"{quoted(cfg.output_dir)} {quoted(cfg.data)} --review review.html, "
+        "and give the labels.csv that it saves to evaluate.py or train.py."
     )
 
 

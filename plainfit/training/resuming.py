@@ -1,13 +1,18 @@
 """Resume a run: with which options, and whether the command would make it another run."""
 
-from pathlib import Path
+import os
+import re
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
 
+from plainfit import arguments
 from plainfit.errors import UserError, some
+from plainfit.imaging.folders import is_table
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
+from plainfit.moved_paths import PATH_OPTIONS, relocated
 from plainfit.options import DEFAULTS, NO_GROUPS, OPEN_LISTS, Config, chosen_by_user, updated
 from plainfit.splits.splits import Splits
 from plainfit.training.run_state import Progress, Run
@@ -21,11 +26,11 @@ def start_afresh(folder: Path | str) -> str:
 LOCAL_OPTIONS = {
     *("output_dir", "device", "compile", "deterministic", "workers", "pin_memory", "cache", "cache_dir"),
     *("log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "profile", "trace_steps", "preview"),
-    *("data", "train_split", "val_split", "class_map", "image_dir", "data_root", "data_download", "test_path"),
-    "validation_batch_size",
+    *("data", "data_download", "validation_batch_size"),
 }
 # These may differ on a resume. Those that are not local keep the run's value until the command gives another.
-FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "exclude", "amend"}
+FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "data_root"}
+FREE_OPTIONS |= set(PATH_OPTIONS)
 
 
 def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_version: int) -> Config:
@@ -33,9 +38,16 @@ def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_vers
     given = chosen_by_user(cfg)
     kept = {
         key: stored
-        for key, stored in stored_options.items()
+        for key, stored in relocated(stored_options, near=[cfg.data, cfg.output_dir]).items()
         if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, format_version))
     }
+    if format_version < 4:  # of a flag that was given twice, only the second counted
+        kept |= {key: last_given(given[key], stored_options.get(key, [])) for key in OPEN_LISTS if key in given}
+    for key in kept.keys() & PATH_OPTIONS:
+        paths = kept[key] if isinstance(kept[key], list) else [kept[key] or ""]
+        for path in (path for path in paths if os.path.isabs(path) and not re.search(r"[*?{]", path)):
+            if not os.path.exists(path) and (key != "exclude" or is_table(path)):
+                raise UserError(f"the run's {key}, {path}, is gone. Give its new place with {arguments.flag(key)}.")
     return updated(cfg, **kept)
 
 
@@ -47,9 +59,13 @@ def stands_for(key: str, given: Any, stored: Any, format_version: int) -> bool:
         return given == NO_GROUPS and stored is None
     if key in ("img_size", "mean", "std"):  # one number stands for all
         return len(given) == 1 and set(stored) == set(given)
-    if key in OPEN_LISTS and format_version < 4:  # of a flag that was given twice, only the second counted
-        return given[-len(stored) :] == stored
     return False
+
+
+def last_given(given: list[str], stored: list[str]) -> list[str]:
+    """The end of the list, if that is what the run stored. Its files may have been moved or copied since."""
+    last = given[-len(stored) :]
+    return last if [Path(path).name for path in last] == [PureWindowsPath(path).name for path in stored] else given
 
 
 def differs(key: str, value: Any, other: Any) -> bool:

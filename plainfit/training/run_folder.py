@@ -136,10 +136,10 @@ def listing_of(part: Source) -> bytes:
     return listing_bytes(zip(map(part.whole_path, range(len(part))), labels, strict=True))
 
 
-def adopt_old_outputs(folder: Path, splits: Splits, format_version: int) -> None:
+def adopt_old_outputs(folder: Path, splits: Splits, saved: dict[str, Any]) -> None:
     """Formats 1 to 3 kept no record of their outputs. Without this, those would be kept like a user's files."""
-    if format_version < 4 and not (folder / RECORD).exists():
-        old_outputs.record(folder, listing_of(splits.val))
+    if saved["format_version"] < 4 and not (folder / RECORD).exists():
+        old_outputs.record(folder, listing_of(splits.val), saved["training"]["progress"]["history"])
 
 
 def clear_for_new_run(run: Run, holds_out: bool) -> None:
@@ -157,7 +157,7 @@ def clear_for_new_run(run: Run, holds_out: bool) -> None:
         if (path := run.folder / name).exists() and path.resolve() not in inputs:
             if name.endswith(".csv") or not is_output(path, run.folder):  # a list of images cannot be made again
                 keep_as_backup(path)
-            path.unlink()
+            path.unlink(missing_ok=True)
     for step_log in run.folder.glob("*_*.log.json"):  # other programs name theirs as we do
         if is_output(step_log.name.encode(), run.folder):
             step_log.unlink()

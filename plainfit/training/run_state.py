@@ -118,11 +118,11 @@ class Run:
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
     progress: Progress
+    feature_reader: FeatureReader  # folds share theirs
     saved_at: float = field(default_factory=time.monotonic)
     split: dict = field(default_factory=dict)  # `Splits.stored`
     best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
     writer: Writer = field(default_factory=Writer)
-    feature_reader: FeatureReader = field(default_factory=FeatureReader)  # folds share theirs
 
     @property
     def parameter_count(self) -> int:

@@ -114,6 +114,7 @@ class StepLog:
             if reason := why_lower_score_won(self.cfg, self.progress):
                 best = f"  (saved as best.pth: {reason})"
         average = " (EMA)" if self.cfg.ema else ""
+        best += "  (agreement with guesses)" if scores.novelty.is_agreement else ""
         log(f"Epoch [{line['epoch']}] validation{average}  {label_kinds.in_words(headline)}{best}")
         self.to_board("validation", headline)
 

@@ -34,12 +34,31 @@ def spread_sample(source: Source, most: int, seed: int) -> list[int]:
 
 def with_pixel_range(cfg: Config, train: Source) -> Config:
     """One range for all 16-bit and float images, since stretching each would remove their level."""
-    if cfg.pixel_range or classifiers.inherited_preprocess(cfg).get("pixel_range"):
+    if cfg.pixel_range:
         return cfg
     found = ranks.on_rank_0(lambda: range_of_images(train, cfg.seed))
-    if found:
-        log(f"16-bit and float images are scaled from {found[0]:g} (black) to {found[1]:g} (white). See --pixel-range.")
+    inherited = classifiers.inherited_preprocess(cfg).get("pixel_range")
+    if not found or (inherited and shows(inherited, found)):
+        return cfg
+    log(f"16-bit and float images are scaled from {found[0]:g} (black) to {found[1]:g} (white). See --pixel-range.")
     return updated(cfg, pixel_range=found)
+
+
+def shows(pixel_range: Sequence[float], found: Sequence[float]) -> bool:
+    """Whether images with the range `found` keep their picture: they are neither clipped nor left nearly flat."""
+    shared = min(pixel_range[1], found[1]) - max(pixel_range[0], found[0])
+    return (
+        shared >= min(found[1] - found[0], pixel_range[1] - pixel_range[0]) / 2 and shared >= np.ptp(pixel_range) / 16
+    )
+
+
+def refuse_other_range(pixel_range: Sequence[float] | None, source: Source) -> None:
+    found = ranks.on_rank_0(lambda: range_of_images(source, seed=0)) if pixel_range else None
+    if pixel_range and found and (found[1] <= pixel_range[0] or found[0] >= pixel_range[1]):
+        raise UserError(
+            f"the model sees values from {pixel_range[0]:g} to {pixel_range[1]:g}, and {source.location} has them from "
+            f"{found[0]:g} to {found[1]:g}, so every image would be blank. Give black and white with --pixel-range."
+        )
 
 
 def range_of_images(train: Source, seed: int) -> list[float] | None:
@@ -119,7 +138,7 @@ def trial_losses(cfg: Config, backbone: Classifier, sample: Source, device: torc
     backbone = replace(backbone, preprocess=classifiers.starting_point(cfg)[2])
     settings = inference.default_settings(backbone, device, cfg.validation_batch_size)
     settings.dtype = devices.amp_dtype(cfg.amp, device)
-    rows, features = FeatureReader(cached_as=cfg).read(backbone, sample, settings).readable()
+    rows, features = FeatureReader(cfg).read(backbone, sample, settings).readable()
     readable = sample.subset(rows)
 
     def losses() -> tuple[float, float]:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from helpers import draw_set, options, scene, splits_of
+from helpers import COLOURS, draw_set, options, scene, splits_of
 from listings import EXPECTED, NAMES, ROWS, labelled, parts, touch, write
 from plainfit.errors import UserError
 from plainfit.splits import layouts
@@ -57,3 +57,18 @@ def test_folders_of_unlabelled_images(in_folder_with_images):
 def test_a_set_that_holds_a_copy_of_itself(tmp_path):
     shutil.copytree(draw_set(tmp_path / "set", 5), tmp_path / "copy").rename(tmp_path / "set/set")
     assert splits_of(tmp_path / "set", advice(tmp_path / "set")).train.classes == ["blue", "green", "red"]
+
+
+def test_photos_that_are_only_named_like_masks_can_be_confirmed(tmp_path):
+    for number, path in enumerate(list(draw_set(tmp_path / "set", 4).glob("*/*"))):
+        scene(number).save(path.with_stem(f"{path.stem}_label"))
+    with pytest.raises(UserError, match="If they are photos"):
+        parts(tmp_path / "set")
+    assert len(parts(tmp_path / "set", f"--class-map {write(tmp_path / 'classes.txt', *COLOURS)}")[0]) == 24
+
+
+@pytest.mark.parametrize("names", [["images", "masks"], ["a", "b", "unlabeled_images"], ["a", "b", "To sort"]])
+def test_other_folders_that_are_no_classes(in_folder_with_images, names):
+    touch(*(f"set/{name}/{number}.jpg" for number, name in enumerate(names)))
+    with pytest.raises(UserError, match="--class-map"):
+        parts("set")

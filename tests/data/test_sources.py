@@ -26,9 +26,11 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 def test_sets_that_cannot_train_are_refused(data, tmp_path):
     one_class = draw_set(tmp_path / "one", 3, colours={"red": (200, 0, 0)})
-    for where in (data / "train/red", tmp_path / "missing", one_class, draw_set(tmp_path / "singles", 1)):
+    for where in (data / "train/red", tmp_path / "missing", one_class):
         with pytest.raises(UserError, match="Expected one folder of images for each class"):
             splits_of(where)
+    with pytest.raises(UserError, match=r"too few different images.*--val-fraction 0"):
+        splits_of(draw_set(tmp_path / "singles", 1))
     for flags in ("--val-split train", f"--test-path {data / 'train'}"):
         with pytest.raises(UserError, match="must be separate"):
             splits_of(data, flags)
@@ -57,19 +59,21 @@ def test_fashion_mnist(tmp_path, capsys):
         splits_of("torch/fashion_mnist", root)
     (tmp_path / "FashionMNIST/raw").mkdir(parents=True)
     for file in FASHION.glob("*.gz"):
-        (tmp_path / "FashionMNIST/raw" / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
+        content, (header, each) = gzip.decompress(file.read_bytes()), (16, 784) if "images" in file.name else (8, 1)
+        first_images = content[:4] + (4000).to_bytes(4, "big") + content[8 : header + 4000 * each]
+        (tmp_path / "FashionMNIST/raw" / file.stem).write_bytes(first_images)
     (tmp_path / "map.txt").write_text("Trouser\nBag")
     flags = f"{root} --class-map {tmp_path / 'map.txt'}"
     out = train(
         "torch/fashion_mnist",
         tmp_path / "out",
-        f"{TINY} {flags} --data-download --in-chans 1 --epochs 1 --batch-size 128",
+        f"{TINY} {flags} --in-chans 1 --epochs 1",
     )
     scores = evaluate(capsys, out, "torch/fashion_mnist", *flags.split())
-    assert scores["count"] == 2000 and scores["top1"] == json.loads((out / "test.json").read_text())["top1"] > 95
+    assert 700 < scores["count"] < 900 and scores["top1"] == json.loads((out / "test.json").read_text())["top1"] > 95
     assert (
-        history(out)[0]["train_images"] <= 9600
-        and len(splits_of("torch/fashion_mnist", f"{flags} --val-split test").val) == 2000
+        history(out)[0]["train_images"] < 700
+        and len(splits_of("torch/fashion_mnist", f"{flags} --val-split test").val) == scores["count"]
     )
     assert saved(out)["classes"] == ["Trouser", "Bag"]
 

@@ -12,7 +12,7 @@ from plainfit.models import checkpoint, inference, models
 def read(trained, data, tmp_path):
     cfg, backbone = options(f"--cache-dir {tmp_path}", data), models.backbone_of(checkpoint.load(trained))
     source, settings = open_source(str(data / "val"), cfg), inference.default_settings(backbone, torch.device("cpu"))
-    return backbone.model, lambda: FeatureReader(cached_as=cfg).read(backbone, source, settings).vectors
+    return backbone.model, lambda: FeatureReader(cfg).read(backbone, source, settings).vectors
 
 
 def test_any_changed_weight_gives_new_features(read):

@@ -22,7 +22,7 @@ def test_a_test_score_is_always_of_the_present_model(data, tmp_path, capsys):
     page = (out / "report.html").read_text()
     assert page.index("Test score") < page.index("Top-1 accuracy") and len(list(out.glob("*.log.json"))) == 1
     train(data, out, f"{TINY} --epochs 4")
-    assert not (out / "test.json").exists() and "Test score" not in (out / "report.html").read_text()
+    assert json.loads((out / "test.json").read_text())["loss"] == evaluate(capsys, out, test)["loss"]
 
 
 def test_validation_batch_size_reaches_the_model(data, tmp_path, monkeypatch):

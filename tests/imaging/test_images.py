@@ -305,3 +305,10 @@ def test_a_cut_out_in_a_tiff_is_on_white():
     pixels = np.dstack([SCENE, np.full(SCENE.shape[:2], 255, np.uint8)])
     pixels[:10] = 0
     assert decode(tiff(pixels)).getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize("mistyped", [(0x11A, 2, 3, b"72\0\0"), (0x128, 2, 2, b"2\0\0\0")])
+def test_a_mistyped_exif_tag_is_no_damage(tmp_path, mistyped):
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in ((0x112, 3, 1, struct.pack("<I", 6)), mistyped))
+    Image.new("RGB", (30, 20)).save(tmp_path / "x.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + tags + bytes(4))
+    assert images.decode(tmp_path / "x.jpg").size == (20, 30)

@@ -5,6 +5,7 @@ import socket
 import socketserver
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from PIL import Image
 
 from helpers import (
     predict,
+    raising,
+    train,
 )
 from plainfit.errors import UnreadableImage, UserError
-from plainfit.models import checkpoint, classifiers, hub, models
+from plainfit.models import checkpoint, classifiers, dinov2, hub, models
 
 
 def test_a_hub_that_never_answers_is_given_up_once(monkeypatch, capsys, request):
@@ -87,3 +90,16 @@ def test_every_form_of_an_image_gets_predicts_answer(trained, tmp_path, capsys):
     assert model.probabilities(forms).shape == (5, 3) and model.predict([]) == []
     with pytest.raises(UnreadableImage, match=r"item 1 of the list \(gone.png\)"):
         model.predict([path, "gone.png"])
+
+
+def test_a_proxy_that_refuses_counts_as_no_hub(monkeypatch, request):
+    session = SimpleNamespace(head=lambda *_, **__: raising(type("ProxyError", (Exception,), {})())())
+    monkeypatch.setattr(hub, "get_session", lambda: session)
+    hub.hub_answers.cache_clear(), request.addfinalizer(hub.hub_answers.cache_clear)
+    assert not hub.hub_answers()
+
+
+def test_a_full_disk_is_no_missing_model(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(dinov2, "hf_hub_download", lambda *_: raising(OSError(28, "No space left on device"))())
+    with pytest.raises(OSError, match="is full"):
+        train(data, tmp_path, "--model auto")

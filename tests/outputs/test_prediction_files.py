@@ -27,7 +27,7 @@ def test_sorting_never_moves_or_overwrites(trained, data, tmp_path, capsys):
     originals = {path.read_bytes() for path in tmp_path.glob("in/*/*")}
     assert sorted(path.read_bytes() for path in tmp_path.glob("out/red/*")) == sorted([b"mine", *originals])
     predict(capsys, trained, tmp_path / "in", "--sort-into", tmp_path / "doubt", "--min-probability", 1)
-    assert [path.name for path in (tmp_path / "doubt").iterdir()] == ["_unsure"]
+    assert [path.name for path in (tmp_path / "doubt").glob("[!.]*")] == ["_unsure"]
     (tmp_path / "trap").mkdir()
     (tmp_path / "trap/red").symlink_to(tmp_path / "out")
     with pytest.raises(UserError, match="link to another place"):
@@ -65,7 +65,7 @@ def test_a_stopped_sorting_goes_on_and_an_edit_never_reaches_an_original(trained
         on_call(patch, shutil, "copyfile", 4, raising(Killed()))
         predict(capsys, trained, originals, "--sort-into", tmp_path / "out")
     predict(capsys, trained, originals, "--sort-into", tmp_path / "out")
-    copies = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    copies = [path for path in (tmp_path / "out").glob("*/*") if path.is_file()]
     assert sorted(path.read_bytes() for path in copies) == sorted(before.values())
     for path in copies:
         path.write_bytes(b"shrunk")

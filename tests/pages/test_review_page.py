@@ -58,3 +58,48 @@ def test_several_labels_and_only_the_least_sure(data, tmp_path, capsys, monkeypa
         page.keyboard.type(f"{typed}\n")
     expected = dict(zip(names_on(page), [("blue", "red"), (), ("green",)], strict=False))
     assert saved_labels(page, tmp_path, "--multi-label") == expected
+
+
+@pytest.fixture
+def review(trained, data, tmp_path, capsys, page):
+    shutil.copytree(data / "val", tmp_path / "pile")
+
+    def make():
+        predict(capsys, trained, tmp_path / "pile", "--review", tmp_path / "page.html")
+        page.goto((tmp_path / "page.html").as_uri())
+
+    make()
+    return make
+
+
+def test_what_was_typed_is_never_passed_over(review, page, tmp_path):
+    boxes = page.locator("figure input")
+    boxes.nth(0).fill("purple")
+    page.get_by_role("button", name="Confirm the rest as blue").click()
+    assert page.inner_text("output") == "0 of 15 decided"
+    boxes.nth(0).fill("red")
+    boxes.nth(1).fill("green")
+    with page.expect_download() as saving:
+        page.keyboard.press("Control+s")
+    assert [row.split(",")[1] for row in saving.value.path().read_text().splitlines()[1:]] == ['"red"', '"green"']
+
+
+def test_choices_outlast_a_double_click_a_reload_and_a_new_page(review, page, data, tmp_path):
+    page.locator("figure button").first.dblclick()
+    page.locator("figure").nth(1).dispatch_event("keydown", {"key": "л", "code": "KeyK"})
+    shutil.copy(data / "train/red/red0_0.png", tmp_path / "pile")
+    review()
+    assert page.inner_text("output") == "2 of 16 decided"
+    page.get_by_role("button", name="Undo").click()
+    assert page.inner_text("output") == "1 of 16 decided"
+
+
+def test_a_sandbox_is_announced_and_the_table_shown(review, page, tmp_path):
+    assert page.locator(".sandboxed").is_hidden()
+    headers = {"Content-Security-Policy": "sandbox allow-scripts"}
+    page.route("**/*", lambda route: route.fulfill(path=tmp_path / "page.html", headers=headers))
+    page.goto("http://127.0.0.1/page.html")
+    assert page.locator(".sandboxed").is_visible()
+    page.get_by_role("button", name="Confirm the rest as red").click()
+    page.get_by_role("button", name="Save").click()
+    assert page.locator("textarea").input_value().count('"red"') == 5

@@ -17,6 +17,7 @@ import pytest
 
 import analyze_profile as ap
 from config import parse
+from helpers import ROOT
 from plainfit import devices
 from plainfit import spans as spans_module
 from plainfit.spans import Spans, announce, trace_window
@@ -887,3 +888,9 @@ def test_closed_stdout_gives_no_traceback(pipeline):
     result = subprocess.run([*SCRIPT, pipeline], stdout=writer, stderr=subprocess.PIPE, timeout=60)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_a_very_long_line_is_passed_over(tmp_path):
+    (tmp_path / "x.log").write_bytes(bytes(30 << 20) + b"PROFILE\tpid:1\tmidp#[cnn|0]_0:1000 midp#[cnn|0]_1:2000\n")
+    command = [sys.executable, ROOT / "analyze_profile.py", tmp_path / "x.log"]
+    assert "midp" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -168,3 +168,27 @@ def test_a_comma_in_an_environment_value(tmp_path):
         from_file(tmp_path, "ExtraEnv: {GPUS: 0,1}")
     for text in ("ExtraEnv: {GPUS: [0, 1]}", "ExtraEnv: {GPUS: '0,1'}", "ExtraEnv:\n  GPUS: 0,1"):
         assert from_file(tmp_path, text).ExtraEnv == {"GPUS": "0,1"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model_kwargs: &a {x: *a}",
+        "model_kwargs: " + "[" * 2000 + "]" * 2000,
+        "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i in range(1, 9)),
+    ],
+    ids=["itself", "deep", "wide"],
+)
+def test_yaml_without_end_is_refused(tmp_path, text):
+    (tmp_path / "x.yaml").write_text(text)
+    with pytest.raises(UserError, match=r"refers to itself|over the limits"):
+        options(f"--config {tmp_path / 'x.yaml'}")
+
+
+def test_imports_that_fan_out_are_refused(tmp_path):
+    for number in range(30):
+        (tmp_path / f"{number}.yaml").write_text(
+            f"ImportConfig: {{BaseConfig: {number + 1}.yaml, ModelConfig: {number + 1}.yaml}}" * (number < 29)
+        )
+    with pytest.raises(UserError, match="over 100 times"):
+        options(f"--config {tmp_path / '0.yaml'}")

@@ -62,5 +62,5 @@ def test_in_folds_added_images_train_only_where_their_group_does(patients, tmp_p
     assert json.loads((out / "folds.json").read_text())["count"] == 30 and history(out)[0]["train_images"] == 40
     assert sum(history(out / "folds" / fold)[0]["train_images"] for fold in "12") == 40
     content = saved(out / "folds/1")
-    again = splits_of_run(content["config"] | {"split": content["split"]}, content["fingerprints"])
+    again = splits_of_run(content["config"] | {"split": content["split"]}, str(out), content["fingerprints"])
     assert len(again.train) == history(out / "folds/1")[0]["train_images"]

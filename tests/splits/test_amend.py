@@ -62,7 +62,7 @@ def test_classes_are_merged_renamed_and_swapped(photos):
 
 
 def test_a_bare_name_means_a_file_below_its_table_and_no_other(photos, tmp_path):
-    table = write("downloads/x.csv", "path,label,probability,error", "red0_0.png,green,0.9,")
+    table = write("downloads/x.csv", "path,label,probability,error", "red0_0.png,green,,")
     with pytest.raises(UserError, match=r"not there \(\S+downloads.red0_0"):
         amended(table)
     assert amended(table, flags="--image-dir photos")["red0_0.png"] == "green"
@@ -220,3 +220,35 @@ def test_evaluation_on_merged_labels_and_moved_images(photos, tmp_path, capsys):
 def test_a_start_with_fewer_classes_names_the_lost_ones(photos, trained, tmp_path, capsys):
     train("photos", tmp_path / "out", f"--init-checkpoint {trained} --epochs 1 --exclude green")
     assert re.search(r"no longer know green, .*--amend", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("form", ["-o guesses.csv", "--sort-into sorted"])
+def test_guesses_replace_no_label_until_someone_has_checked_them(photos, trained, form):
+    misplaced = Path("photos/red/red0_0.png").rename("photos/blue/red0_0.png")
+    predict_main(predict_args([str(trained), "photos", *form.split()]))
+    assert amended(form.split()[1])[misplaced.name] == "blue"
+    if "sorted" in form:
+        Path("sorted/red/red0_0.png").rename("sorted/green/red0_0.png")
+    else:
+        write("guesses.csv", "path,label,probability,error", f"{misplaced},green,,")
+    assert amended(form.split()[1])[misplaced.name] == "green"
+
+
+def test_a_run_on_guesses_calls_its_scores_agreement(photos, trained, capsys):
+    predict_main(predict_args([str(trained), "photos", "-o", "guesses.csv"]))
+    out = train("guesses.csv", Path("out"))
+    assert "measures agreement with guesses" in capsys.readouterr().err
+    assert (
+        "agreement" in (out / "report.html").read_text() and evaluate(capsys, out, out / "val_split.csv")["agreement"]
+    )
+    assert "agreement" not in evaluate(capsys, out, "photos")
+
+
+def test_an_earlier_model_is_merged_as_the_labels_are(photos, trained, data, capsys):
+    merged = evaluate(capsys, trained, data / "val", "--amend", write("m.csv", "path,label", "green/,blue", "fox/,red"))
+    assert (merged["classes"], merged["top1"]) == (["blue", "red"], 100)
+
+
+def test_leaving_out_is_spelt_in_any_case(photos):
+    found = amended(write("x.csv", "path,label", "photos/red/red0_0.png,_Leave_Out"))
+    assert len(found) == 11 and set(found.values()) == set(COLOURS)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from helpers import ONE_EPOCH, assert_same_run, draw_set, fixed_view, history, scene, splits_of, train
+from helpers import ONE_EPOCH, assert_same_run, draw_set, evaluate, fixed_view, history, scene, splits_of, train
 from listings import write
 from plainfit.errors import UserError
 from plainfit.splits import series
@@ -48,7 +48,9 @@ def as_table(name, column, rows):
     return write(name, f"path,label,{column}", *(",".join(map(str, row)) for row in rows))
 
 
-@pytest.mark.parametrize("column", ["patient_id", "Subject", "PatientID", "lesion id"])
+@pytest.mark.parametrize(
+    "column", ["patient_id", "Subject", "PatientID", "lesion id", "patient_name", "StudyInstanceUID"]
+)
 def test_a_column_of_subjects_keeps_them_together(column):
     table = as_table("x.csv", column, patients())
     assert_apart(splits_of(table))
@@ -67,13 +69,13 @@ def test_a_column_that_repeats_the_label_is_no_group():
 
 
 def test_subjects_that_are_too_few_to_split_stop_the_command():
-    table = as_table("x.csv", "patient", [(path, label, min(p, 1)) for path, label, p in patients()])
+    table = as_table("x.csv", "patient", [(path, label, min(p, 1) + 1) for path, label, p in patients()])
     with pytest.raises(UserError, match=r"the column 'patient'.*--group-column none"):
         splits_of(table)
     assert len(splits_of(table, "--group-column none").val) == 8
 
 
-@pytest.mark.parametrize("folder", ["patient{p}", "{p:03}", "site/scan_{p}/left"])
+@pytest.mark.parametrize("folder", ["patient{p}", "{p:03}", "site/scan_{p}/left", "patient{p}_{label}x{p}y"])
 def test_numbered_folders_keep_their_images_together(folder):
     patients("set/{label}/" + folder)
     assert_apart(splits_of("set"))
@@ -175,3 +177,53 @@ def test_a_run_without_its_leaks_resumes_and_ignores_the_test_labels(tmp_path):
     assert_same_run(out, train("swapped", tmp_path / "other", ONE_EPOCH))
     held_out = len((out / "val_split.csv").read_text().splitlines()) - 1
     assert [line["train_images"] + held_out for line in history(train("set", out))] == [27, 27]
+
+
+def test_subjects_above_the_classes_or_in_a_tables_paths_stay_together():
+    rows = [row for label in "ab" for row in patients(f"set/patient{{p}}/{label}", each=3)]
+    assert_apart(splits_of("set", "--label-pattern '([^/]+)/[^/]+$'"))
+    assert_apart(splits_of(as_table("x.csv", "note", rows)))
+
+
+def test_an_empty_column_and_one_of_flags_are_no_subjects():
+    rows = patients()
+    assert_apart(
+        splits_of(as_table("x.csv", "patient_id,lesion_id", [(path, label, "", p) for path, label, p in rows]))
+    )
+    table = write("y.csv", "path,person,car", *(f"{path},{i % 2},{i // 2 % 2}" for i, (path, *_) in enumerate(rows)))
+    assert splits_of(table, "--multi-label").train.classes == ["car", "person"]
+
+
+def test_subclasses_with_numbers_are_on_both_sides():
+    for path, label, p in patients(count=6, each=15):
+        save(Image.open(path), f"set/{label}/{320 + 20 * p}/{Path(path).name}")
+    assert len(subjects(splits_of("set").train)) == 6
+
+
+def test_given_parts_are_checked_against_each_other(capsys):
+    for number, (path, label, p) in enumerate(patients()):
+        part = "valid" if number % 4 == 0 and p < 2 else "train"
+        save(Image.open(path), f"set/{part}/{label}/{p}_jpg.rf.{Path(path).name}")
+    shutil.copytree("set/valid", "set/test")
+    splits = splits_of("set")
+    assert_apart(splits)
+    assert splits.test_leaks == [0, 1]
+
+
+def test_a_guess_that_is_not_followed_is_named(capsys):
+    patients("set/train/{label}/session{p}"), patients("set/val/{label}/session{p}", each=1)
+    assert len(splits_of("set").train) == 40 and "40 training images may belong" in capsys.readouterr().err
+
+
+def test_frames_that_were_saved_again_are_no_new_images(capsys):
+    out = train(shots("set", 10, 14, next_frame), Path("out"), ONE_EPOCH)
+    for path in Path("set").glob("*/*"):
+        save(Image.open(path), Path("again", *path.parts[1:]).with_suffix(".jpg"))
+    assert evaluate(capsys, out, "again")["count"] == evaluate(capsys, out, "set")["count"] < 50
+
+
+def test_patient_007_is_patient_7():
+    table = as_table(
+        "x.csv", "patient", [(path, label, f"{p:0{1 + i % 3}}") for i, (path, label, p) in enumerate(patients())]
+    )
+    assert_apart(splits_of(table))

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-import torch
 
 from helpers import ROOT, assert_same_history, held_out_names, saved, train
 
@@ -16,8 +15,6 @@ def test_an_amended_run_of_format_3_resumes_with_its_own_labels_and_split(tmp_pa
     stopped, flags = tmp_path / "stopped", json.loads((tmp_path / "about.json").read_text())["flags"]
     content = saved(stopped)
     assert content["format_version"] == 3 and "/sorted/" in (stopped / "val_split.csv").read_text()
-    content["config"]["amend"] = [str(tmp_path / name) for name in ("sorted", "mail/x.csv")]  # as if it had run here
-    torch.save(content, stopped / "checkpoint.pth")
     train("data", stopped, "--config stopped/config.yaml --amend sorted mail/x.csv" if by_config else flags)
     assert_same_history(stopped, tmp_path / "whole")
     assert held_out_names(stopped) == held_out_names(tmp_path / "whole") and not list(stopped.glob("*.bak"))

@@ -6,6 +6,7 @@ from listings import labelled, parts, table, touch, write
 from plainfit.data import image_set
 from plainfit.data.class_maps import with_classes
 from plainfit.errors import UserError
+from plainfit.tables import table_labels
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,7 @@ from plainfit.errors import UserError
         (["rust|scab", "scab|mould", "healthy"], "--multi-label"),
         (["['a', 'b']", "['a']", "[]"], "--multi-label"),
         (["0.25", "0.5", "1", "0.31", "2.5", "7"], "amounts"),
+        (["$1.25", "$0.50", "$1", "$0.31", "$2.50", "$7"], "amounts"),
     ],
 )
 def test_lists_and_amounts_stop_the_command_unless_a_class_map_confirms_them(in_folder_with_images, labels, cause):
@@ -79,3 +81,9 @@ def test_several_labels_in_other_shapes(in_folder_with_images, monkeypatch):
     monkeypatch.setattr(image_set, "MAX_LABEL_CELLS", 3)
     with pytest.raises(UserError, match="over the limit"):
         parts("long.csv", "--multi-label true")
+
+
+def test_whole_numbers_are_amounts_only_if_most_occur_once():
+    numbers = set(map(str, range(50)))
+    assert "amounts" in table_labels.doubt_of_classes("x.csv", numbers, rows=80)
+    assert table_labels.doubt_of_classes("x.csv", numbers, rows=250) is None

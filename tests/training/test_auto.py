@@ -109,11 +109,11 @@ def test_changes_are_used_only_if_they_keep_the_class(tiny, sides, tmp_path, fla
 
 
 def test_a_second_search_reads_only_new_images(tiny, data, tmp_path, monkeypatch):
-    copy, read, outputs_of = shutil.copytree(data / "train", tmp_path / "data"), [], scoring.outputs_of
+    copy, read, over_set = shutil.copytree(data / "train", tmp_path / "data"), [], scoring.over_set
     flags = f"{AUTO} --val-fraction 0 --cache-dir {tmp_path / 'cache'} --preview {tmp_path / 'x.png'}"
     train(copy, tmp_path / "out", flags)
     draw_set(copy, 1, seed=8)
-    monkeypatch.setattr(scoring, "outputs_of", lambda *args: read.append(len(args[1].source)) or outputs_of(*args))
+    monkeypatch.setattr(scoring, "over_set", lambda *args: read.append(len(args[1].source)) or over_set(*args))
     train(copy.rename(tmp_path / "moved"), tmp_path / "out", flags)
     assert read == [3] * 5  # two models, and three changes
 
@@ -136,13 +136,13 @@ def test_siglip_stays_frozen_or_is_not_tried(tiny_siglip, data, capsys, flags, i
 
 
 def test_siglip_reads_each_image_once_and_validates_in_float32(tiny_siglip, data, tmp_path, monkeypatch):
-    read, outputs_of = Counter(), scoring.outputs_of
+    read, over_set = Counter(), scoring.over_set
 
     def counted(backbone, pixels, settings, title):
-        read[backbone.name, settings.dtype] += len(pixels.source)
-        return outputs_of(backbone, pixels, settings, title)
+        read[backbone.name, settings.dtype] += len(pixels.source) * (pixels.features is None)
+        return over_set(backbone, pixels, settings, title)
 
-    monkeypatch.setattr(scoring, "outputs_of", counted)
+    monkeypatch.setattr(scoring, "over_set", counted)
     train(data, tmp_path / "out", f"--model auto --device cpu --amp bf16 --cache-dir {tmp_path / 'cache'}")
     assert (read[models.SIGLIP, torch.bfloat16], read[models.SIGLIP, None]) == (45, 15)
 

@@ -42,7 +42,7 @@ def test_a_frozen_backbone_without_augmentation_runs_once(trained, data, tmp_pat
     seen, forward = [], own_models.PlainNet.forward
     monkeypatch.setattr(own_models.PlainNet, "forward", lambda model, x: seen.append(len(x)) or forward(model, x))
     monkeypatch.setattr("plainfit.training.best_model.add_familiar", lambda *_: None)
-    flags = f"{TINY} --init-checkpoint {trained} --freeze-backbone --no-aug --epochs 4"
+    flags = f"{TINY} --init-checkpoint {trained} --freeze-backbone --no-aug --epochs 4 --cache false"
     once = train(data, tmp_path / "once", flags)
     assert 60 <= sum(seen) < 70
     monkeypatch.setattr("plainfit.training.loaders.MOST_STORED_FEATURES", 0)

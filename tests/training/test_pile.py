@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import audit
-from helpers import TINY, contents, evaluate, history, predict, saved, train
+import predict as predict_script
+from helpers import COLOURS, TINY, contents, draw_set, evaluate, history, predict, saved, scene, train
 from listings import write
+from plainfit.data.class_maps import read_class_map
 from plainfit.errors import UserError
+from plainfit.models import inference
 
 FROM_NAMES = "--model auto --class-map classes.txt"
 
@@ -61,3 +65,54 @@ def test_the_audit_finds_a_piles_copies(pile, trained, capsys):
     audit.main(audit.parse_args(["pile", "--model", str(trained), "--json", "--output-dir", "audit"]))
     found = json.loads(capsys.readouterr().out)
     assert found["copies"] == [["pile/again.png", "pile/red0_0.png"]] and "no labels" in found["not_checked"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["Colours:", "{}"], ["class", "{}"], ["# mine", "- {}"], ["7. {}"], ['"{}",'], ["* {}: something_{}"]],
+)
+def test_class_lists_as_people_type_them(tmp_path, lines):
+    file = write(tmp_path / "classes.txt", *lines[:-1], *(lines[-1].format(name, name) for name in COLOURS))
+    assert read_class_map(file, known=[]) == list(COLOURS)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("not red", "'not red'.*'other'"), ("x: it isn't red", "negation"), ("a, b", "several")]
+)
+def test_names_that_would_be_misread_are_refused(pile, line, cause):
+    write("classes.txt", "red", line)
+    with pytest.raises(UserError, match=cause):
+        train(pile, "out", FROM_NAMES)
+
+
+@pytest.mark.parametrize("place", ["{}s", "wrapped/{}"])
+def test_class_folders_are_never_taken_for_a_pile(pile, place):
+    draw_set(Path("set"), 2, colours={place.format(name): colour for name, colour in COLOURS.items()})
+    with pytest.raises(UserError, match="seem to label the images"):
+        train("set", "out", FROM_NAMES)
+
+
+def test_a_pile_stays_one_beside_credits_guesses_and_a_test_folder(tiny_siglip, pile, capsys):
+    write("pile/credits.csv", "filename,photographer", "red0_0.png,Ann", "red0_1.png,Ann")
+    (pile / "test").mkdir(), (pile / "red0_2.png").rename(pile / "test/1.png")
+    predict(capsys, train(pile, "first", FROM_NAMES), pile)
+    predict_script.main(predict_script.parse_args(["first", "pile", "-o", "pile/guesses.csv"]))
+    assert "pile" in saved(train(pile, Path("second"), FROM_NAMES), "best.pth")
+
+
+def test_a_finished_pile_keeps_its_test_score_and_mends_its_report(tiny_siglip, pile, data):
+    out = train(pile, Path("out"), f"{FROM_NAMES} --test-path {data / 'val'}")
+    (out / "report.html").unlink()
+    assert "on the test set" in (train(pile, out, FROM_NAMES) / "report.html").read_text()
+
+
+def test_predicting_on_the_pile_computes_only_new_images(tiny_siglip, pile, data, capsys, monkeypatch):
+    out, computed, logits_of = train(pile, "out", FROM_NAMES), [], inference.logits_of
+    scene(4321).save(pile / "new.png")
+    monkeypatch.setattr(inference, "logits_of", lambda *args: computed.append(len(args[1])) or logits_of(*args))
+    warm = predict(capsys, out, pile)[1]
+    assert sum(computed) == 1
+    monkeypatch.setenv("XDG_CACHE_HOME", "elsewhere")
+    for row, cold in zip(warm, predict(capsys, out, pile)[1], strict=True):
+        assert row == cold | {"probability": pytest.approx(cold["probability"], abs=1e-4)}
+    assert sum(computed) == 47

@@ -6,8 +6,9 @@ import torch
 from PIL import Image
 
 import train as train_script
-from helpers import ONE_EPOCH, TINY, history, options, saved, train
+from helpers import ONE_EPOCH, TINY, evaluate, history, options, saved, splits_of, train
 from plainfit.errors import UserError
+from plainfit.training import views
 
 
 def photos(folder, columns):
@@ -60,3 +61,21 @@ def test_shares_beside_counts_are_refused(tmp_path):
     Image.fromarray(np.random.default_rng(0).random((16, 16), np.float32)).save(data / "a/other.tif")
     with pytest.raises(UserError, match=r"other\.tif has values from 0 to 1.*--pixel-range"):
         train(data, tmp_path / "out", f"{ONE_EPOCH} --val-fraction 0")
+
+
+def test_blank_frames_and_borders_without_data_do_not_count(tmp_path):
+    data = thermal(tmp_path / "data", "uint16", 100)
+    Image.fromarray(np.zeros((16, 16), np.uint16)).save(data / "a/blank.tif")
+    Image.fromarray(np.pad(np.array(Image.open(data / "a/0.tif")), 4)).save(data / "a/bordered.tif")
+    low, high = views.range_of_images(splits_of(data, "--val-fraction 0").train, seed=0)
+    assert 27_000 < low < high < 35_000
+
+
+def test_a_range_is_inherited_only_if_it_shows_the_new_images(tmp_path, capsys):
+    first = train(thermal(tmp_path / "first", "uint16", 100), tmp_path / "1", ONE_EPOCH)
+    other, again = thermal(tmp_path / "other", "uint16", 5), thermal(tmp_path / "again", "uint16", 101)
+    starts = [options(f"--init-checkpoint {first}", data) for data in (other, again)]
+    new, kept = (views.with_pixel_range(cfg, splits_of(cfg.data).train).pixel_range for cfg in starts)
+    assert new[1] < 2000 and kept is None
+    with pytest.raises(UserError, match=r"every image would be blank.*--pixel-range"):
+        evaluate(capsys, first, other)
