@@ -26,6 +26,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument("--output-dir", metavar="DIR", help="write audit.html, exclude.csv and other CSV files")
     parser.add_argument("--model", help="a checkpoint, run folder or timm model to give features; default: DINOv2")
     parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    arguments.add_extra_import(parser)
     arguments.add_flags(parser.add_argument_group("the data"), DATA_OPTIONS)
     args = parser.parse_args(arguments.with_dashes(argv))
     own = {key: value for key, value in vars(args).items() if key not in DATA_OPTIONS}
@@ -49,7 +50,7 @@ from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import classifiers, models
+from plainfit.models import classifiers, extra_import, models
 from plainfit.models.models import Classifier
 from plainfit.privacy import public_name
 from plainfit.splits import layouts
@@ -77,6 +78,7 @@ def main(args: Config) -> None:
             f"{count:,} images is over the audit's limit of {MOST_IMAGES:,}. "
             "Audit some classes at a time with --class-map, or leave files out with --exclude."
         )
+    extra_import.import_files(args.extra_import)
     backbone = given_backbone(args.model) if args.model else None
     if args.output_dir:
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)

@@ -8,14 +8,15 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from plainfit import rules
-from plainfit.arguments import add_flags, flag, given_flags, with_dashes
+from plainfit.arguments import add_extra_import, add_flags, flag, given_flags, with_dashes
 from plainfit.errors import UserError, read_text, suggestion
 from plainfit.options import (
     DEFAULTS,
@@ -33,7 +34,10 @@ from plainfit.options import (
 from plainfit.privacy import HIDDEN, public_name
 from plainfit.rules import path
 
+Options = dict[str, Any]
+
 MOST_IMPORTS = 100
+LISTS_OF_PATHS = ("ExtraPath", "ExtraImport")
 
 
 def entries(node: yaml.Node | None, file: Path) -> Iterator[tuple[str, yaml.Node, str]]:
@@ -70,7 +74,31 @@ def environment(node: yaml.Node, file: Path) -> dict[str, str]:
     return variables
 
 
-def read_file(file: Path, parents: tuple[Path, ...] = (), files_read: Iterator[int] | None = None) -> dict[str, Any]:
+def names_in(node: yaml.Node, file: Path) -> list[str]:
+    """One name, a list of them, or the values of a mapping."""
+    names = plain(node, file)
+    names = names.values() if isinstance(names, dict) else [names] if isinstance(names, str) else names
+    try:
+        return [path(name) for name in names if str(name).lower() not in NULLS]
+    except ValueError as wanted:
+        raise UserError(f"{file}, line {node.start_mark.line + 1}: each path must be {wanted}") from None
+
+
+def imported(node: yaml.Node, file: Path, read: Callable[[Path], Options]) -> Options:
+    """Where the files of ImportConfig disagree, the one named for a key's own section wins, or else the later."""
+    if not isinstance(node, yaml.MappingNode):
+        return merge(*(read(file.parent / name) for name in names_in(node, file)))
+    layers: list[Options] = []
+    of_own_section: Options = {}
+    for name, target, place in entries(node, file):
+        if (section := HEADINGS.get(name.lower())) not in SECTIONS:
+            raise UserError(f"{place}: unknown section '{name}'.{suggestion(name, SECTIONS)}")
+        layers.append(imported(target, file, read))
+        of_own_section |= {key: value for key, value in layers[-1].items() if key in SECTIONS[section]}
+    return merge(*layers, of_own_section)
+
+
+def read_file(file: Path, parents: tuple[Path, ...] = (), files_read: Iterator[int] | None = None) -> Options:
     """The options of one YAML file, over those of the files that it imports."""
     if file.resolve() in parents:
         raise UserError(f"{file} imports itself through ImportConfig")
@@ -85,20 +113,15 @@ def read_file(file: Path, parents: tuple[Path, ...] = (), files_read: Iterator[i
         mark = getattr(error, "problem_mark", None)
         problem = f", line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else f": {error}"
         raise UserError(f"{file}{problem}. Write 'key: value', with Windows paths in single quotes.") from None
-    layers: list[dict[str, Any]] = []
-    own: dict[str, Any] = {}
+    inherited: Options = {}
+    own: Options = {}
     for name, node, where in entries(root, file):
-        heading = HEADINGS.get(name.lower())
+        heading = HEADINGS.get(name.lower().replace("_", ""))
         if heading == "ImportConfig":
-            for section, target, place in entries(node, file):
-                if HEADINGS.get(section.lower()) not in SECTIONS:
-                    raise UserError(f"{place}: unknown section '{section}'.{suggestion(section, SECTIONS)}")
-                layers.append(read_file(file.parent / path(str(target.value)), (*parents, file.resolve()), files_read))
-        elif heading == "ExtraPath":
-            folders = plain(node, file)
-            folders = folders.values() if isinstance(folders, dict) else folders
-            folders = [folders] if isinstance(folders, str) else folders
-            own[heading] = [os.path.abspath(file.parent / str(name)) for name in folders if name not in NULLS]
+            read_import = partial(read_file, parents=(*parents, file.resolve()), files_read=files_read)
+            inherited = imported(node, file, read_import)
+        elif heading in LISTS_OF_PATHS:
+            own[heading] = [os.path.abspath(file.parent / name) for name in names_in(node, file)]
         elif heading == "ExtraEnv":
             own[heading] = environment(node, file)
         else:
@@ -107,12 +130,12 @@ def read_file(file: Path, parents: tuple[Path, ...] = (), files_read: Iterator[i
                 if key in own:
                     raise UserError(f"{place}: '{key}' is given twice; keep one")
                 own[key] = convert(key, plain(value, file), place)
-    return merge(*layers, own)
+    return merge(inherited, own)
 
 
-def merge(*layers: dict[str, Any]) -> dict[str, Any]:
+def merge(*layers: Options) -> Options:
     merged = {key: value for layer in layers for key, value in layer.items()}
-    merged["ExtraPath"] = [folder for layer in layers for folder in layer.get("ExtraPath", [])]
+    merged |= {key: [name for layer in layers for name in layer.get(key, [])] for key in LISTS_OF_PATHS}
     merged["ExtraEnv"] = {name: value for layer in layers for name, value in layer.get("ExtraEnv", {}).items()}
     return merged
 
@@ -132,6 +155,7 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE", help="YAML file with the options that differ from default.yaml")
+    add_extra_import(parser)
     for section, keys in SECTIONS.items():
         add_flags(parser.add_argument_group(section), keys)
     args, unknown = parser.parse_known_args(with_dashes(argv))
@@ -142,7 +166,7 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
         raise UserError(f"unknown option '{unknown[0]}'.{hint or ' --help lists the options; data goes after --data.'}")
     from_file = read_file(Path(args.config)) if args.config else {}
     from_flags = given_flags(args, list(DEFAULTS))
-    cfg = Config(**merge(DEFAULTS, from_file, from_flags))
+    cfg = Config(**merge(DEFAULTS, from_file, from_flags, {"ExtraImport": args.extra_import}))
     cfg.typed = {*from_file, *from_flags}
     check_combinations(cfg)
     if cfg.output_dir is None:

@@ -1,7 +1,8 @@
 # Every option of train.py, with its default. Your own file gives only what differs, with or without the headings.
 # Every key is also a flag: batch_size is --batch-size 64. Later wins: defaults, imported files, your file, flags.
 
-ImportConfig: {}  # section name to another YAML file, relative to the file that names it
+ImportConfig: {}  # another YAML file, or one for each section; relative to the file that names it
+ExtraImport: []  # Python files that register models of your own; likewise relative. As a flag: --extra-import FILE
 ExtraPath: []  # folders added to sys.path, relative to the file that names them
 ExtraEnv: {}  # environment variables, set before torch is imported
 
@@ -25,6 +26,7 @@ DatasetConfig:
   train_split: null  # the training part, inside data or as a path; null finds train/
   val_split: null  # the validation part, inside data or as a path; null finds val/, valid/ or validation/
   val_fraction: 0.2  # share of each class held out when there is no validation part; 0 trains on everything
+  split_seed: null  # decides the held-out images; null takes seed
   folds: 0  # for cross-validation, cut the training images into this many parts; 0 is off
   fold: 1  # and hold out this one; all scores each in turn, and then trains on every image
   test_path: null  # a further set, on which the best model is scored once at the end; null finds test/
@@ -82,7 +84,7 @@ DatasetConfig:
   balance: none  # for skewed sets: none, weights (in the loss) or sampling (each class equally often)
 
 ModelConfig:
-  model: resnet18.a1_in1k  # any timm model, one registered in own_models.py, or auto, which compares a few
+  model: resnet18.a1_in1k  # any timm model, one that an ExtraImport file registers, or auto, which compares a few
   pretrained: true  # start from the model's published weights
   model_kwargs: {}  # further arguments of the model; as a flag: --model-kwargs act_layer=gelu
   init_checkpoint: null  # start from this checkpoint, run folder or state dict; other classes get a new head
@@ -106,7 +108,7 @@ TrainerConfig:
   layer_decay: null  # each layer learns at this share of the next one's rate
   momentum: 0.9  # for the optimizers that have it
   weight_decay: 0.05  # norms and biases are spared
-  sched: cosine  # after the warm-up: cosine, step or constant
+  sched: cosine  # after the warm-up: cosine, step, constant, or one that you add to train.py
   warmup_epochs: 0.5  # length of the linear warm-up
   min_lr: 0.0  # where the cosine ends
   decay_epochs: 30.0  # the step schedule drops after every this many epochs

@@ -2,6 +2,7 @@
 
 python evaluate.py runs/pets photos/val
 python evaluate.py runs/pets photos/val --json --output-dir scores
+python evaluate.py runs/pets photos/test --against runs/pets_earlier
 torchrun --nproc-per-node 2 evaluate.py resnet18.a1_in1k imagenet/val
 """
 
@@ -26,6 +27,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
         type=arguments.class_and_number(rules.number(float, 1, 100, above=True)),
         help="find the threshold that catches this share of a class, and say what it costs",
     )
+    against_help = "also score these models, and compare each with the first, image by image"
+    parser.add_argument("--against", metavar="OTHER", nargs="+", action="extend", default=[], help=against_help)
     arguments.add_inference_flags(parser)
     arguments.add_flags(parser.add_argument_group("the data"), arguments.SOURCE_OPTIONS)
     return arguments.parse(parser, argv)
@@ -56,9 +59,9 @@ from plainfit.logs import log
 from plainfit.models import classifiers, merging
 from plainfit.models.models import Classifier
 from plainfit.pages import report
-from plainfit.scores import metrics
+from plainfit.scores import comparison, metrics
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.novelty import novelty_in_words
+from plainfit.scores.novelty import AGREEMENT, novelty_in_words
 from plainfit.splits.duplicates import identical_images, report_duplicates
 from plainfit.splits.layouts import TRAIN_NAMES, open_for_evaluation
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
@@ -98,6 +101,21 @@ def open_set(args: Config, own: Classifier | None) -> Source:
     raise problems[0]
 
 
+def aligned(rows: list[list[str]], text_columns: list[int]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padders = [str.ljust if column in text_columns else str.rjust for column in range(len(widths))]
+    padded = ([pad(cell, width) for pad, cell, width in zip(padders, row, widths, strict=True)] for row in rows)
+    return ["  ".join(cells).rstrip() for cells in padded]
+
+
+def as_comparison(entrants: list[comparison.Entrant]) -> str:
+    lines = [*aligned(comparison.table_rows(entrants), text_columns=[0, 1, 7, 8]), "", *comparison.footnotes(entrants)]
+    first = entrants[0].scores
+    lines += [AGREEMENT] if first.novelty.is_agreement else []
+    lines += [threshold_advice(found)] if (found := getattr(first, "target_recall", None)) else []
+    return "\n".join(lines)
+
+
 def as_table(scores: AnyScores) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, list):
@@ -109,8 +127,7 @@ def as_table(scores: AnyScores) -> str:
     keys = [key for key in COLUMNS if key in scores.per_class[scores.classes[0]]]
     rows = [["class", *(TITLES.get(key, key) for key in keys)]]
     rows += [[name, *(cell(row[key]) for key in keys)] for name, row in scores.per_class.items() if row["support"]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines = aligned(rows, text_columns=[0])
     lines.append(f"\n{scores.count} images" + (f", and {len(scores.skipped)} skipped" if scores.skipped else ""))
     lines += summary(scores)
     if words := novelty_in_words(scores.novelty.as_json(scores)):
@@ -164,7 +181,6 @@ def write_outputs(
         for wrong in scores.mistakes
     ]
     page = report.page(title, report.scores_sections(scores, heat_maps), scores.skipped, options, (), duplicates)
-    write_output(folder / "metrics.json", json.dumps(scores.as_json()).encode())
     if isinstance(scores, metrics.Scores):
         write_output(folder / "confusion.csv", csv_bytes(confusion_rows(scores)))
     write_output(folder / "mistakes.csv", csv_bytes(mistakes))
@@ -191,10 +207,29 @@ def list_of_lost(args: Config, source: Source) -> Path:
     return Path(args.output_dir, "unreadable.csv") if args.output_dir else entry_path(args, source.version(), ".csv")
 
 
+def score_other(args: Config, location: str, source: Source) -> comparison.Entrant:
+    """`source` is numbered by its own classes."""
+    own = classifiers.saved_by_us(updated(args, weights=location, model=None, model_kwargs={}))
+    classifier = own or classifiers.from_elsewhere(updated(args, weights=location), source.classes)
+    if classifier.multi_label != source.multi_label:
+        raise UserError(f"of {args.weights} and {location}, only one gives several labels an image")
+    trained_with = classifier.trained_with
+    classifier, settings = classifiers.prepare(classifier, args, "evaluate")
+    source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
+    classifier = merging.with_merged_classes(classifier, source.merged)
+
+    def say(_: str) -> None:
+        log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
+
+    known = with_classes(source, classifier.classes, drop_others=not source.multi_label, say=say)
+    scores = evaluate_new_images(classifier, known, settings, cache_dir=args.cache_dir)
+    return comparison.entrant(location, trained_with, scores, source.names, known.names)
+
+
 def main(args: Config) -> None:
     configure_process()
     own = classifiers.saved_by_us(args)
-    source = open_set(args, own)
+    source = as_listed = open_set(args, own)
     classifier, settings = classifiers.prepare(
         own or classifiers.from_elsewhere(args, source.classes), args, "evaluate"
     )
@@ -209,7 +244,7 @@ def main(args: Config) -> None:
     source = with_classes(source, classifier.classes)
     refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)
     agreement.refuse_differences({"images": fingerprint(source)} if WORLD_SIZE > 1 else {})
-    if os.path.basename(args.data) == "val_split.csv" and classifier.trained_with.get("split", {}).get("guesses"):
+    if os.path.basename(args.data) == "val_split.csv" and own and own.trained_with.get("split", {}).get("guesses"):
         source.has_only_guesses = not args.amend
     watched = arguments.class_number(args.target_recall[0], classifier.classes) if args.target_recall else None
     if args.output_dir:
@@ -219,6 +254,9 @@ def main(args: Config) -> None:
     scores = evaluate_new_images(classifier, source, settings, watched=watched, cache_dir=args.cache_dir)
     if scores.novelty.trained_on is None and is_training_part(source, classifier.trained_with):
         scores.novelty.is_training_score = True
+    others = [other for other in args.against if os.path.realpath(other) != os.path.realpath(args.weights)]
+    entrants = [comparison.entrant(args.weights, own.trained_with if own else {}, scores, source.names, source.names)]
+    entrants += [score_other(args, other, as_listed) for other in others]
     runtime.finish()
     if RANK != 0:
         return
@@ -231,9 +269,13 @@ def main(args: Config) -> None:
         log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
         scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1])
-    print(json.dumps(scores.as_json()) if args.json else as_table(scores))
+    figures = scores.as_json()
+    if args.against:
+        figures["against"] = [comparison.compared(entrants[0], other) for other in entrants[1:]]
+    print(json.dumps(figures) if args.json else as_comparison(entrants) if args.against else as_table(scores))
     if args.output_dir:
         write_folder(args, classifier, source, scores)
+        write_output(Path(args.output_dir, "metrics.json"), json.dumps(figures).encode())
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from timm.layers import convert_sync_batchnorm
@@ -48,7 +49,7 @@ from plainfit.imaging.images import configure_process
 from plainfit.imaging.preprocess import memory_format
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import checkpoint, classifiers, heads, inference, models
+from plainfit.models import checkpoint, classifiers, extra_import, heads, inference, models
 from plainfit.models.backbones import traits_of
 from plainfit.ranks import on_rank_0
 from plainfit.scores import label_kinds
@@ -59,6 +60,7 @@ from plainfit.splits.splits import Splits, open_splits, reopen_splits
 from plainfit.training import auto, best_model, ending, folds, freezing, pile, resuming, run_folder, views
 from plainfit.training.loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
 from plainfit.training.new_head import fit_head
+from plainfit.training.own_transform import checked
 from plainfit.training.preview import save_preview
 from plainfit.training.run_report import write_report
 from plainfit.training.run_state import Progress, Run, Window, is_finished, is_log_due
@@ -70,6 +72,17 @@ from plainfit.training.step_log import StepLog, announce_options, announce_run, 
 # with --ema, and otherwise `run.model` itself.
 
 
+def own_transform(cfg: Config) -> Callable | None:
+    """A function of your own for each training image, such as torchvision's or Albumentations' transforms are.
+
+    It gets a PIL image before the random crop, and gives one back. The global generators are seeded for each image."""
+    return None
+
+
+def track(run: Run, figures: dict[str, float]) -> None:
+    """For MLflow, W&B and the like. Rank 0 calls this at each log line and validation; see docs/editing.md."""
+
+
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
@@ -78,7 +91,7 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
         return cfg, reopen_splits(cfg, saved["split"], fingerprints)
     splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))
     classifiers.check_start(typed, splits.train.classes, holds_out=splits.held_out and typed.val_fraction > 0)
-    cfg = views.with_pixel_range(typed, splits.train)
+    cfg = views.with_pixel_range(classifiers.without_false_pretraining(typed), splits.train)
     cfg = (
         auto.choose(cfg, splits.train, device)
         if cfg.model == "auto"
@@ -104,14 +117,17 @@ def learning_rate(cfg: Config, epochs_before: float, epochs_after: float) -> flo
     """The rate of the step that runs between these two points of the run."""
     scaling = {"none": 1, "linear": WORLD_SIZE, "sqrt": math.sqrt(WORLD_SIZE)}[cfg.lr_scaling]
     peak = cfg.lr * scaling
-    if epochs_after <= cfg.warmup_epochs:
-        return peak * epochs_after / cfg.warmup_epochs
-    if cfg.sched == "step":
-        return peak * cfg.decay_rate ** (epochs_before // cfg.decay_epochs)
-    if cfg.sched == "cosine":
-        done = max(0, epochs_before - cfg.warmup_epochs) / (cfg.epochs - cfg.warmup_epochs)
-        return cfg.min_lr + (peak - cfg.min_lr) * (1 + math.cos(math.pi * done)) / 2
-    return peak
+    done = max(0, epochs_before - cfg.warmup_epochs) / (
+        cfg.epochs - cfg.warmup_epochs or 1
+    )  # after the warm-up, 0 to 1
+    schedules = {
+        "cosine": cfg.min_lr + (peak - cfg.min_lr) * (1 + math.cos(math.pi * done)) / 2,
+        "step": peak * cfg.decay_rate ** (epochs_before // cfg.decay_epochs),
+        "constant": peak,
+    }
+    if cfg.sched not in schedules:
+        raise UserError(f"sched must be one of {some(schedules)}, not '{cfg.sched}'. train.py has the schedules.")
+    return peak * epochs_after / cfg.warmup_epochs if epochs_after <= cfg.warmup_epochs else schedules[cfg.sched]
 
 
 def run_muon_in_float32() -> None:
@@ -137,9 +153,10 @@ def build_optimizer(cfg: Config, model: nn.Module, device: torch.device, skips_s
     can_skip = name != "sgd" and device.type != "mps"
     fused = name in ("adamw", "adam", "sgd") and (can_skip or not skips_steps)
     kwargs = ({"fused": True} if fused else {}) | cfg.opt_kwargs
+    parameters: Any = model  # or a list of torch's parameter groups, which may have rates of their own
     try:
         return create_optimizer_v2(
-            model, cfg.opt, cfg.lr, cfg.weight_decay, cfg.momentum, layer_decay=cfg.layer_decay, **kwargs
+            parameters, cfg.opt, cfg.lr, cfg.weight_decay, cfg.momentum, layer_decay=cfg.layer_decay, **kwargs
         )
     except (TypeError, ValueError, ImportError, AssertionError) as error:
         raise UserError(f"the optimizer {cfg.opt} cannot be built with opt_kwargs {cfg.opt_kwargs}: {error}") from None
@@ -186,7 +203,10 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     dtype = devices.amp_dtype(cfg.amp, device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimizer = build_optimizer(cfg, model, device, scaler.is_enabled())
-    return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, FeatureReader(cfg))
+    for group in optimizer.param_groups:  # the schedule keeps the groups' rates in proportion
+        group["lr_scale"] = group.get("lr_scale", 1) * (group["lr"] / cfg.lr)
+    transform = checked(own_transform, cfg, classifier.preprocess)
+    return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, FeatureReader(cfg), transform)
 
 
 def wrap(run: Run, loader: TrainLoader) -> nn.Module:
@@ -220,8 +240,10 @@ def batch_mode(cfg: Config, network: nn.Module, images: int, ends_step: bool) ->
         yield
 
 
-def refuse_unoptimized_weights(run: Run) -> None:
-    """The optimizer and DDP know only the weights that could learn at the start."""
+def refuse_idle_edits(run: Run) -> None:
+    """The loop sets every rate, and the optimizer and DDP know only the weights that could learn at the start."""
+    if any("initial_lr" in group for group in run.optimizer.param_groups):
+        raise UserError("the loop would overwrite your scheduler's rates. Add the schedule to learning_rate instead.")
     optimized = {weight for group in run.optimizer.param_groups for weight in group["params"]}
     learning = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
     if left_out := [name for name, weight in learning.items() if weight not in optimized]:
@@ -272,10 +294,10 @@ def train_one_epoch(
         progress.step += 1
         progress.lr = learning_rate(cfg, epochs_before, progress.epochs_done(length))
         if is_log_due(cfg, progress.position, length):
-            refuse_unoptimized_weights(run)
+            refuse_idle_edits(run)
         with spans("optimizer", on_device=True):
             for group in run.optimizer.param_groups:
-                group["lr"] = progress.lr * group.get("lr_scale", 1)  # layer_decay sets the scale
+                group["lr"] = progress.lr * group.get("lr_scale", 1)
             if cfg.clip_grad:
                 run.scaler.unscale_(run.optimizer)
                 nn.utils.clip_grad_norm_(run.model.parameters(), cfg.clip_grad)
@@ -345,7 +367,8 @@ def fit(run: Run, splits: Splits, new_head: bool) -> None:
         return
     loader, val_pixels = open_inputs(run, splits.train, splits.val)
     progress.shard_lanes = loader.shard_lanes(progress.shard_lanes, resuming=progress.step > 0)
-    steps, spans = StepLog(cfg, progress, run.device, length), Spans(cfg.profile, "train", device=run.device)
+    steps = StepLog(cfg, progress, length, partial(track, run))
+    spans = Spans(cfg.profile, "train", device=run.device)
     if cfg.profile:
         announce_training(run, loader, splits.held_out)
 
@@ -410,6 +433,8 @@ def train(cfg: Config, device: torch.device) -> None:
 
 def main(typed: Config) -> None:
     configure_process()
+    learning_rate(updated(typed, lr=1), 0, 1)  # refuses an unknown sched before any work is done
+    extra_import.import_files(typed.ExtraImport)
     device = runtime.start(typed.device, typed.deterministic)
     announce_options(typed)
     agreement.refuse_other_options(typed)
@@ -417,7 +442,7 @@ def main(typed: Config) -> None:
     if not typed.amend and pile.starts_from_names(cfg):
         pile.train(cfg, device)
     elif cfg.preview:
-        save_preview(*resolve(cfg, None, device))
+        save_preview(*resolve(cfg, None, device), own_transform)
     else:
         train(cfg, device)
     runtime.finish()

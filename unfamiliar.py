@@ -9,13 +9,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from plainfit import ranks, runtime
+from plainfit import arguments, ranks, runtime
 from plainfit.errors import UserError, explained
 from plainfit.features import unfamiliar
 from plainfit.features.reader import FeatureReader
 from plainfit.imaging import images
 from plainfit.logs import log
-from plainfit.models import checkpoint, models
+from plainfit.models import checkpoint, extra_import, models
 from plainfit.options import Config, completed
 from plainfit.splits.splits import splits_of_run
 from plainfit.training import run_folder
@@ -26,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("weights", metavar="MODEL", help="a run folder, or one of its checkpoints")
     parser.add_argument("--data", help="as given to train.py; default: where the images were then")
     parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    arguments.add_extra_import(parser)
     args = parser.parse_args(argv)
+    extra_import.import_files(args.extra_import)
     images.configure_process()
     device = runtime.start(args.device)
     classifier, content = checkpoint.load(args.weights), checkpoint.read(args.weights)

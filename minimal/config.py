@@ -1,8 +1,6 @@
 """How a script was started: its options, its device, and its place among torchrun's processes."""
 
 import argparse
-import atexit
-import gc
 import os
 import sys
 import time
@@ -25,9 +23,7 @@ WORKERS = min(8, (os.cpu_count() or 1) // (2 * WORLD_SIZE)) if sys.platform == "
 SECTIONS = yaml.safe_load(Path(__file__).with_name("default.yaml").read_text(encoding="utf-8"))
 DEFAULTS = {key: value for section in SECTIONS.values() for key, value in section.items()}
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-TYPES: dict[str, type] = dict.fromkeys(
-    ["data", "val_split", "output_dir", "aa"], str
-)  # where the default does not show it
+TYPES: dict[str, type] = {"data": str, "val_split": str, "output_dir": str, "aa": str}  # where the default is null
 TYPES |= {"workers": int, "img_size": int, "scale": float, "lr": float, "clip_grad": float}
 ABOVE_ZERO = ("epochs", "batch_size", "log_interval", "img_size", "lr")
 
@@ -61,15 +57,21 @@ def read_value(key: str, words: list[str]) -> Any:
     fail(f"{key} cannot be {words}. default.yaml says what it takes.")
 
 
-def read_file(path: str) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
+    """Its options, over those of the files that it imports. Among those, the one named for a key's section wins."""
     try:  # BaseLoader leaves all values as text. PyYAML's own guesses make 1e-3 a string, and `no` a boolean.
-        content = dict(yaml.load(Path(path).read_text(encoding="utf-8-sig"), yaml.BaseLoader) or {})
+        content = dict(yaml.load(path.read_text(encoding="utf-8-sig"), yaml.BaseLoader) or {})
         for heading in SECTIONS:
             content.update(content.pop(heading, {}))
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        imports = content.pop("ImportConfig", None) or {}
+        files = {"": imports} if isinstance(imports, str) else dict(imports)
+        layers = {section: read_file(path.parent / str(file)) for section, file in files.items()}
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         fail(f"cannot read {path} as lines of 'key: value' in UTF-8: {error}")
-    words = {key: value if isinstance(value, list) else [value] for key, value in content.items()}
-    return {key: read_value(key, words[key]) for key in words}
+    options = {key: value for layer in layers.values() for key, value in layer.items()}
+    for section, layer in layers.items():
+        options |= {key: value for key, value in layer.items() if key in SECTIONS.get(section, ())}
+    return options | {key: read_value(key, raw if isinstance(raw, list) else [raw]) for key, raw in content.items()}
 
 
 def parse(description: str | None = None) -> Config:
@@ -79,11 +81,10 @@ def parse(description: str | None = None) -> Config:
     for key, default in DEFAULTS.items():
         parser.add_argument("--" + key.replace("_", "-"), nargs="*", metavar="V", help=f"default: {default}")
     flags = vars(parser.parse_args())
-    file = flags.pop("config")
-    from_file = read_file(file) if file else {}
+    from_file = read_file(Path(file)) if (file := flags.pop("config")) else {}
     from_flags = {key: read_value(key, words) for key, words in flags.items() if words is not None}
 
-    cfg = Config(**DEFAULTS | from_file | from_flags, given={*from_file, *from_flags})
+    cfg = Config(**DEFAULTS | from_file | from_flags, given={*from_file, *from_flags}, follows_links=True)
     if not cfg.data:
         fail("no data was given. Pass --data DIR, with one folder of images for each class.")
     cfg.data = Path(cfg.data).expanduser()
@@ -95,14 +96,8 @@ def parse(description: str | None = None) -> Config:
 
 def start(device_name: str) -> torch.device:
     """Choose the device and join the other ranks."""
-    gc.freeze()  # or loader workers would search all that the imports made for garbage
-    if torch.__version__ >= "2.15":  # whose Triton would list frozen objects as leaks
-        atexit.register(gc.unfreeze)
-    usable = ["cpu"]
-    if torch.backends.mps.is_available() and WORLD_SIZE == 1:
-        usable.append("mps")
-    if torch.cuda.is_available():
-        usable.append("cuda")
+    found = {"cpu": True, "mps": torch.mps.is_available() and WORLD_SIZE == 1, "cuda": torch.cuda.is_available()}
+    usable = [name for name, is_there in found.items() if is_there]
     device_name = usable[-1] if device_name == "auto" else device_name
     if device_name not in usable:
         fail(f"device must be auto or one of {usable} here, not '{device_name}'")

@@ -2,57 +2,32 @@
 
 import argparse
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
+import checkpoint
 import config
 import loaders
-from config import RANK, fail
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged file makes torch raise many kinds
-        fail(f"cannot open the checkpoint {path} ({type(error).__name__})")
+from config import RANK, Config, fail, log
+from train import build_model, run_model, score
 
 
 def load_model(run: Path, device: torch.device) -> tuple[nn.Module, dict[str, Any]]:
-    """The model of a run folder or a checkpoint, and all that is saved with it."""
-    saved = read_checkpoint(run / "best.pth" if run.is_dir() else run)
+    """The model of a run folder or a checkpoint, as train.py builds it, and all that is saved with it."""
+    saved = checkpoint.read(run / "best.pth" if run.is_dir() else run)
     if not timm.is_model(saved.get("model_name", "")) or saved.get("thresholds"):
         fail(f"{run} is not a run of a plain timm model with one label an image. Use plainfit's full scripts.")
-    model = timm.create_model(saved["model_name"], num_classes=len(saved["classes"]), **saved["model_kwargs"])
-    model.load_state_dict(saved["model"])
-    return model.to(device).eval(), saved
-
-
-@torch.no_grad()
-def run_model(model: nn.Module, loader: Iterator[loaders.Batch]) -> tuple[Tensor, Tensor]:
-    """The outputs and labels of all readable images. Each rank does its share, and gets the whole."""
-    model.eval()
-    share = [(model(batch["image"]).cpu(), batch["label"].cpu()) for batch in loader if "image" in batch]
-    batches = [batch for of_rank in config.gather(share) for batch in of_rank]
-    if not batches:
-        fail("none of the images to score could be read")
-    outputs, labels = zip(*batches, strict=True)
-    return torch.cat(outputs), torch.cat(labels)
-
-
-def score(logits: Tensor, labels: Tensor) -> dict[str, float]:
-    top1 = 100 * (logits.argmax(1) == labels).sum().item() / len(labels)
-    return {"top1": top1, "loss": functional.cross_entropy(logits, labels).item()}
-
-
-def score_class(is_right: Tensor) -> dict[str, float | None]:
-    support = len(is_right)
-    return {"recall": 100 * is_right.sum().item() / support if support else None, "support": support}
+    own = {"model": saved["model_name"], "img_size": saved["preprocess"]["img_size"], "pretrained": False}
+    cfg = Config(**config.DEFAULTS | saved.get("options", {}) | own)
+    model = build_model(cfg, saved["classes"], saved["model_kwargs"])[0].eval()
+    checkpoint.load_state(model, saved["model"])
+    if "probe" in saved and (checkpoint.probe(model, saved) - saved["probe"]).norm() > 0.02 * saved["probe"].norm():
+        fail(f"{run} was trained with another model than build_model in train.py gives. Make every change to it there.")
+    return model.to(device), saved
 
 
 def main() -> None:
@@ -67,18 +42,27 @@ def main() -> None:
     model, saved = load_model(args.run, device)
     folder = loaders.find_part(args.data, loaders.VAL_NAMES + loaders.TEST_NAMES) or args.data
     samples = loaders.labelled(loaders.images_by_class(folder), saved["classes"])
-    logits, labels = run_model(model, loaders.in_order(samples, saved["preprocess"], device, config.WORKERS))
+    known = set(saved.get("trained_on", {}).get("contents", torch.empty(0)).tolist())
+    new = [(path, label) for path, label in samples if checkpoint.content_hash(path) not in known]
+    if not known:
+        log("This model cannot tell which images it has trained on. If any are here, the score is too high.")
+    elif len(new) < len(samples):
+        outcome = "They are left out." if new else "So this is a training score, which says nothing of new images."
+        log(f"The model has trained on {len(samples) - len(new)} of these {len(samples)} images. {outcome}")
+    logits, labels = run_model(model, loaders.in_order(new or samples, saved["preprocess"], device, config.WORKERS))
     config.finish()
     if RANK > 0:
         return
 
-    scores, is_right = score(logits, labels), logits.argmax(1) == labels
-    per_class = {name: score_class(is_right[labels == label]) for label, name in enumerate(saved["classes"])}
+    scores, per_class = score(logits, labels), {}
+    for label, name in enumerate(saved["classes"]):
+        answers = logits[labels == label].argmax(1).tolist()
+        recall = 100 * answers.count(label) / len(answers) if answers else None
+        per_class[name] = {"recall": recall, "support": len(answers)}
+        if answers and not args.json:
+            print(f"{name:30} recall {recall:6.2f}% of {len(answers)} images")
     if args.json:
         return print(json.dumps({"count": len(labels), **scores, "per_class": per_class}))
-    for name, row in per_class.items():
-        if row["support"]:
-            print(f"{name:30} recall {row['recall']:6.2f}% of {row['support']} images")
     print(f"top-1 {scores['top1']:.2f}% of {len(labels)} images, loss {scores['loss']:.4f}")
 
 

@@ -1,7 +1,9 @@
 """Class folders to batches on the device. A batch depends on the seed and the epoch, and never on the workers."""
 
 import math
+import os
 import random
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,19 +12,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from timm.data import create_transform
 from timm.utils import natural_key
 from torch.utils.data import DataLoader, Dataset, default_collate
+from torchvision.transforms.functional import pil_to_tensor
 
-from config import RANK, WORLD_SIZE, fail, log
+from config import RANK, WORLD_SIZE, Config, fail, log
 
 Sample = tuple[Path, int]  # an image and its class number
 Batch = dict[str, Any]  # what ImageDataset gives, stacked; and under `skipped`, why the other images could not be read
 Preprocess = dict[str, Any]  # img_size, mean, std, crop_pct, crop_mode and interpolation
 
 EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".heic", ".ppm"}
-VAL_NAMES, TEST_NAMES = ["val", "valid", "validation"], ["test", "testing"]
+TRAIN_NAMES, VAL_NAMES, TEST_NAMES = ["train", "training"], ["val", "valid", "validation"], ["test", "testing"]
+SPLIT_LIKE = re.compile(r"(?:.*[\W_])?(train|val|test)(?:ing|id|idation)?[\W_]*(?:set|data|images?|\d*)")
+TURNS: dict[Any, int] = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF's orientation to Image.Transpose
 HELD_OUT_SHARE = 0.2
 EVALUATION_BATCH = 32
 
@@ -37,9 +42,13 @@ def seed_all(*keys: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def find_images(folder: Path) -> list[Path]:
-    images = [path for path in folder.rglob("*") if path.suffix.lower() in EXTENSIONS]
-    return sorted(path for path in images if "/." not in f"/{path.relative_to(folder).as_posix()}")  # none hidden
+def find_images(folder: Path, follows_links: bool = True) -> list[Path]:
+    images, seen = [], {folder.resolve(), *folder.resolve().parents}  # a link to a folder above would be a loop
+    for parent, inner, names in os.walk(folder, followlinks=follows_links):
+        inner[:] = [name for name in sorted(inner) if name[0] != "." and Path(parent, name).resolve() not in seen]
+        seen.update(Path(parent, name).resolve() for name in inner)
+        images += [Path(parent, name) for name in names if name[0] != "." and Path(name).suffix.lower() in EXTENSIONS]
+    return sorted(images)
 
 
 def find_part(data: Path, names: list[str]) -> Path | None:
@@ -48,9 +57,10 @@ def find_part(data: Path, names: list[str]) -> Path | None:
     return next((parts[name] for name in names if name in parts), None)
 
 
-def images_by_class(folder: Path) -> dict[str, list[Path]]:
+def images_by_class(folder: Path, follows_links: bool = True) -> dict[str, list[Path]]:
     # macOS stores an accent apart from its letter; others store them as one.
-    found = {unicodedata.normalize("NFC", path.name): find_images(path) for path in sorted(folder.glob("[!.]*"))}
+    names = {path: unicodedata.normalize("NFC", path.name) for path in sorted(folder.glob("[!.]*"))}
+    found = {name: find_images(path, follows_links) for path, name in names.items()}
     if not any(found.values()):
         fail(f"{folder} is missing, or lacks a folder of images for each class, as in {folder / 'cat' / '1.jpg'}")
     return {name: paths for name, paths in found.items() if paths}
@@ -62,17 +72,21 @@ def labelled(images: dict[str, list[Path]], classes: list[str]) -> list[Sample]:
     return [(path, classes.index(name)) for name, paths in images.items() for path in paths]
 
 
-def split(data: Path, val_split: str | None, seed: int) -> tuple[list[Sample], list[Sample], list[str]]:
+def split(cfg: Config) -> tuple[list[Sample], list[Sample], list[str]]:
     """(training, validation, classes). Without a validation folder, a fifth of each class is held out."""
-    train_folder = find_part(data, ["train", "training"])
-    train = images_by_class(train_folder or data)
+    data, val_split, train_folder = cfg.data, cfg.val_split, find_part(cfg.data, TRAIN_NAMES)
+    train = images_by_class(train_folder or data, cfg.follows_links)
+    if len({found[1] for name in train if (found := SPLIT_LIKE.fullmatch(name.lower()))}) > 1:
+        fail(
+            f"the folders {list(train)} look like splits. Name them train/, val/ and test/, with class folders in each."
+        )
     val_folder = data / val_split if val_split else find_part(data, VAL_NAMES)
     if val_split and not train_folder:
         fail(f"val_split needs the training images in {data / 'train'}")
     if train_folder and val_folder:
-        val = images_by_class(val_folder)
+        val = images_by_class(val_folder, cfg.follows_links)
     else:
-        val, generator = {}, random.Random(seed)
+        val, generator = {}, random.Random(cfg.seed)
         for name, paths in train.items():
             generator.shuffle(paths)
             held_out = round(HELD_OUT_SHARE * len(paths))
@@ -88,7 +102,8 @@ def read_image(path: Path, preprocess: Preprocess) -> Image.Image:
     side = 2 * math.floor(max(preprocess["img_size"]) / preprocess["crop_pct"])
     with Image.open(path) as file:
         file.draft(None, (side, side))  # a large JPEG decodes several times as fast at a reduced size
-        image = ImageOps.exif_transpose(file)
+        image, turn = file.copy(), TURNS.get(file.getexif().get(274))
+    image = image if turn is None else image.transpose(Image.Transpose(turn))
     if image.mode.startswith(("I", "F")):
         raise ValueError("it has over 8 bits a channel, which Pillow would clip to white")
     if image.has_transparency_data:
@@ -118,7 +133,9 @@ class ImageDataset(Dataset):
             log(f"Skipped {path}: {error}", every_rank=True)
             return {"path": str(path), "error": str(error)}
         seed_all(*self.seed, row)
-        return {"path": str(path), "image": self.transform(image), "label": label}
+        pixels = self.transform(image)
+        pixels = pil_to_tensor(pixels) if isinstance(pixels, Image.Image) else pixels
+        return {"path": str(path), "image": pixels, "label": label}
 
 
 def collate(items: list[dict[str, Any]]) -> Batch:
@@ -135,6 +152,10 @@ def load(dataset: ImageDataset, batches: Sequence, device: torch.device, workers
     for batch in loader:
         batch |= {key: value.to(device, non_blocking=is_cuda) for key, value in batch.items() if torch.is_tensor(value)}
         if "image" in batch:
+            if batch["image"].dtype != torch.uint8 or batch["image"].shape[1] != len(mean):
+                fail(
+                    "a transform must give a PIL image or uint8 (channels, height, width). Drop ToTensor and Normalize."
+                )
             batch["image"] = batch["image"].float().sub_(mean).div_(std)
         yield batch
 

@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import timm
@@ -27,15 +26,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+import checkpoint
 import config
 import loaders
 from config import RANK, WORLD_SIZE, Config, fail, log
-from evaluate import read_checkpoint, run_model, score
 from loaders import Batch, ImageDataset, Preprocess
-
-FORMAT_VERSION = 3  # of plainfit's checkpoints
-FREE_OPTIONS = {"data", "output_dir", "device", "amp", "workers", "log_interval", "profile", "epochs"}  # on a resume
-STATEFUL_PARTS = ("model", "ema", "optimizer", "scaler")  # of a Run
 
 
 @dataclass
@@ -54,15 +49,15 @@ class Run:
         return self.ema.module if self.ema else self.model
 
 
-def build_model(cfg: Config, classes: list[str]) -> tuple[nn.Module, dict[str, Any]]:
-    """The model, and what a checkpoint needs beside its weights to build and feed it again."""
+def build_model(cfg: Config, classes: list[str], kwargs: dict | None = None) -> tuple[nn.Module, dict[str, Any]]:
+    """The model, and what a checkpoint needs beside its weights. evaluate.py and predict.py build theirs here too."""
     if not timm.is_model(cfg.model):
         fail(f"unknown model '{cfg.model}'. timm.list_models() has the names.")
     loaders.seed_all(cfg.seed)
     try:
         published = timm.get_pretrained_cfg(cfg.model) or timm.models.PretrainedCfg()
         img_size = cfg.img_size or list(published.input_size[1:])
-        kwargs: dict[str, Any] = {"img_size": img_size} if published.fixed_input_size else {}
+        kwargs = kwargs or ({"img_size": img_size} if published.fixed_input_size else {})
         model = timm.create_model(cfg.model, cfg.pretrained, num_classes=len(classes), **kwargs)
     except Exception as error:  # the hub's client raises many kinds
         fail(f"cannot build {cfg.model}, or fetch its weights: {error}")
@@ -72,6 +67,7 @@ def build_model(cfg: Config, classes: list[str]) -> tuple[nn.Module, dict[str, A
 
 
 def training_transform(cfg: Config, preprocess: Preprocess) -> Callable:
+    """From a PIL image to uint8 pixels. They are normalised later, on the device."""
     if cfg.no_aug:
         return loaders.evaluation_transform(preprocess)
     height, width = preprocess["img_size"]
@@ -98,6 +94,8 @@ def build_run(cfg: Config, model: nn.Module, device: torch.device) -> Run:
         fail(f"unknown optimizer '{cfg.opt}'. timm.optim.list_optimizers() has the names.")
     fused: dict[str, Any] = {"fused": True} if cfg.opt in ("adam", "adamw") else {}
     optimizer = create_optimizer_v2(model, cfg.opt, cfg.lr, cfg.weight_decay, **fused)
+    for group in optimizer.param_groups:  # the schedule keeps the groups' rates in proportion
+        group["lr_scale"] = group.get("lr_scale", 1) * (group["lr"] / cfg.lr)
     ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema else None
     amp_dtype = choose_amp_dtype(cfg.amp, device)
     scaler = torch.amp.GradScaler(device.type, enabled=amp_dtype == torch.float16)
@@ -127,6 +125,10 @@ def compute_loss(cfg: Config, network: nn.Module, batch: Batch) -> Tensor:
     logits = network(batch["image"])
     loss = mixed(functional.cross_entropy, logits.float(), batch["label"], label_smoothing=cfg.smoothing)
     return loss
+
+
+def track(cfg: Config, figures: dict[str, float]) -> None:
+    """For MLflow, W&B and the like. Rank 0 calls this after each epoch, with its line of log.txt."""
 
 
 @contextmanager
@@ -170,7 +172,9 @@ def train_one_epoch(run: Run, dataset: ImageDataset, epoch: int) -> dict[str, fl
         with span(run, "optimizer"):
             lr = learning_rate(cfg, step, steps)
             for group in run.optimizer.param_groups:
-                group["lr"] = lr
+                if "initial_lr" in group:
+                    fail("this loop would overwrite your scheduler's rates. Edit learning_rate instead.")
+                group["lr"] = lr * group.get("lr_scale", 1)
             if cfg.clip_grad:
                 run.scaler.unscale_(run.optimizer)
                 nn.utils.clip_grad_norm_(run.model.parameters(), cfg.clip_grad)
@@ -184,7 +188,6 @@ def train_one_epoch(run: Run, dataset: ImageDataset, epoch: int) -> dict[str, fl
         images += len(batch["image"])
         if batch_number % cfg.log_interval == 0 or batch_number == steps:
             loss = sum(config.gather(loss_sum.item())) / sum(config.gather(images))
-            refuse_divergence(loss, epoch)
             seconds = time.monotonic() - began
             eta = timedelta(seconds=round(seconds / batch_number * (cfg.epochs * steps - step)))
             speed = f"{images * WORLD_SIZE / seconds:.1f} img/s"
@@ -192,9 +195,21 @@ def train_one_epoch(run: Run, dataset: ImageDataset, epoch: int) -> dict[str, fl
     return {"train_lr": lr, "train_loss": loss}
 
 
-def refuse_divergence(loss: float, epoch: int) -> None:
-    if not math.isfinite(loss):
-        fail(f"the loss became {loss} in epoch {epoch}, which is not saved. Lower --lr, or set --clip-grad.")
+@torch.no_grad()
+def run_model(model: nn.Module, loader: Iterator[Batch]) -> tuple[Tensor, Tensor]:
+    """The outputs and labels of all readable images. Each rank does its share, and gets the whole."""
+    model.eval()
+    share = [(model(batch["image"]).cpu(), batch["label"].cpu()) for batch in loader if "image" in batch]
+    batches = [batch for of_rank in config.gather(share) for batch in of_rank]
+    if not batches:
+        fail("none of the images to score could be read")
+    outputs, labels = zip(*batches, strict=True)
+    return torch.cat(outputs), torch.cat(labels)
+
+
+def score(logits: Tensor, labels: Tensor) -> dict[str, float]:
+    top1 = 100 * (logits.argmax(1) == labels).sum().item() / len(labels)
+    return {"top1": top1, "loss": functional.cross_entropy(logits, labels).item()}
 
 
 def validate(run: Run, loader: Iterator[Batch], epoch: int) -> dict[str, float]:
@@ -202,7 +217,8 @@ def validate(run: Run, loader: Iterator[Batch], epoch: int) -> dict[str, float]:
         for buffer in run.final_model.buffers():
             torch.distributed.broadcast(buffer, 0)
     scores = score(*run_model(run.final_model, loader))
-    refuse_divergence(scores["loss"], epoch)
+    if not math.isfinite(scores["loss"]):
+        fail(f"the loss became {scores['loss']} in epoch {epoch}, which is not saved. Lower --lr, or set --clip-grad.")
     log(f"Epoch [{epoch}] validation  top-1: {scores['top1']:.2f}%, loss: {scores['loss']:.4f}")
     return {f"test_{name}": value for name, value in scores.items()}
 
@@ -211,83 +227,26 @@ def best_of(history: list[dict[str, Any]]) -> dict[str, Any]:
     return max(history, key=lambda line: (line["test_top1"], -line["test_loss"]))
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write aside and rename: whenever the process dies, the old file or the new one is there, whole."""
-    aside = path.with_name(f".{path.name}.part")
-    with aside.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    aside.replace(path)
-
-
-def save(run: Run, about_model: dict[str, Any], setup: dict[str, Any], history: list[dict[str, Any]]) -> None:
-    """checkpoint.pth comes first. If the process dies after it, a resume writes the other two."""
-    if RANK > 0:
-        return
-    folder, weights = run.cfg.output_dir, run.final_model.state_dict()
-    shipped = {"format_version": FORMAT_VERSION, "model": weights, "temperature": 1.0, **about_model}
-    states = {name: getattr(run, name).state_dict() for name in STATEFUL_PARTS if getattr(run, name)}
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / "checkpoint.pth") as file:
-        torch.save(shipped | {"minimal": {"setup": setup, "history": history, "states": states}}, file)
-    if best_of(history) is history[-1]:
-        with replacing(folder / "best.pth") as file:
-            torch.save(shipped, file)
-    with replacing(folder / "log.txt") as file:
-        file.writelines(json.dumps(line).encode() + b"\n" for line in history)
-
-
-def keep_options_of_run(cfg: Config) -> None:
-    """On a resume, an option that is left out keeps the run's value, whatever the default is now."""
-    path = cfg.output_dir / "checkpoint.pth"
-    setup = read_checkpoint(path).get("minimal", {}).get("setup", {}) if path.exists() else {}
-    if setup and "val_split" not in setup:  # before that option, test/ stood in for a missing val/
-        val_folder = loaders.find_part(cfg.data, loaders.VAL_NAMES + loaders.TEST_NAMES)
-        cfg.val_split = val_folder.name if val_folder and loaders.find_part(cfg.data, ["train", "training"]) else None
-    vars(cfg).update({key: setup[key] for key in setup.keys() & config.DEFAULTS.keys() - cfg.given})
-
-
-def resume(run: Run, setup: dict[str, Any]) -> list[dict[str, Any]]:
-    """Load the run folder's state, if it has one. Returns the lines of the epochs that are done."""
-    folder = run.cfg.output_dir
-    if not any(folder.glob("*.pth")) and not (folder / "log.txt").exists():
-        return []
-    path = folder / "checkpoint.pth"
-    saved = read_checkpoint(path).get("minimal") if path.exists() else None
-    if saved is None:
-        fail(f"{folder} holds results that this script cannot resume. Choose another --output-dir.")
-    for key, before in saved["setup"].items():
-        if setup.get(key) != before:
-            fail(f"the run in {folder} has {key} {before}, not {setup.get(key)}. Undo that, or change --output-dir.")
-    for name, state in saved["states"].items():
-        if state:  # a scaler has none unless it was used
-            getattr(run, name).load_state_dict(state)
-    log(f"Resuming {folder} after epoch {len(saved['history'])} of {run.cfg.epochs}")
-    return saved["history"]
-
-
 def main() -> None:
     cfg = config.parse(description=__doc__)
     device = config.start(cfg.device)
-    keep_options_of_run(cfg)
-    train_samples, val_samples, classes = loaders.split(cfg.data, cfg.val_split, cfg.seed)
-    log(f"{len(train_samples)} training and {len(val_samples)} validation images, in {len(classes)} classes")
+    earlier = checkpoint.earlier_state(cfg)
+    train_samples, val_samples, classes = loaders.split(cfg)
+    log(f"{len(train_samples)} training and {len(val_samples)} validation images. Classes: {', '.join(classes[:20])}")
     model, about_model = build_model(cfg, classes)
-    run = build_run(cfg, model, device)
-
-    preprocess = about_model["preprocess"]
-    dataset = ImageDataset(train_samples, preprocess, training_transform(cfg, preprocess))
+    run, preprocess = build_run(cfg, model, device), about_model["preprocess"]
+    try:
+        dataset = ImageDataset(train_samples, preprocess, training_transform(cfg, preprocess))
+    except (AssertionError, ValueError) as error:
+        fail(f"cannot build the transform: {error!r}. Is aa ({cfg.aa}) a policy of timm's, such as rand-m9-mstd0.5?")
     if cfg.profile:
         job = {"script": "train", "rank": RANK, "world_size": WORLD_SIZE, "device": device.type}
         log("profile-info " + json.dumps(job | {"batch_size": cfg.batch_size, "workers": cfg.workers}), every_rank=True)
 
-    options = {key: getattr(cfg, key) for key in config.DEFAULTS if key not in FREE_OPTIONS}
-    setup = {"classes": classes, "images": [len(train_samples), len(val_samples)], **options}
-    history = resume(run, setup)
+    about_model["trained_on"], setup = checkpoint.describe_setup(cfg, classes, train_samples, val_samples)
+    history = checkpoint.resume(run, earlier, setup) if earlier else []
     if history:
-        save(run, about_model, setup, history)
+        checkpoint.save(run, about_model, setup, history, best_of(history))
 
     for epoch in range(len(history) + 1, cfg.epochs + 1):
         figures = train_one_epoch(run, dataset, epoch)
@@ -295,10 +254,15 @@ def main() -> None:
             val_loader = loaders.in_order(val_samples, preprocess, device, cfg.workers)
             history.append({"epoch": epoch, **figures, **validate(run, val_loader, epoch)})
         with span(run, "checkpoint"):
-            save(run, about_model, setup, history)
+            checkpoint.save(run, about_model, setup, history, best_of(history))
+        if RANK == 0:
+            track(cfg, history[-1])
     log(f"The best model, from epoch {best_of(history)['epoch']}, is in {cfg.output_dir / 'best.pth'}")
     config.finish()
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except OSError as error:  # such as a full disk
+        fail(str(error))

@@ -21,5 +21,5 @@ def train(data: str | os.PathLike, **options: Any) -> Any:
     """Trains or resumes as train.py does, with its options as arguments, and returns what `load` would."""
     from plainfit import from_python
 
-    run_folder, device = from_python.train(data, options)
-    return load(run_folder, device)
+    run_folder, device, extra_import = from_python.train(data, options)
+    return load(run_folder, device, extra_import=extra_import)

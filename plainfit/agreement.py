@@ -11,9 +11,10 @@ from plainfit.options import Config
 # Each machine may have its own of these.
 OWN_OPTIONS = {"device", "workers", "pin_memory", "cache", "cache_dir", "data_root", "data_download", "compile"}
 OWN_OPTIONS |= {"output_dir", "output", "profile", "use_tsboard", "checkpoint_minutes", "ExtraPath", "ExtraEnv"}
+OWN_OPTIONS |= {"ExtraImport", "extra_import"}
 # And may keep these in other places. What they hold is compared, as images or as a model.
 PLACES = {"data", "train_split", "val_split", "test_path", "class_map", "image_dir", "exclude", "amend", "preview"}
-PLACES |= {"init_checkpoint", "weights", "paths", "explain", "embeddings", "sort_into", "review"}
+PLACES |= {"init_checkpoint", "weights", "against", "paths", "explain", "embeddings", "sort_into", "review"}
 
 
 def refuse_differences(facts: dict[str, Any]) -> None:

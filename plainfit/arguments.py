@@ -1,6 +1,7 @@
 """Options as command-line flags, and the flags that the scripts share. Never imports torch."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -26,7 +27,18 @@ def model_parser(description: str | None) -> argparse.ArgumentParser:
     group = parser.add_argument_group("the model (a checkpoint carries all of these)")
     group.add_argument("--model", metavar="NAME", help="the timm architecture of a bare state dict")
     add_flags(group, MODEL_OPTIONS)
+    add_extra_import(parser)
     return parser
+
+
+def add_extra_import(parser: argparse.ArgumentParser) -> None:
+    def whole_path(name: str) -> str:
+        return os.path.abspath(rules.path(name))
+
+    about = "Python files that register models of your own"
+    parser.add_argument(
+        "--extra-import", metavar="FILE", nargs="+", action="extend", default=[], type=whole_path, help=about
+    )
 
 
 def add_inference_flags(parser: argparse.ArgumentParser) -> None:

@@ -36,13 +36,12 @@ def as_flags(options: dict[str, Any]) -> list[str]:
     return words
 
 
-def train(data: str | os.PathLike, options: dict[str, Any]) -> tuple[str, str]:
-    """Returns the run's folder and its device."""
+def train(data: str | os.PathLike, options: dict[str, Any]) -> list:
+    """Returns the run's folder, its device, and the files that register its model."""
     command = commands.command("train.py", as_flags({"data": os.fspath(data), **options}))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as shared, FileLock(Path(shared, LEASH)) as leash:
         run_on_leash(command, commands.environment() | {CALLER_VARIABLE: shared}, leash)
-        run_folder, device = json.loads(Path(shared, ANSWER).read_text())
-    return run_folder, device
+        return json.loads(Path(shared, ANSWER).read_text())
 
 
 def run_on_leash(command: list[str], environment: dict[str, str], leash: BaseFileLock) -> None:
@@ -76,7 +75,7 @@ def answer_caller(cfg: Config) -> None:
         return
     if cfg.preview:
         raise UserError("preview trains nothing, so there is no model to return. Run train.py for it.")
-    Path(shared, ANSWER).write_text(json.dumps([cfg.output_dir, cfg.device]))
+    Path(shared, ANSWER).write_text(json.dumps([cfg.output_dir, cfg.device, cfg.ExtraImport]))
     threading.Thread(target=stop_when_free, args=(Path(shared, LEASH),), daemon=True).start()
 
 

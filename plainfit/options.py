@@ -42,7 +42,7 @@ class Config(SimpleNamespace):
 DEFAULT_TEXT = read_text(SCRIPTS / "default.yaml")
 SECTIONS = {name: keys for name, keys in yaml.load(DEFAULT_TEXT, ValueLoader).items() if keys}
 DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
-HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraPath", "ExtraEnv"]}
+HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraImport", "ExtraPath", "ExtraEnv"]}
 NO_GROUPS = "none"  # as group_column, it turns the guessing of groups off
 READING_RULES = 5  # the version of the rules that find a set's parts and labels; a run keeps its own
 OPEN_LISTS = ("exclude", "amend")  # of any length, so such a flag given twice adds up
@@ -66,7 +66,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["color_jitter", "mixup", "cutmix", "weight_decay", "warmup_epochs", "min_lr"], number(float)),
     "folds": number(int, 0, 100),
     "fold": fold_number,
-    "seed": number(int, 0, 2**32 - 1),
+    **dict.fromkeys(["seed", "split_seed"], number(int, 0, 2**32 - 1)),
     "amp": choice("auto", True, False, "bf16", "fp16", bfloat16="bf16", float16="fp16"),
     "trace_steps": numbers(count, 2, rising=True),
     "val_fraction": number(float, 0, 0.9),
@@ -92,7 +92,7 @@ RULES: dict[str, Rule] = {
     "mixup_mode": choice("batch", "pair", "elem"),
     "balance": choice("none", "weights", "sampling"),
     "lr_scaling": choice("none", "linear", "sqrt"),
-    "sched": choice("cosine", "step", "constant"),
+    "sched": lambda raw: text(raw).strip().lower(),  # train.py has the schedules
     "eval_metric": choice("top1", "balanced_accuracy", "macro_f1", "loss", "steady_loss", "map", "micro_f1"),
 }
 
@@ -166,6 +166,10 @@ def named_group_column(cfg: Config) -> str | None:
     return None if cfg.group_column == NO_GROUPS else cfg.group_column
 
 
+def seed_of_split(cfg: Config) -> int:
+    return cfg.seed if cfg.split_seed is None else cfg.split_seed
+
+
 def guesses_groups(cfg: Config) -> bool:
     return cfg.group_column != NO_GROUPS and not has_old_rules(cfg, 5)
 
@@ -228,7 +232,8 @@ def idle_options(cfg: Config) -> list[str]:
         (not cfg.reprob, ["remode", "recount", "resplit"], "without reprob"),
         (not mixes(cfg), ["mixup_prob", "mixup_switch_prob", "mixup_mode"], "without mixup or cutmix"),
         (cfg.sched != "step", ["decay_epochs", "decay_rate"], "without sched: step"),
-        (cfg.sched != "cosine", ["min_lr"], "without sched: cosine"),
+        (cfg.sched in ("step", "constant"), ["min_lr"], f"with sched: {cfg.sched}"),
+        (not cfg.val_fraction, ["split_seed"], "without a validation split"),
         (cfg.freeze_backbone, ["freeze_bn_stats"], "with freeze_backbone"),
         (not (cfg.pretrained or cfg.init_checkpoint), ["head_fit_images"], "without pretrained or init_checkpoint"),
         (not (cfg.head_fit_images and (cfg.pretrained or cfg.init_checkpoint)), ["head_penalty"], "without a head fit"),
@@ -249,7 +254,8 @@ def to_yaml(cfg: Config) -> str:
     """Without secrets, since people pass run folders on."""
     values = without_secrets({key: getattr(cfg, key) for key in DEFAULTS})
     sections = {section: {key: values[key] for key in keys} for section, keys in SECTIONS.items()}
-    text = yaml.safe_dump({"ExtraPath": cfg.ExtraPath, **sections}, sort_keys=False, allow_unicode=True)
+    extras = {"ExtraPath": cfg.ExtraPath} | ({"ExtraImport": cfg.ExtraImport} if cfg.ExtraImport else {})
+    text = yaml.safe_dump(extras | sections, sort_keys=False, allow_unicode=True)
     if cfg.ExtraEnv:
         return f"# ExtraEnv set {list(cfg.ExtraEnv)}. Their values are not stored.\n{text}"
     return text

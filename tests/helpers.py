@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -243,3 +244,40 @@ def assert_same_history(one, other, but_for=()):
 
 def held_out_names(folder):
     return [row.split("/")[-1] for row in (folder / "val_split.csv").read_text().splitlines()]
+
+
+def apply_edit(folder, page, heading):
+    """The diff below that heading of a page of the manual."""
+    edit = re.search(rf"(?s)# {heading}.*?```diff\n(.*?)```", page.read_text())[1]
+    for name, *lines in (part.splitlines(keepends=True) for part in re.split(r"(?m)^--- ", edit)[1:]):
+        file = folder / name.strip()
+        for hunk in filter(None, re.split(r"(?m)^@@.*\n", "".join(lines))):
+            old, new = (re.sub(r"(?m)^.", "", re.sub(rf"(?m)^[{sign}].*\n", "", hunk)) for sign in "+-")
+            assert file.read_text().count(old) == 1
+            file.write_text(file.read_text().replace(old, new))
+    (folder / "wandb.py").write_text(WANDB)
+    return folder
+
+
+# A stand-in, which notes each call's run and step beside itself.
+WANDB = """
+import json, pathlib, types
+run = None
+
+def init(id, **options):
+    global run
+    run = types.SimpleNamespace(id=id)
+    json.dumps(options)
+
+def log(figures, step):
+    with pathlib.Path(__file__).with_name("tracked").open("a") as file:
+        file.write(json.dumps([run.id, step, figures]) + "\\n")
+"""
+
+
+def tracked(folder):
+    """For each run that the stand-in has seen, its (step, figures)."""
+    runs = {}
+    for run_id, *call in map(json.loads, (folder / "tracked").read_text().splitlines()):
+        runs.setdefault(run_id, []).append(call)
+    return list(runs.values())

@@ -2,7 +2,8 @@
 
     minimal_jobs.py FOLDER 'train --data ...' 'evaluate ...'
 
-A job's error is printed, and the next goes on. 'die N' makes the next job die just before its N-th rename.
+A job's error is printed, and the next goes on. 'die N' makes the next job die just before its N-th rename,
+and 'stop N' ends it on every rank before epoch N.
 """
 
 import importlib
@@ -32,6 +33,11 @@ def die_at_rename(number):
     Path.replace = counted
 
 
+def stop_at_epoch(train, number):
+    train_one_epoch = train.train_one_epoch
+    train.train_one_epoch = lambda *given: sys.exit("stopped") if given[2] == number else train_one_epoch(*given)
+
+
 def run_jobs(folder, jobs):
     sys.path[0] = folder
     config = importlib.import_module("config")
@@ -43,6 +49,10 @@ def run_jobs(folder, jobs):
         if sys.argv[0] == "die":
             die_at_rename(int(sys.argv[1]))
             continue
+        if sys.argv[0] == "stop":
+            stop_at_epoch(importlib.import_module("train"), int(sys.argv[1]))
+            continue
+        vars(sys.modules.get("wandb", lambda: None))["run"] = None  # each job stands for a process of its own
         try:
             importlib.import_module(sys.argv[0]).main()
         except SystemExit as stop:

@@ -32,6 +32,7 @@ def evaluate_new_images(
     new = np.setdiff1d(np.arange(len(source)), np.union1d(seen, leaks))
     novelty = Novelty(len(seen) if len(seen) or classifier.trained_on.is_complete else None)
     novelty.leaks, novelty.is_agreement = len(source) - len(seen) - len(new), source.has_only_guesses
+    novelty.seen = frozenset(source.names[row] for row in seen.tolist())
     if len(new) < len(source):
         novelty.is_training_score = not ranks.on_rank_0(lambda: any(is_readable(source.read(row)) for row in new))
         source = source if novelty.is_training_score else source.subset(new)

@@ -1,6 +1,7 @@
 """Checkpoint files: written whole or not at all, checked when read, and never able to run code."""
 
 import io
+import math
 import pickle
 import re
 import zipfile
@@ -13,10 +14,10 @@ import timm
 import torch
 
 from plainfit.data.trained_on import TrainedOn
-from plainfit.errors import OUT_OF_MEMORY, UserError, some
+from plainfit.errors import OUT_OF_MEMORY, UserError, quoted, some
 from plainfit.files import write_atomically
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.models import foreign_weights, models, onnx_model
+from plainfit.models import extra_import, foreign_weights, models, onnx_model
 from plainfit.models.models import Classifier
 from plainfit.privacy import each_text, with_home, without_home, without_secrets
 
@@ -41,6 +42,7 @@ def describe(classifier: Classifier) -> dict[str, Any]:
         "model": {name: tensor.to("cpu", copy=True) for name, tensor in classifier.model.state_dict().items()},
         "model_name": classifier.name,
         "model_kwargs": classifier.kwargs,
+        "model_file": without_home(extra_import.file_of(classifier.name) or ""),
         "classes": classifier.classes,
         "preprocess": asdict(classifier.preprocess),
         "temperature": classifier.temperature,
@@ -158,7 +160,11 @@ def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, d
     """Only a model that is registered already, and no argument that would make timm fetch or open a file."""
     name, kwargs = content["model_name"], content["model_kwargs"]
     if ":" in name or not timm.is_model(name):
-        raise UserError(f"{origin} needs the model '{name}', which neither this timm nor own_models.py has")
+        file = quoted(with_home(str(content.get("model_file") or "FILE")))
+        raise UserError(
+            f"{origin} needs the model '{name}', which this timm lacks. A checkpoint imports nothing by itself. "
+            f"If you trust the file that registers it, add --extra-import {file}"
+        )
     if fetching := FETCHING & kwargs.keys():
         raise UserError(f"{origin} is refused: its model arguments name other files ({some(fetching)})")
     return name, kwargs
@@ -171,9 +177,22 @@ def restore(content: dict[str, Any], origin: str | Path) -> Classifier:
     classifier = Classifier(model, name, kwargs, content["classes"], preprocess, content["temperature"])
     classifier.thresholds, classifier.familiar = content["thresholds"], content.get("familiar")
     classifier.trained_on = trained_on_in(content)
-    classifier.trained_with = content["config"] | {"split": content["split"]}
+    classifier.trained_with = content["config"] | {"split": content["split"], "epoch": content.get("epoch")}
     load_weights(classifier, content["model"], origin)
+    if "probe" in content:
+        refuse_edited_model(classifier, content["probe"], origin)
     return classifier
+
+
+@torch.no_grad()
+def refuse_edited_model(classifier: Classifier, probe: torch.Tensor, origin: str | Path) -> None:
+    """minimal/ stores its model's output for a fixed input, since an edit there need not show in the weights."""
+    shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
+    output = classifier.model(torch.arange(math.prod(shape)).sin().view(shape))
+    if (output - probe).norm() > 0.02 * probe.norm():
+        raise UserError(
+            f"{origin} is from a copy of minimal/ that builds its model differently. Use that copy's scripts."
+        )
 
 
 def load(path: str | Path) -> Classifier:

@@ -20,11 +20,11 @@ from plainfit.errors import UserError, quoted, read_text, some, suggestion
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import backbones, checkpoint, foreign_weights, heads, inference, models, onnx_model
+from plainfit.models import backbones, checkpoint, extra_import, foreign_weights, heads, inference, models, onnx_model
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
 from plainfit.models.published import published_config, resolve_preprocess, shape_arguments
-from plainfit.options import DEFAULTS, Config, from_python
+from plainfit.options import DEFAULTS, Config, chosen_by_user, from_python, updated
 from plainfit.privacy import public_name
 from plainfit.runtime import seed_all
 from plainfit.spans import announce
@@ -51,8 +51,10 @@ class OwnGenerator(TorchFunctionMode):
 def for_application(weights: str | os.PathLike, device: Any, options: dict[str, Any]) -> Classifier:
     """What `plainfit.load` gives. Unlike a script, it changes no setting of the process."""
     given = {key: DEFAULTS[key] for key in arguments.MODEL_OPTIONS} | {"model": None}
+    files = options.pop("extra_import", None) or []
     if unknown := options.keys() - given.keys():
-        raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are {', '.join(given)}.")
+        raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are extra_import, {', '.join(given)}.")
+    extra_import.import_files([files] if isinstance(files, str | os.PathLike) else files)
     given |= {key: from_python(key, value) for key, value in options.items() if value is not None}
     with OwnGenerator():
         classifier = for_inference(Config(weights=os.fspath(weights), **given))
@@ -73,6 +75,7 @@ def for_inference(args: Config) -> Classifier:
 
 def saved_by_us(args: Config) -> Classifier | None:
     """None for other people's weights, which may need to know a set's classes first."""
+    extra_import.import_files(getattr(args, "extra_import", []))
     location = args.weights
     if not os.path.exists(location) or checkpoint.is_hub_folder(location):
         return None
@@ -227,8 +230,8 @@ def check_start(cfg: Config, classes: list[str], holds_out: bool) -> None:
     known = start["classes"] if checkpoint.is_ours(start) else []
     if holds_out and set(known) & set(classes) and not checkpoint.trained_on_in(start).is_complete:
         raise UserError(
-            f"{cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from minimal/, format 1 or "
-            f"2, or over {MOST_REMEMBERED:,} images. So none can be held out safely. Give images that it has not seen "
+            f"{cfg.init_checkpoint} cannot tell which images it has trained on, as it stems from an early release or "
+            f"from over {MOST_REMEMBERED:,} images. So none can be held out safely. Give images that it has not seen "
             "with --val-split, or train without a score: --val-fraction 0"
         )
     log(f"Starting from {cfg.init_checkpoint}" + (" with a new head" if needs_new_head(start, cfg, classes) else ""))
@@ -246,6 +249,20 @@ def needs_new_head(start: dict[str, Any], cfg: Config, classes: list[str]) -> bo
 
 def trained_on_at_start(init_checkpoint: str | None) -> TrainedOn:
     return checkpoint.trained_on_in(checkpoint.read(init_checkpoint) if init_checkpoint else {})
+
+
+def without_false_pretraining(cfg: Config) -> Config:
+    """A model of the user's may ignore `pretrained`, and random weights must not get the rates of fine-tuning."""
+    if not cfg.pretrained or cfg.init_checkpoint or not extra_import.file_of(cfg.model):
+        return cfg
+    scratch = updated(cfg, pretrained=False)
+    weights = (for_training(options, ["a", "b"])[0].model.state_dict().values() for options in (cfg, scratch))
+    if not all(map(torch.equal, *weights)):
+        return cfg
+    if cfg.freeze_backbone or "pretrained" in chosen_by_user(cfg):
+        raise UserError(f"{cfg.model} has the same weights with and without `pretrained`. Set --pretrained false.")
+    log(f"{cfg.model} has the same weights with and without `pretrained`, so it trains as one from scratch")
+    return scratch
 
 
 def model_options(cfg: Config) -> dict[str, Any]:

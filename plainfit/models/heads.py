@@ -8,9 +8,16 @@ from torch import nn
 from torch.nn import functional
 
 
+def last_layer(model: Any) -> Any:
+    """timm's models name theirs. In any other, it is taken to be the last one with weights."""
+    if hasattr(model, "get_classifier"):
+        return model.get_classifier()
+    return [model, *(module for module in model.modules() if list(module.parameters(recurse=False)))][-1]
+
+
 def linear_head(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
     """The last layer, if it is a linear one or the 1x1 convolution that some models use in its place."""
-    head: Any = getattr(model, "get_classifier", lambda: None)()
+    head = last_layer(model)
     is_pointwise = isinstance(head, nn.Conv2d) and head.kernel_size == (1, 1) and head.groups == 1
     return head if (isinstance(head, nn.Linear) or is_pointwise) and head.bias is not None else None
 
@@ -32,6 +39,6 @@ def head_on_cpu(model: nn.Module) -> nn.Module:
 
 
 def head_parameters(model: Any) -> dict[str, nn.Parameter]:
-    heads = model.get_classifier()
+    heads = last_layer(model)
     own = {id(weight) for head in (heads if isinstance(heads, tuple) else [heads]) for weight in head.parameters()}
     return {name: weight for name, weight in model.named_parameters() if id(weight) in own}

@@ -1,4 +1,4 @@
-"""Models that timm lacks. To add one of your own, register it here, as `plainnet` does."""
+"""Models that timm lacks. Your own can stay in a file of its own: see ExtraImport in docs/editing.md."""
 
 from typing import Any
 

@@ -31,7 +31,10 @@ def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
             return identifier, found.to_dict() if found else {}, {}
     except Exception as error:  # an unknown tag, or any of the hub's errors
         raise UserError(f"cannot look up the model '{name}': {root_cause(error)}") from None
-    raise UserError(f"unknown model '{name}'.{suggestion(identifier, timm.list_models())} timm.list_models() has all.")
+    raise UserError(
+        f"unknown model '{name}'.{suggestion(identifier, timm.list_models())} timm.list_models() has all. "
+        "For one of your own, give the file that registers it with --extra-import."
+    )
 
 
 def resolve_preprocess(given: dict[str, Any], published: dict[str, Any], base: Preprocess | None = None) -> Preprocess:

@@ -14,6 +14,7 @@ class Novelty:
     leaks: int = 0  # further images that share a group or a picture with a training image
     is_training_score: bool = False  # no image was new, so all of them count
     is_agreement: bool = False  # the labels are a model's guesses
+    seen: frozenset[str] = frozenset()  # the images that `trained_on` counts
 
     def as_json(self, scores: Any) -> dict[str, Any]:
         metric = "map" if hasattr(scores, "map") else "top1"

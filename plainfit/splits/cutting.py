@@ -11,7 +11,7 @@ import numpy as np
 from plainfit.data.image_set import Source, drawn_lots
 from plainfit.errors import UserError, some
 from plainfit.logs import log
-from plainfit.options import Config
+from plainfit.options import Config, seed_of_split
 from plainfit.scores import label_kinds
 from plainfit.splits.together import Clue, Trust, groups_of
 
@@ -62,7 +62,7 @@ def choose_sides(source: Source, cfg: Config, evidence: list[Clue], seen: np.nda
 def sides_by(source: Source, cfg: Config, evidence: list[Clue], seen: np.ndarray) -> np.ndarray:
     strata, seen_rows = label_kinds.strata(source.labels), set(seen.tolist())
     class_sizes = np.bincount(strata)
-    groups = [group for group in whole_groups(source, evidence, cfg.seed) if seen_rows.isdisjoint(group.rows)]
+    groups = [group for group in whole_groups(source, evidence, seed_of_split(cfg)) if seen_rows.isdisjoint(group.rows)]
     if any(clue.trust < Trust.CERTAIN for clue in evidence):
         most_held_out = class_sizes - 1 if cfg.folds else class_sizes / 2  # a guess must not starve a class
         groups = [group for group in groups if len(group.rows) == 1 or is_within(group, most_held_out)]
@@ -93,7 +93,7 @@ def choose_folds(source: Source, cfg: Config, groups: list[Group]) -> np.ndarray
     strata, fold_of, left = label_kinds.strata(source.labels), np.zeros(len(source), np.uint8), groups
     class_sizes = np.bincount(strata[[row for group in left for row in group.rows]], minlength=strata.max() + 1)
     # Each class rounds at a point of its own, or the odd images of all classes would meet in one fold.
-    rounding = drawn_lots([*source.classes, None][: len(class_sizes)], cfg.seed) % 1000 / 1000
+    rounding = drawn_lots([*source.classes, None][: len(class_sizes)], seed_of_split(cfg)) % 1000 / 1000
     for fold in range(1, cfg.folds + 1):
         placed = np.bincount(strata[fold_of > 0], minlength=len(class_sizes))
         quotas = np.floor(class_sizes * fold / cfg.folds + rounding) - placed

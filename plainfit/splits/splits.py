@@ -15,7 +15,7 @@ from plainfit.imaging.folders import sorted_as_before
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.moved_paths import relocated
-from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules
+from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules, seed_of_split
 from plainfit.scores.novelty import AGREEMENT
 from plainfit.splits import near_copies, together
 from plainfit.splits.cut import Cut
@@ -117,8 +117,9 @@ def validation_part(val: Source | None, cfg: Config) -> Source | None:
         option = "folds" if cfg.folds else "val_fraction 0"
         log(f"Note: with {option}, {val.location} is unused. --test-path scores it.")
         return None
-    if val is not None and cfg.val_fraction != DEFAULTS["val_fraction"]:
-        log("Note: val_fraction has no effect when there is a validation part")
+    for key in ("val_fraction", "split_seed"):
+        if val is not None and getattr(cfg, key) != DEFAULTS[key]:
+            log(f"Note: {key} has no effect when there is a validation part")
     return val
 
 
@@ -159,7 +160,7 @@ def describe_cut(cfg: Config, splits: Splits) -> str:
     share = f"fold {cfg.fold} of {cfg.folds}" if cfg.folds else f"{cfg.val_fraction:.0%} of each class"
     if not cfg.folds and len(splits.val) > 1.5 * cfg.val_fraction * (len(splits.train) + len(splits.val)):
         share = f"at least {share}"  # groups are kept whole, and every class gives one
-    return f"from {share}, held out with seed {cfg.seed}"
+    return f"from {share}, held out with seed {seed_of_split(cfg)}"
 
 
 def describe(splits: Splits, origin: str) -> None:

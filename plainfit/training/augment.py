@@ -24,6 +24,7 @@ from plainfit.errors import UserError
 from plainfit.imaging.preprocess import Preprocess, padded, resized
 from plainfit.options import Config, mixes
 from plainfit.scores import label_kinds
+from plainfit.training.own_transform import OwnTransform
 
 # Columns of a row of draws. A crop gets ten tries to fit the image, as in timm and torchvision.
 AREAS, ASPECTS, CORNER, SHIFT = slice(0, 10), slice(10, 20), slice(20, 22), slice(22, 24)
@@ -102,12 +103,15 @@ def colour_transform(cfg: Config, preprocess: Preprocess) -> Callable | None:
 class Augment:
     """The loader's half: images of any size to one uint8 batch (images, height, width, channels)."""
 
-    def __init__(self, cfg: Config, preprocess: Preprocess) -> None:
-        self.cfg, self.preprocess = cfg, preprocess
+    def __init__(self, cfg: Config, preprocess: Preprocess, own: OwnTransform | None = None) -> None:
+        self.cfg, self.preprocess, self.own = cfg, preprocess, own
         self.colour = colour_transform(cfg, preprocess)
 
     def __call__(self, images: list[np.ndarray], draws: np.ndarray) -> np.ndarray:
         """With aug_splits the batch holds that many views of the images, one after another, the clean one first."""
+        runtime.seed_all(*seeds_of(draws[:1]), 0, 3)  # for edits here that draw from the global generators
+        if self.own:
+            images = [self.own(image, seed) for image, seed in zip(images, seeds_of(draws), strict=True)]
         if self.cfg.no_aug:
             return np.stack(images)
         batch = self.cropped(images, draws)

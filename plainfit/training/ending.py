@@ -25,6 +25,8 @@ from plainfit.training.run_folder import earlier_result
 from plainfit.training.run_report import Outcome, outcome_of, write_final_report
 from plainfit.training.run_state import Progress, Run
 
+COLLAPSE_POINTS = 10
+
 
 def finish(outcome: Outcome) -> None:
     """The ending of any run whose best.pth is final. Call this on every rank."""
@@ -37,7 +39,7 @@ def finish_training(run: Run, splits: Splits) -> None:
     ranks.on_rank_0(lambda: saving.write_epoch_log(run.folder, run.progress))
     best_model.add_familiar(run, splits)
     finish(outcome_of(run, splits))
-    log_outcome(run)
+    log_outcome(run, len(splits.val))
     diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
     caveat = " Its score measures agreement with guesses." if len(splits.val) and splits.val.has_only_guesses else ""
     log(f"{describe_best(run)}.{caveat} Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
@@ -90,11 +92,28 @@ def why_lower_score_won(cfg: Config, progress: Progress) -> str | None:
     return f"another model scored {peak:.2f}%, but so small a lead may be chance, and this one's loss is as low"
 
 
-def log_outcome(run: Run) -> None:
+def collapse_in_words(run: Run, images: int) -> str | None:
+    """If fine-tuning has ended far below the head fit that it began from."""
+    progress = run.progress
+    if not (progress.head_fit and progress.history):
+        return None
+    metric = label_kinds.main_metric(progress.head_fit)
+    first, last = progress.head_fit[metric], progress.history[-1][f"test_{metric}"]
+    if first - last < COLLAPSE_POINTS or not best_model.is_clearly_worse(last, first, images):
+        return None
+    return (
+        f"Fine-tuning ended at {last:.1f}%, far below the {first:.1f}% of the head fit that it began from. "
+        f"Try a lower rate, such as --lr {run.cfg.lr / 10:.2g}, with another --output-dir."
+    )
+
+
+def log_outcome(run: Run, val_images: int) -> None:
     cfg, progress = run.cfg, run.progress
     if len(progress.history) < cfg.epochs:
         log(f"Stopped early: no better model in {cfg.patience} epochs")
-    if progress.best and progress.best["epoch"] == 0 and not (progress.by_auto and cfg.freeze_backbone):
+    if collapse := collapse_in_words(run, val_images):
+        log(collapse)
+    elif progress.best and progress.best["epoch"] == 0 and not (progress.by_auto and cfg.freeze_backbone):
         next_try = "--model auto, with another --output-dir"
         if progress.by_auto or traits_of(cfg.model) in BACKBONES:
             next_try = "more images, a larger --img-size, or audit.py to find wrong labels"

@@ -32,6 +32,7 @@ from plainfit.options import Config, updated
 from plainfit.scores import label_kinds
 from plainfit.spans import Spans
 from plainfit.training import augment
+from plainfit.training.own_transform import OwnTransform
 from plainfit.training.run_state import Run
 
 SHARED_MEMORY = "/dev/shm"
@@ -167,8 +168,10 @@ class Requests(Dataset):
 
 
 class TrainLoader:
-    def __init__(self, cfg: Config, source: Source, preprocess: Preprocess, device: torch.device) -> None:
-        transform = augment.Augment(cfg, preprocess)
+    def __init__(
+        self, cfg: Config, source: Source, preprocess: Preprocess, device: torch.device, own: OwnTransform | None = None
+    ) -> None:
+        transform = augment.Augment(cfg, preprocess, own)
         view = partial(preprocess.training_view, scale=cfg.decode_scale)
         pixels = cache.cached(source, preprocess.evaluation_view if cfg.no_aug else view, cfg)
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
@@ -176,7 +179,7 @@ class TrainLoader:
         self.workers = cfg.workers
         # On a CPU, workers would take their cores from the model, and loading from the cache is 2% of a step.
         if self.workers is None and device.type == "cpu":
-            self.workers = 0 if pixels.file and not transform.colour else min(8, CORES // 4)
+            self.workers = 0 if pixels.file and not (transform.colour or own) else min(8, CORES // 4)
         elif self.workers is None:
             self.workers = min(16, max(1, CORES - 1))
         start_method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
@@ -280,9 +283,9 @@ def open_inputs(run: Run, train: Source, val: Source) -> tuple[TrainLoader, cach
     """The training batches, and the validation images."""
     cfg, classifier = run.cfg, run.classifier
     val_pixels = cache.cached(val, classifier.preprocess.evaluation_view, cfg)
-    backbone = unchanging_backbone(cfg, classifier, len(train) + len(val))
+    backbone = None if run.own_transform else unchanging_backbone(cfg, classifier, len(train) + len(val))
     if backbone is None:
-        return TrainLoader(cfg, train, classifier.preprocess, run.device), val_pixels
+        return TrainLoader(cfg, train, classifier.preprocess, run.device, run.own_transform), val_pixels
 
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
     for_training = replace(settings, dtype=training_features_dtype(cfg, run.device))

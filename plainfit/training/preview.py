@@ -15,11 +15,12 @@ from plainfit.models import classifiers
 from plainfit.options import Config, updated
 from plainfit.splits.splits import Splits
 from plainfit.training.loaders import TrainLoader
+from plainfit.training.own_transform import MakeTransform, checked
 
 MOST_IMAGES, CELL, CAPTION = 64, 160, 18
 
 
-def save_preview(cfg: Config, splits: Splits) -> None:
+def save_preview(cfg: Config, splits: Splits, make_transform: MakeTransform) -> None:
     target, classes = Path(cfg.preview), splits.train.classes
     picture_format = Image.registered_extensions().get(target.suffix.lower())
     if picture_format not in ("PNG", "JPEG", "WEBP"):
@@ -28,7 +29,7 @@ def save_preview(cfg: Config, splits: Splits) -> None:
         raise UserError(f"preview would overwrite {target}, which is among the data. Choose another name.")
     cfg = updated(cfg, pretrained=False, cache=False, workers=0, smoothing=0)  # the weights play no part
     preprocess = classifiers.for_training(cfg, classes)[0].preprocess
-    loader = TrainLoader(cfg, splits.train, preprocess, torch.device("cpu"))
+    loader = TrainLoader(cfg, splits.train, preprocess, torch.device("cpu"), checked(make_transform, cfg, preprocess))
     batch = next(loader.batches(epoch=1))
     inputs, targets = loader.model_input(batch, step=0)
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (preprocess.mean, preprocess.std))

@@ -2,6 +2,7 @@
 
 import math
 import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +17,10 @@ from plainfit.features.reader import FeatureReader
 from plainfit.files import Writer
 from plainfit.job import WORLD_SIZE
 from plainfit.models.models import Classifier
-from plainfit.options import Config
+from plainfit.options import DEFAULTS, Config
+from plainfit.privacy import without_secrets
 from plainfit.scores.label_kinds import AnyScores
+from plainfit.training.own_transform import OwnTransform
 
 DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
 
@@ -62,6 +65,7 @@ class Progress:
     step_log_bytes: int = 0
     head_fit: dict[str, Any] | None = None  # its scores
     by_auto: bool = False  # whether model: auto chose the options
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # for a tracker
 
     def __post_init__(self) -> None:
         self.window = Window()  # no field, since it is empty at every save
@@ -119,6 +123,7 @@ class Run:
     scaler: torch.amp.GradScaler
     progress: Progress
     feature_reader: FeatureReader  # folds share theirs
+    own_transform: OwnTransform | None = None
     saved_at: float = field(default_factory=time.monotonic)
     split: dict = field(default_factory=dict)  # `Splits.stored`
     best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
@@ -131,6 +136,15 @@ class Run:
     @property
     def folder(self) -> Path:
         return Path(self.cfg.output_dir)
+
+    @property
+    def id(self) -> str:
+        """For a tracker. It differs between runs, and a resume keeps it."""
+        return self.progress.run_id
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return without_secrets({key: getattr(self.cfg, key) for key in DEFAULTS})
 
 
 def is_finished(cfg: Config, progress: Progress) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -57,8 +58,8 @@ def announce_training(run: Run, loader: TrainLoader, held_out: bool) -> None:
 
 
 class StepLog:
-    def __init__(self, cfg: Config, progress: Progress, device: torch.device, epoch_images: int) -> None:
-        self.cfg, self.progress, self.device, self.epoch_images = cfg, progress, device, epoch_images
+    def __init__(self, cfg: Config, progress: Progress, epoch_images: int, track: Callable[[dict], None]) -> None:
+        self.cfg, self.progress, self.epoch_images, self.track = cfg, progress, epoch_images, track
         self.steps_per_epoch = steps_for(cfg, epoch_images)
         self.file = Path(cfg.output_dir, progress.step_log)
         self.board: Any = None
@@ -102,7 +103,7 @@ class StepLog:
         with by_product("the step log"), self.file.open("ab") as file:
             file.write(json.dumps(line).encode() + b"\n")
             self.progress.step_log_bytes = file.tell()
-        self.to_board("train", {key: line[key] for key in ("loss", "lr", "images_per_s")})
+        self.publish("train", {key: line[key] for key in ("loss", "lr", "images_per_s")})
 
     def end_epoch(self, scores: AnyScores | None) -> None:
         if scores is None:
@@ -116,14 +117,17 @@ class StepLog:
         average = " (EMA)" if self.cfg.ema else ""
         best += "  (agreement with guesses)" if scores.novelty.is_agreement else ""
         log(f"Epoch [{line['epoch']}] validation{average}  {label_kinds.in_words(headline)}{best}")
-        self.to_board("validation", headline)
+        self.publish("validation", headline)
 
-    def to_board(self, group: str, scalars: dict[str, float | None]) -> None:
+    def publish(self, group: str, scalars: dict[str, float | None]) -> None:
+        figures = {f"{group}/{name}": value for name, value in scalars.items() if value is not None}
+        if RANK == 0:
+            with by_product("track in train.py"):
+                self.track(figures)
         board, self.board = self.board, None  # after a failure it stays off
         if board:
             with by_product("TensorBoard"):
-                for name, value in scalars.items():
-                    if value is not None:
-                        board.add_scalar(f"{group}/{name}", value, self.progress.step)
+                for name, value in figures.items():
+                    board.add_scalar(name, value, self.progress.step)
                 board.flush()
                 self.board = board

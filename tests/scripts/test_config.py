@@ -192,3 +192,15 @@ def test_imports_that_fan_out_are_refused(tmp_path):
         )
     with pytest.raises(UserError, match="over 100 times"):
         options(f"--config {tmp_path / '0.yaml'}")
+
+
+def test_the_file_named_for_a_keys_section_wins(tmp_path):
+    (tmp_path / "a.yaml").write_text("epochs: 2\nhflip: 0.1\nseed: 1\nExtraImport: a.py")
+    (tmp_path / "b.yaml").write_text("epochs: 3\nhflip: 0.2\nseed: 2")
+    forms = {"{TrainerConfig: a.yaml, DatasetConfig: b.yaml}": (2, 0.2, 2), "a.yaml": (2, 0.1, 1)}
+    forms |= {"{DatasetConfig: a.yaml, TrainerConfig: b.yaml}": (3, 0.1, 2), "[a.yaml, b.yaml]": (3, 0.2, 2)}
+    for form, expected in forms.items():
+        (tmp_path / "x.yaml").write_text(f"ImportConfig: {form}")
+        cfg = options(f"--config {tmp_path / 'x.yaml'} --extra-import {tmp_path / 'b.py'}")
+        assert (cfg.epochs, cfg.hflip, cfg.seed) == expected
+        assert cfg.ExtraImport == [str(tmp_path / "a.py"), str(tmp_path / "b.py")]

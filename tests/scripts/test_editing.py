@@ -4,15 +4,32 @@ import json
 import re
 import shutil
 import textwrap
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torchvision import transforms
 
 import export
 import train as train_script
-from helpers import ROOT, TINY, copy_of_project, history, predict, run, saved, train
+from helpers import (
+    ROOT,
+    TINY,
+    apply_edit,
+    assert_same_run,
+    copy_of_project,
+    history,
+    predict,
+    run,
+    saved,
+    tracked,
+    train,
+)
+from listings import write
 from plainfit.errors import UserError
-from plainfit.training import freezing
+from plainfit.training import freezing, own_transform
 
 
 def blocks(page):
@@ -27,8 +44,7 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
         assert text.count(before) == 1
         (tmp_path / name).write_text(text.replace(before, textwrap.indent(code, indent) + before))
 
-    model, focal_option, focal, kd_options, teacher, distillation, metric, source = blocks("editing.md")
-    insert("plainfit/models/own_models.py", "@register_model", model)
+    _, focal_option, focal, kd_options, teacher, distillation, metric, source = blocks("editing.md")
     insert("default.yaml", "  patience:", focal_option + kd_options)
     insert("train.py", "def compute_loss", teacher)
     insert("train.py", "    return (losses * image_weights)", focal + distillation, "    ")
@@ -44,7 +60,6 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
     (tmp_path / "set.json").write_text(json.dumps({str(path): path.parent.name for path in data.glob("train/*/*")}))
     jobs = {
         "plain": "",
-        "flat": "--model flat --model-kwargs {}",
         "focal": "--focal-gamma 2 --eval-metric worst_recall",
         "taught": f"--teacher {trained} --kd-weight 1e-1",
         "listed": f"--data {tmp_path / 'set.json'}",
@@ -115,3 +130,94 @@ def test_unfreezing_in_mid_run_is_not_ignored(data, trained, tmp_path, monkeypat
     monkeypatch.setattr(freezing, "set_training", lambda model, *_: model.requires_grad_(True))
     with pytest.raises(UserError, match=r"features\.0\.weight.* not in the optimizer"):
         train(data, tmp_path, f"--init-checkpoint {trained} --freeze-backbone --device cpu")
+
+
+@pytest.fixture(scope="module")
+def unedited(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unedited")
+    run("train.py", f"--data {data} {TINY} --output-dir {out}", processes=2)
+    return out
+
+
+@pytest.mark.parametrize("heading", ["A transform", "Your own model", "A lower rate", "A schedule", "A tracker"])
+def test_the_short_edits_on_two_ranks_and_across_a_resume(data, unedited, tmp_path, heading):
+    project, (own_model, *_) = copy_of_project(tmp_path), blocks("editing.md")
+    flags = {"A schedule": "--sched linear"}.get(heading, "")
+    if heading == "Your own model":
+        flags = f"--model mynet --extra-import {write(tmp_path / 'lib/mynet.py', own_model)}"
+    else:
+        apply_edit(project, ROOT / "docs/editing.md", heading)
+    job = f"'train --data {data} {TINY} {flags} --output-dir {tmp_path}"
+    stop = {"PYTHONPATH": str(project), "FAULT": "term 1 4", "FAULT_MARK": str(tmp_path / "stopped")}
+    run("tests/jobs.py", f"{job}/broken --workers 1'", processes=2, status=None, **stop)
+    run("tests/jobs.py", f"{job}/broken' {job}/whole'", processes=2, **stop)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+    assert (history(tmp_path / "whole") == history(unedited)) == (heading == "A tracker")
+    if heading == "A tracker":
+        for calls in tracked(project):
+            losses = [figures["validation/loss"] for _, figures in calls if "validation/loss" in figures]
+            assert losses == [line["test_loss"] for line in history(unedited)] and calls[-1][0] == 6
+    if heading == "A lower rate":
+        backbone, head = saved(tmp_path / "broken")["training"]["optimizer"]["param_groups"]
+        assert backbone["lr"] == pytest.approx(head["lr"] / 10)
+    if heading == "A schedule":
+        assert history(tmp_path / "whole")[0]["train_lr"] == pytest.approx(0.02 * (1 - (32 / 45 - 0.5) / 1.5))
+
+
+def test_a_model_in_the_users_file(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("my lib/layers.py", blocks("editing.md")[0].replace("@register_model", "").replace("mynet", "layers"))
+    lines = ["import timm, layers", "@timm.models.register_model", "def mynet(**given): return layers.layers(**given)"]
+    write("my lib/config.py", *lines), write("configs/x.yaml", "ExtraImport: ../my lib/config.py", "model: mynet")
+    err = run("train.py", f"--config configs/x.yaml --data {data} --img-size 16 --epochs 1 --output-dir out")[1]
+    assert "as one from scratch" in err and saved(Path("out"))["config"]["lr"] == 1e-3
+
+    for script, words in {"predict.py": data / "val", "evaluate.py": data, "export.py": "m.onnx"}.items():
+        advice = run(script, f"out {words}", status=1)[1].rpartition("add ")[2]
+        assert advice == f"--extra-import '{tmp_path}/my lib/config.py'\n"
+        run(script, f"out {words} {advice}")
+    run("train.py", "--config out/config.yaml --init-checkpoint out --freeze-backbone --output-dir again")
+    write("app.py", "import plainfit", "print(plainfit.load('out', extra_import='my lib/config.py').classes)")
+    assert "'green'" in run(tmp_path / "app.py", "")[0]
+
+
+class Albumentations:
+    def set_random_seed(self, seed):
+        self.generator = np.random.default_rng(seed)
+
+    def __call__(self, image):
+        return {"image": np.rot90(image, self.generator.integers(4))[:12]}
+
+
+@pytest.mark.parametrize("transform", [Albumentations(), transforms.PILToTensor(), lambda image: image.convert("L")])
+@pytest.mark.parametrize("flags", ["", "--freeze-backbone --no-aug"])
+def test_a_transform_is_never_passed_over(data, trained, tmp_path, monkeypatch, transform, flags):
+    calls, apply = [], own_transform.OwnTransform.__call__
+    monkeypatch.setattr(train_script, "own_transform", lambda cfg: transform)
+    monkeypatch.setattr(own_transform.OwnTransform, "__call__", lambda *given: calls.append(given[2]) or apply(*given))
+    train(data, tmp_path, f"--init-checkpoint {trained} --epochs 1 --workers 0 {flags}")
+    assert len(set(calls)) == 45 + own_transform.TRIAL_SEEDS
+
+
+@pytest.mark.parametrize(
+    ("transform", "cause"),
+    [
+        (transforms.ToTensor(), "Drop ToTensor and Normalize"),
+        (lambda image: image.rotate(np.random.default_rng().uniform(0, 90)), "a generator of its own"),
+    ],
+)
+def test_a_transform_that_cannot_work_is_refused(data, tmp_path, monkeypatch, transform, cause):
+    monkeypatch.setattr(train_script, "own_transform", lambda cfg: transform)
+    with pytest.raises(UserError, match=cause):
+        train(data, tmp_path)
+
+
+def test_a_schedule_that_would_be_ignored_is_refused(data, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="sched must be one of cosine, step, constant, not 'linear'"):
+        train(data, tmp_path, f"{TINY} --sched linear")
+    build = train_script.build_optimizer
+    monkeypatch.setattr(
+        train_script, "build_optimizer", lambda *given: torch.optim.lr_scheduler.StepLR(build(*given), 1).optimizer
+    )
+    with pytest.raises(UserError, match="overwrite your scheduler"):
+        train(data, tmp_path)

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import torch
 from PIL import Image
 
 import export
-from helpers import contents, draw_set, evaluate, history, predict, run, saved, scene, train
+from helpers import apply_edit, contents, draw_set, evaluate, history, predict, run, saved, scene, tracked, train
+from listings import write
 from minimal_jobs import FOLDER, MINIMAL, run_minimal
 from plainfit.errors import UserError
 from plainfit.models import classifiers
@@ -45,7 +47,7 @@ def exits(err):
 
 def test_it_stays_short():
     lines = {file.name: len(file.read_text().splitlines()) for file in FOLDER.glob("*.py")}
-    assert len(lines) == 5 and sum(lines.values()) <= 800 and lines["train.py"] <= 330
+    assert len(lines) == 6 and sum(lines.values()) <= 800 and lines["train.py"] <= 330
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -76,16 +78,16 @@ def test_both_versions_learn_the_same_weights(tmp_path, ranks):
 def test_a_run_that_dies_anywhere_resumes_to_the_same_bits(data, tmp_path):
     job = f"train --data {data} {EVENTFUL} --output-dir {tmp_path}"
     jobs = [f"{job}/whole"]
-    for rename in (1, 2, 3, 4):
-        jobs += [f"die {rename}", f"{job}/{rename}", f"{job}/{rename} --workers {rename // 4}"]
+    for rename in (1, 2, 3, 5):
+        jobs += [f"die {rename}", f"{job}/{rename}", f"{job}/{rename} --workers {rename // 5}"]
     assert exits(run_minimal(*jobs)[1]) == ["died"] * 4
-    for rename in (1, 2, 3, 4):
+    for rename in (1, 2, 3, 5):
         assert_same_bits(tmp_path / "whole", tmp_path / str(rename))
 
 
 def test_three_ranks_resume_exactly_and_count_each_image_once(data, tmp_path, capsys):
     copy = shutil.copytree(data / "train", tmp_path / "data/train").parent
-    draw_set(copy / "val", 1, colours={"red": (200, 50, 40), "blue": (40, 60, 200)})  # one rank gets none
+    draw_set(copy / "val", 1, colours={"red": (200, 50, 40), "blue": (40, 60, 200)}, seed=7)  # one rank gets none
     job = f"train --data {copy} {EVENTFUL} --warmup-epochs 3 --output-dir {tmp_path}"  # the rate ignores --epochs
     scoring = f"evaluate {tmp_path / 'whole'} {data}/val --json"
     out, _ = run_minimal(f"{job}/whole", f"{job}/broken --epochs 1", f"{job}/broken", scoring, processes=3)
@@ -152,20 +154,87 @@ def test_each_mistake_gets_one_message(data, trained, tmp_path):
     for message, expected in zip(exits(err), mistakes.values(), strict=True):
         assert expected in message
     assert "37 training and 9 validation images" in err and f"Skipped {copy / 'red/broken.png'}" in err
-    assert not (tmp_path / "out2").exists()
+    assert not list((tmp_path / "out2").iterdir())
 
 
-def edited_copy(folder, number):
-    """With that edit of the README applied."""
-    shutil.copytree(FOLDER, folder)
-    edit = re.findall(r"(?s)```diff\n(.*?)```", (FOLDER / "README.md").read_text())[number]
-    for name, *lines in (part.splitlines(keepends=True) for part in re.split(r"(?m)^--- ", edit)[1:]):
-        file = folder / name.strip()
-        for hunk in filter(None, re.split(r"(?m)^@@.*\n", "".join(lines))):
-            old, new = (re.sub(r"(?m)^.", "", re.sub(rf"(?m)^[{sign}].*\n", "", hunk)) for sign in "+-")
-            assert file.read_text().count(old) == 1
-            file.write_text(file.read_text().replace(old, new))
+def edited_copy(folder, heading):
+    return apply_edit(shutil.copytree(FOLDER, folder), FOLDER / "README.md", heading)
+
+
+def changed_copy(folder, old, new):
+    file = shutil.copytree(FOLDER, folder, dirs_exist_ok=True) / "train.py"
+    assert file.read_text().count(old) == 1
+    file.write_text(file.read_text().replace(old, new))
     return folder
+
+
+@pytest.fixture(scope="module")
+def unedited(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unedited")
+    run_minimal(f"train --data {data} {MINIMAL} --epochs 3 --output-dir {out}", processes=2)
+    return out
+
+
+@pytest.mark.parametrize("heading", ["A rotation", "A model of", "A lower rate", "A linear schedule", "A tracker"])
+def test_the_short_edits_on_two_ranks_and_across_a_resume(data, unedited, tmp_path, heading):
+    folder = edited_copy(tmp_path / "edited", heading)
+    job = f"train --data {data} {MINIMAL} {'--model mynet' * ('model' in heading)} --epochs 3 --output-dir {tmp_path}"
+    run_minimal(f"{job}/whole", "stop 2", f"{job}/broken", folder=folder, processes=2)
+    assert len(history(tmp_path / "broken")) == 1
+    out, _ = run_minimal(f"{job}/broken", f"evaluate {tmp_path}/broken {data} --json", folder=folder, processes=2)
+    assert_same_bits(tmp_path / "whole", tmp_path / "broken")
+    assert (history(tmp_path / "whole") == history(unedited)) == (heading == "A tracker")
+    assert json.loads(out)["top1"] == max(line["test_top1"] for line in history(tmp_path / "whole"))
+    if heading == "A tracker":
+        assert tracked(folder) == [[[line["epoch"], line] for line in history(unedited)]] * 2
+    if heading == "A lower rate":
+        backbone, head = saved(tmp_path / "broken")["minimal"]["states"]["optimizer"]["param_groups"]
+        assert backbone["lr"] == pytest.approx(head["lr"] / 10)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("is_training=True, normalize=False", "is_training=True", "Drop ToTensor and Normalize"),
+        ("    ema = Model", "    torch.optim.lr_scheduler.StepLR(optimizer, 1)\n    ema = Model", "Edit learning_rate"),
+        ("    model.to(device)\n", "    model.to(device).act1 = nn.Tanh()\n", "Make every change to it there"),
+        ("    model.to(device)\n", "    model.to(device).extra = nn.Linear(1, 1)\n", "does not fit what build_model"),
+    ],
+)
+def test_an_edit_that_cannot_work_stops_with_a_sentence(data, tmp_path, old, new, cause):
+    jobs = [f"train --data {data} {MINIMAL} --epochs 1 --output-dir {tmp_path}/out", f"predict {tmp_path}/out {data}"]
+    assert cause in exits(run_minimal(*jobs, folder=changed_copy(tmp_path / "edited", old, new))[1])[0]
+
+
+def test_a_changed_model_is_built_alike_everywhere(data, tmp_path):
+    line, out = '    del preprocess["input_size"]\n', tmp_path / "out"
+    folder = changed_copy(tmp_path / "edited", line, line + "    model.act1 = nn.Tanh()\n")
+    jobs = [f"train --data {data} {MINIMAL} --epochs 1 --output-dir {out}", f"evaluate {out} {data} --json"]
+    assert json.loads(run_minimal(*jobs, folder=folder)[0])["loss"] == pytest.approx(history(out)[0]["test_loss"])
+    with pytest.raises(UserError, match="builds its model differently"):
+        classifiers.for_application(out, "cpu", {})
+
+
+def test_a_run_knows_its_images_and_options(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    photos, splits = draw_set(Path("photos"), 4), {"training_set": (0, 0, 0), "test_set": (9, 9, 9)}
+    (photos / "red/linked").symlink_to(draw_set(tmp_path / "disk", 5, seed=1) / "red")
+    (photos / "red/loop").symlink_to(tmp_path)
+    other = shutil.copytree(photos, "other", symlinks=True)
+    scene(0).save(f"{other}/blue/blue0_0.png"), scene(1).save(f"{other}/blue/blue0_1.png")
+    write("a.yaml", "epochs: 1"), write("b.yaml", "data: photos", "epochs: 5")
+    write("x.yaml", "ImportConfig: {TrainerConfig: a.yaml, DatasetConfig: b.yaml}")
+    job = f"train --config x.yaml {MINIMAL.replace('--epochs 6', '')} --output-dir out"
+    again = "train --config out/config.yaml --output-dir again --device cpu --amp false --workers 0"
+    mistakes = [f"{job} --data other", f"{job}2 --data {draw_set(Path('splits'), 5, colours=splits)}", f"{job}3 --aa x"]
+    out, err = run_minimal(job, again, "evaluate out photos --json", *mistakes)
+    assert "13 training and 4 validation images. Classes: blue, green, red" in err and "They are left out" in err
+    assert json.loads(out)["count"] == evaluate(capsys, "out", photos)["count"] == 4
+    assert len(history(Path("out"))) == 1 and history(Path("again")) == history(Path("out"))
+    for message, cause in zip(
+        exits(err), ["checksum of images", "look like splits", "a policy of timm's"], strict=True
+    ):
+        assert cause in message
 
 
 def test_the_edit_for_a_second_head(data, tmp_path, monkeypatch, capsys):
@@ -175,11 +244,14 @@ def test_the_edit_for_a_second_head(data, tmp_path, monkeypatch, capsys):
     side_labels = {path.name: int(path.parent.name == "red") for path in copy.glob("train/*/*")}
     (tmp_path / "side_labels.json").write_text(json.dumps(side_labels))
     job = f"train --data data {MINIMAL} --mixup 0.2 --ema --output-dir out"
-    run_minimal(job, f"{job} --epochs 10", folder=edited_copy(tmp_path / "edited", 0), processes=2)
-    assert len(history(tmp_path / "out")) == 10 and evaluate(capsys, "out", data)["top1"] == 100
+    run_minimal(job, f"{job} --epochs 10", folder=edited_copy(tmp_path / "edited", "A second head"), processes=2)
+    assert len(history(tmp_path / "out")) == 10
+    assert json.loads(run_minimal(f"evaluate out {data} --json", folder=tmp_path / "edited")[0])["top1"] == 100
 
-    predict(capsys, "out/checkpoint.pth", data / "val", "--embeddings", "x.npz")
-    states = saved(tmp_path / "out")["minimal"]["states"]["ema"]
+    content = saved(tmp_path / "out")
+    states = content["minimal"]["states"]["ema"]
+    torch.save(content | {"model": {k: v for k, v in content["model"].items() if "side" not in k}}, "main_head.pth")
+    predict(capsys, "main_head.pth", data / "val", "--embeddings", "x.npz")
     features = torch.from_numpy(np.load("x.npz")["features"])
     side_logits = features @ states["module.side_head.weight"].T + states["module.side_head.bias"]
     assert side_logits.argmax(1).tolist() == [0] * 10 + [1] * 5
@@ -188,7 +260,7 @@ def test_the_edit_for_a_second_head(data, tmp_path, monkeypatch, capsys):
 def test_the_edit_for_unfreezing(data, tmp_path):
     job = f"train --data {data} {MINIMAL} --output-dir {tmp_path}"
     jobs = [f"{job}/1 --epochs 1", f"{job}/2 --epochs 2", f"{job}/3 --epochs 3"]
-    run_minimal(*jobs, folder=edited_copy(tmp_path / "edited", 1), processes=2)
+    run_minimal(*jobs, folder=edited_copy(tmp_path / "edited", "Unfreezing"), processes=2)
     first, second, third = (saved(tmp_path / name)["model"] for name in "123")
     assert [name for name in first if not first[name].equal(second[name])] == ["fc.weight", "fc.bias"]
     assert not any(first[name].equal(third[name]) for name in ("conv1.0.weight", "bn1.running_mean"))
@@ -197,7 +269,7 @@ def test_the_edit_for_unfreezing(data, tmp_path):
 def test_the_edit_for_a_regression_target(data, tmp_path):
     amounts = {str(path): {"blue": -1, "green": 0, "red": 1}[path.parent.name] for path in data.glob("*/*/*")}
     (tmp_path / "set.json").write_text(json.dumps(dict(sorted(amounts.items()))))
-    folder, out = edited_copy(tmp_path / "edited", 2), tmp_path / "out"
+    folder, out = edited_copy(tmp_path / "edited", "A regression"), tmp_path / "out"
     run_minimal(
         f"train --data {tmp_path}/set.json {MINIMAL} --epochs 12 --output-dir {out}", folder=folder, processes=2
     )

@@ -256,7 +256,7 @@ def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch, flags):
         cfg, models.Classifier(model, "", {}, splits.train.classes, preprocess), Progress([]), device
     )
     loader, syncs, counts = loaders.TrainLoader(cfg, splits.train, preprocess, device), HostSyncs(), []
-    steps = StepLog(cfg, run.progress, device, len(splits.train))
+    steps = StepLog(cfg, run.progress, len(splits.train), print)
     with syncs:
         train_script.train_one_epoch(
             run, run.model, loader, steps, Spans(False, ""), lambda: counts.append(len(syncs.found))

@@ -125,8 +125,8 @@ class Project(RuleBasedStateMachine):
     def predict(self, mishap):
         command = f"predict.py {self.runs[-1].folder} camera --batch-size 2 --workers 1 -o out/guesses.csv"
         text = self.personal_text()
-        self.attempt(command, mishap, USERS_TEXT=text)
         self.written += [text] * (mishap[0] == "save")
+        self.attempt(command, mishap, USERS_TEXT=text)
         self.complete(command)
         self.version += 1
 

@@ -1,0 +1,98 @@
+"""evaluate.py --against: compare models image by image, and say whether a difference could be chance."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from plainfit.options import DEFAULTS
+from plainfit.scores.label_kinds import AnyScores
+
+CHANCE = 0.05
+# These change no result.
+UNIMPORTANT = {"output_dir", "device", "workers", "pin_memory", "cache", "cache_dir", "profile", "trace_steps"}
+UNIMPORTANT |= {"log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "validation_batch_size"}
+
+
+@dataclass
+class Entrant:
+    model: str  # as the user named it
+    trained_with: dict[str, Any]
+    scores: AnyScores
+    is_right: dict[str, bool]  # for each readable image that it has not trained on
+
+
+def entrant(model: str, trained_with: dict[str, Any], scores: AnyScores, names: Any, scored: Any) -> Entrant:
+    """Of all the `names`, those that were not `scored` are of a class that the model lacks, and so count as wrong."""
+    right = set(scored) - {mistake.path for mistake in scores.mistakes}
+    is_right = {name: name in right for name in names if name not in scores.novelty.seen and name not in scores.skipped}
+    return Entrant(model, trained_with, scores, is_right)
+
+
+def mcnemar(gained: int, lost: int) -> float:
+    """The exact test, two-sided: how often tosses of a coin would come out at least so uneven."""
+    tosses = gained + lost
+    ways = (
+        math.lgamma(tosses + 1) - math.lgamma(k + 1) - math.lgamma(tosses - k + 1) for k in range(min(gained, lost) + 1)
+    )
+    return min(1.0, 2 * sum(math.exp(log_ways - tosses * math.log(2)) for log_ways in ways))
+
+
+def compared(first: Entrant, other: Entrant) -> dict[str, Any]:
+    pairs = [(own, other.is_right[name]) for name, own in first.is_right.items() if name in other.is_right]
+    both, gained, lost = (pairs.count(pair) for pair in ((True, True), (True, False), (False, True)))
+    return {
+        "model": other.model,
+        "count": len(pairs),
+        "top1": 100 * (both + gained) / len(pairs) if pairs else None,
+        "other_top1": 100 * (both + lost) / len(pairs) if pairs else None,
+        "gained": gained,
+        "lost": lost,
+        "p_value": mcnemar(gained, lost),
+    }
+
+
+def verdict(figures: dict[str, Any]) -> str:
+    if not figures["count"]:
+        return "no image is new to both"
+    if figures["p_value"] >= CHANCE:
+        return f"could be chance (p = {figures['p_value']:.2f})"
+    return (
+        f"{'worse' if figures['gained'] > figures['lost'] else 'better'}, beyond chance (p = {figures['p_value']:.2g})"
+    )
+
+
+def shipped(trained_with: dict[str, Any]) -> str:
+    if trained_with.get("model") == "auto":
+        return "class names"
+    epoch = trained_with.get("epoch")
+    return "-" if epoch is None else f"epoch {epoch}" if epoch else "head fit"
+
+
+def own_options(entrants: list[Entrant]) -> list[str]:
+    """For each, its values of the options in which the runs differ."""
+    runs = [DEFAULTS | each.trained_with if "model" in each.trained_with else {} for each in entrants]
+    keys = [key for key in DEFAULTS if key not in UNIMPORTANT and len({repr(run[key]) for run in runs if run}) > 1]
+    return [", ".join(f"{key}: {run[key]}" for key in keys if run) or "-" for run in runs]
+
+
+def table_rows(entrants: list[Entrant]) -> list[list[str]]:
+    def percent(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}"
+
+    score = "all labels right" if hasattr(entrants[0].scores, "map") else "top-1"
+    rows = [["model", "ships", "images", score, "the first's", "gained", "lost", "beside the first", "options"]]
+    for each, options in zip(entrants, own_options(entrants), strict=True):
+        figures = compared(entrants[0], each)
+        beside = [percent(figures["top1"]), str(figures["gained"]), str(figures["lost"]), verdict(figures)]
+        own = [each.model, shipped(each.trained_with), str(figures["count"]), percent(figures["other_top1"])]
+        rows.append([*own, *([""] * len(beside) if each is entrants[0] else beside), options])
+    return rows
+
+
+def footnotes(entrants: list[Entrant]) -> list[str]:
+    notes = [
+        "A row counts the images that neither it nor the first model has trained on. Gained images are right only in "
+        "the first model, and lost ones only in the row's."
+    ]
+    unsure = (each.model for each in entrants if each.scores.novelty.trained_on is None and each.trained_with)
+    return notes + [f"{model} cannot tell which images it has trained on." for model in unsure]
