@@ -187,6 +187,13 @@ def write_outputs(
     write_output(folder / "report.html", page)
 
 
+def make_folder(output_dir: str | None) -> None:
+    if output_dir and Path(output_dir, "checkpoint.pth").exists():
+        raise UserError(f"{output_dir} is a run folder with its own report. Choose another --output-dir.")
+    if output_dir:
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+
+
 def write_folder(args: Config, classifier: Classifier, source: Source, scores: AnyScores) -> None:
     defaults = vars(parse_args(["MODEL", "DIR"]))
     options = {key: value for key, value in vars(args).items() if value != defaults[key]}
@@ -216,7 +223,7 @@ def score_other(args: Config, location: str, source: Source) -> comparison.Entra
     trained_with = classifier.trained_with
     classifier, settings = classifiers.prepare(classifier, args, "evaluate")
     source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
-    classifier = merging.with_merged_classes(classifier, source.merged)
+    classifier = merging.with_merged_classes(classifier, source.merged, source.classes)
 
     def say(_: str) -> None:
         log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
@@ -240,17 +247,14 @@ def main(args: Config) -> None:
             "--target-recall does not work with several labels an image. The table has each label's threshold."
         )
     source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
-    classifier = merging.with_merged_classes(classifier, source.merged)
+    classifier = merging.with_merged_classes(classifier, source.merged, source.classes)
     source = with_classes(source, classifier.classes)
     refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)
     agreement.refuse_differences({"images": fingerprint(source)} if WORLD_SIZE > 1 else {})
     if os.path.basename(args.data) == "val_split.csv" and own and own.trained_with.get("split", {}).get("guesses"):
-        source.has_only_guesses = not args.amend
+        source.has_only_guesses = not source.is_corrected
     watched = arguments.class_number(args.target_recall[0], classifier.classes) if args.target_recall else None
-    if args.output_dir:
-        if Path(args.output_dir, "checkpoint.pth").exists():
-            raise UserError(f"{args.output_dir} is a run folder with its own report. Choose another --output-dir.")
-        ranks.on_rank_0(lambda: Path(args.output_dir).mkdir(parents=True, exist_ok=True))
+    ranks.on_rank_0(lambda: make_folder(args.output_dir))
     scores = evaluate_new_images(classifier, source, settings, watched=watched, cache_dir=args.cache_dir)
     if scores.novelty.trained_on is None and is_training_part(source, classifier.trained_with):
         scores.novelty.is_training_score = True

@@ -277,10 +277,11 @@ def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
         log(f"Writing {args.output} as CSV. --format chooses another form.")
     if not args.output:
         return write_rows(rows, sys.stdout, form or "csv")
-    is_stream = os.path.exists(args.output) and not os.path.isfile(args.output)  # a pipe, or /dev/null
+    is_pipe = os.path.exists(args.output) and not os.path.isfile(args.output)
+    is_stream = is_pipe or args.output.startswith(("/dev/std", "/dev/fd/"))
     path = Path(args.output if is_stream else os.path.realpath(args.output))
     disown(input_files(args), path.parent)
-    with path.open("wb") if is_stream else writing_output(path) as file:
+    with path.open("ab") if is_stream else writing_output(path) as file:
         out = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape", newline="")
         errors = write_rows(rows, out, form or "csv")
         out.detach()
@@ -291,6 +292,8 @@ def main(args: Config) -> int:
     configure_process()
     if args.output and (images.is_image(args.output) or args.output.endswith((".pth", ".onnx", ".safetensors"))):
         raise UserError(f"-o {args.output} would write rows over an image or a model. Name a .csv or .jsonl file.")
+    if args.output and not Path(args.output).parent.is_dir():
+        raise UserError(f"the folder of {args.output} does not exist")
     for flag, file, ending in (("--embeddings", args.embeddings, ".npz"), ("--review", args.review, ".html")):
         if file and not (file.lower().endswith(ending) and Path(file).parent.is_dir()):
             raise UserError(f"{flag} must name an {ending} file in a folder that exists, not {file}")
@@ -301,8 +304,7 @@ def main(args: Config) -> int:
         raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
     classifier, settings = classifiers.prepare(classifiers.for_inference(args), args, "predict")
     if WORLD_SIZE > 1:  # the ranks take turns along one list
-        listing = ((os.path.basename(path), os.path.isfile(path)) for path in image_paths(args, Counter()))
-        agreement.refuse_differences({"images": agreement.digest_of(listing)})
+        agreement.refuse_differences({"images": agreement.digest_of_files(image_paths(args, Counter()))})
     if args.sort_into:
         every_path = image_paths(args, Counter())
         ranks.on_rank_0(lambda: prediction_files.refuse_mixing(every_path, Path(args.sort_into), args.paths))

@@ -404,6 +404,7 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
         saved = on_rank_0(lambda: run_folder.latest_checkpoint(folder))
         cfg, splits = (typed, fold) if fold else resolve(typed, saved, device)
         if saved:
+            agreement.refuse_other_options(cfg)  # again, since what one machine leaves out now has the run's value
             resuming.refuse_changes(cfg, saved, splits)
             on_rank_0(partial(run_folder.adopt_old_outputs, folder, splits, saved))
         if saved and saved["training"]["progress"]["step"]:
@@ -438,7 +439,7 @@ def main(typed: Config) -> None:
     device = runtime.start(typed.device, typed.deterministic)
     announce_options(typed)
     agreement.refuse_other_options(typed)
-    cfg = pile.with_amendment_as_data(typed)
+    cfg = pile.with_amendment_as_data(pile.with_stored_options(typed))
     if not typed.amend and pile.starts_from_names(cfg):
         pile.train(cfg, device)
     elif cfg.preview:

@@ -1,11 +1,15 @@
 """The machines of a job must have the same options, images and model, or they hang or give a false score."""
 
 import hashlib
+import math
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from plainfit import ranks
 from plainfit.errors import UserError, some
+from plainfit.files import checksum
 from plainfit.options import Config
 
 # Each machine may have its own of these.
@@ -36,3 +40,15 @@ def digest_of(items: Iterable[object]) -> str:
     for item in items:
         hashed.update(item if isinstance(item, bytes) else ascii(item).encode())
     return hashed.hexdigest()[:12]
+
+
+def digest_of_files(paths: Iterable[str]) -> str:
+    """Of every name and size, and of the content of a thinning sample."""
+
+    def facts(number: int, path: str) -> tuple:
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            return (os.path.basename(path),)
+        is_sampled = number % (1 + math.isqrt(number)) == 0
+        return os.path.basename(path), os.path.getsize(path), is_sampled and checksum(Path(path))
+
+    return digest_of(facts(number, path) for number, path in enumerate(paths))

@@ -4,7 +4,8 @@ import hashlib
 import io
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -66,17 +67,29 @@ def written_aside(
     path: Path, before_renaming: Callable[[Path], object] = lambda _: None, is_private: bool = False
 ) -> Iterator[BinaryIO]:
     """Write aside, sync, rename: whenever the process dies, the old file or the new one is there, whole."""
-    aside = aside_of(path)
+    aside, mode = aside_of(path), 0o600 if is_private else 0o666
+    with suppress(OSError):
+        mode &= path.stat().st_mode | 0o600  # a private file stays private
+    aside.unlink(missing_ok=True)  # if another command is writing it, that one then finds its file gone
+
+    def is_still_ours() -> bool:
+        return aside.exists() and os.path.samestat(own, aside.stat())
+
+    file = open(aside, "wb", opener=partial(os.open, mode=mode))  # noqa: SIM115
+    own = aside.stat()
     try:
-        with open(aside, "wb", opener=partial(os.open, mode=0o600 if is_private else 0o666)) as file:
+        with file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if not is_still_ours():
+            raise UserError(f"another command has begun to write {path}. Give each a file of its own.")
         before_renaming(aside)
         replace_without_waste(aside, path)
     finally:
         with suppress(OSError):
-            aside.unlink()
+            if is_still_ours():
+                aside.unlink()
     with suppress(OSError):  # makes the rename survive a power cut, where folders can be synced
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -158,13 +171,21 @@ def record_output(content: bytes | Path, folder: Path) -> None:
         record.write("\n" + checksum(content))  # on a line of its own, even after one that a full disk has cut
 
 
-def lies_as_sorted(image: Path, folder: Path) -> bool:
-    """Whether nobody has moved it to another class since."""
-    return bool(checksums_in(folder)) and image.is_file() and is_output(sorting_mark(image), folder)
+def sorting_mark(content: str, class_folders: Iterable[str]) -> bytes:
+    """Recorded in each folder that predict.py sorts an image into, so that it travels with a copy of the folder."""
+    return os.fsencode("/".join([*sorted(class_folders), content]))
 
 
-def sorting_mark(image: Path, class_folder: str | None = None) -> bytes:
-    return os.fsencode(f"{class_folder or image.parent.name}/{checksum(image)}")
+def lie_as_sorted(images: Sequence[Path]) -> list[bool]:
+    """For each, whether its copies are still in just those class folders that predict.py has put them into."""
+    if not any(map(checksums_in, {image.parent for image in images})):
+        return [False] * len(images)
+    contents = [checksum(image) if os.access(image, os.R_OK) else "" for image in images]
+    folders_of = defaultdict(set)
+    for image, content in zip(images, contents, strict=True):
+        folders_of[content].add(image.parent.name)
+    marks = (sorting_mark(content, folders_of[content]) for content in contents)
+    return [is_output(mark, image.parent) for image, mark in zip(images, marks, strict=True)]
 
 
 def disown(inputs: Iterable[Path], folder: Path) -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from tqdm import tqdm
@@ -18,6 +19,11 @@ def log(message: str, every_rank: bool = False) -> None:
         with suppress(OSError), tqdm.external_write_mode(sys.stderr, nolock=True):
             line = message.encode(errors="backslashreplace").decode() + "\n"  # a file's name need not be valid text
             sys.stderr.write(line)  # one write, so that lines of several processes never interleave
+
+
+@cache
+def say_once(message: str) -> None:
+    log(message)
 
 
 class BarAsLines:

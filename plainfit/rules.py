@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 Rule = Callable[[Any], Any]  # text, or a list or mapping of texts, to a value; raises ValueError with what it wants
+DEEPEST_YAML, MOST_YAML_VALUES = 20, 100_000
 EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")  # 1e-3, which PyYAML would take for text
 
 
@@ -17,35 +18,40 @@ class ValueLoader(yaml.SafeLoader):
     pass
 
 
-def refuse_huge_yaml(text: str) -> None:
+def refuse_huge_yaml(text: str, most_values: int = MOST_YAML_VALUES) -> None:
     """Raises a YAMLError. An alias counts for all that it repeats, since a few lines could stand for billions."""
-    sizes: dict[str | None, int] = {}  # by anchor
-    open_nodes: list[tuple[str | None, int]] = []  # the anchor of each, and the count at its start
+    anchored: dict[str | None, tuple[int, int]] = {}  # (values, levels)
+    open_nodes: list[list] = [[None, 0, 0]]  # each one's anchor, the count at its start, and the levels below it
     values = 0
     for event in yaml.parse(text, yaml.BaseLoader):
-        problem = None
+        problem, levels = None, 0
         if isinstance(event, yaml.AliasEvent):
-            values += sizes.get(event.anchor, 1)
-            problem = "it refers to itself" if event.anchor in dict(open_nodes) else None
+            size, levels = anchored.get(event.anchor, (1, 0))
+            values += size
+            problem = "it refers to itself" if any(event.anchor == anchor for anchor, *_ in open_nodes) else None
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = (1 + len(event.value) // 10, 0)  # a text may hold a list of its own
+            values += 1
         elif isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, values))
+            open_nodes.append([event.anchor, values, 0])
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = open_nodes.pop()
-            sizes[anchor] = values - before + 1
-        values += 1
-        if len(open_nodes) > DEEPEST_YAML or values > MOST_YAML_VALUES:
+            anchor, before, below = open_nodes.pop()
+            values, levels = values + 1, below + 1
+            anchored[anchor] = (values - before, levels)
+        open_nodes[-1][2] = max(open_nodes[-1][2], levels)
+        if len(open_nodes) - 1 + levels > DEEPEST_YAML or values > most_values:
             problem = f"it is over the limits of {DEEPEST_YAML} levels and {MOST_YAML_VALUES:,} values"
         if problem:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
 def load_yaml(text: str, loader: Any) -> Any:
-    refuse_huge_yaml(text)
+    """Of one value, in which aliases cannot make more than was written."""
+    refuse_huge_yaml(text, min(len(text) + 1, MOST_YAML_VALUES))
     return yaml.load(text, loader)
 
 
 ValueLoader.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT_FORM, list("-+.0123456789"))
-DEEPEST_YAML, MOST_YAML_VALUES = 20, 100_000
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 

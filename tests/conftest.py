@@ -3,7 +3,7 @@ import torch
 
 from helpers import COLOURS, EVENTFUL, TINY, draw_set, train
 from listings import ROWS, touch
-from plainfit.features import class_names
+from plainfit import logs
 from plainfit.imaging.images import configure_process
 from plainfit.models import models, siglip
 from plainfit.training import auto
@@ -75,5 +75,5 @@ def tiny_siglip(monkeypatch):
     monkeypatch.setattr(models, "build", offline)
     monkeypatch.setattr(siglip, "embed_texts", by_colour)
     monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate("test_vit3", 32, 1), auto.CANDIDATES[-1]])
-    class_names.say_once.cache_clear()
+    logs.say_once.cache_clear()
     return embed_texts

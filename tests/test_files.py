@@ -17,6 +17,7 @@ from helpers import (
 )
 from plainfit import files
 from plainfit.data.cache_folder import entry_path, remembered
+from plainfit.errors import UserError
 from plainfit.models import inference
 
 
@@ -73,3 +74,11 @@ def test_the_record_is_read_again_when_it_is_replaced(tmp_path):
     (tmp_path / files.RECORD).write_text("\n" + "0" * 200)
     files.write_output(tmp_path / "a", b"third")
     assert [path.read_text() for path in tmp_path.glob("*.bak")] == ["second"]
+
+
+def test_two_commands_never_mix_their_rows(tmp_path):
+    path = tmp_path / "rows.csv"
+    with pytest.raises(UserError, match="another command"), files.writing_output(path) as first:
+        files.write_output(path, b"second")
+        first.write(b"first, and longer")
+    assert path.read_text() == "second"

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 import unfamiliar
-from helpers import TINY, draw_set, history, saved, train
+from helpers import TINY, draw_set, history, saved, splits_of, train
 from listings import write
 from plainfit.errors import UserError
+from plainfit.moved_paths import relocated
 
 
 def test_a_moved_project_resumes_with_the_short_command(tmp_path, monkeypatch):
@@ -25,3 +26,22 @@ def test_a_moved_project_resumes_with_the_short_command(tmp_path, monkeypatch):
     Path("two.txt").unlink()
     with pytest.raises(UserError, match=r"is gone\. Give its new place with --class-map"):
         train("photos", out, "--epochs 4")
+
+
+def test_a_copy_takes_its_own_files_and_a_test_set_is_never_guessed(tmp_path):
+    for folder in ("old/photos", "old/test", "copy/photos", "copy/test", "new/p/photos", "new/test"):
+        (tmp_path / folder).mkdir(parents=True)
+    stored = {"data": str(tmp_path / "old/photos"), "test_path": str(tmp_path / "old/test")}
+
+    def test_path_in(project):
+        return relocated(stored, str(tmp_path / project / "run"), str(tmp_path / project / "photos"))["test_path"]
+
+    assert test_path_in("copy") == str(tmp_path / "copy/test")
+    (tmp_path / "old/test").rmdir()
+    assert test_path_in("new/p") == stored["test_path"]
+
+
+def test_a_table_of_whole_paths_follows_its_project(tmp_path):
+    images = draw_set(tmp_path / "old/photos", 3).glob("*/*")
+    write(tmp_path / "old/labels.csv", "path,label", *(f"{path},{path.parent.name}" for path in images))
+    assert len(splits_of((tmp_path / "old").rename(tmp_path / "new") / "labels.csv").train) == 6

@@ -77,7 +77,11 @@ def page(found: Findings, title: str, folder: Path) -> bytes:
     if has_choices:
         train = found.parts["train"]
         columns = ["path", "label", "in_split", "escaped"]
-        sections.append(decisions.bar("corrections.csv", columns, train.classes, train.multi_label, folder, NEXT_STEP))
+        sections.append(
+            decisions.bar(
+                "corrections.csv", columns, train.classes, train.multi_label, folder / "audit.html", NEXT_STEP
+            )
+        )
     for gallery, groups in zip(galleries, shown, strict=True):
         boxes, note = [], gallery.note
         for group, whole in zip(groups, gallery.groups, strict=False):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 from torchvision import datasets
@@ -19,6 +20,7 @@ from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Names, Source, from_files, label_matrix, numbered, numbered_lists
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UserError, quoted, some, suggestion
+from plainfit.files import RECORD, lie_as_sorted
 from plainfit.imaging import folders
 from plainfit.imaging.folders import STORED_IMAGE, is_table, label_in_name
 from plainfit.imaging.images import is_image
@@ -151,6 +153,8 @@ def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, 
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
     doubtful_folders.check(source, cfg, training)
+    is_sorted = len(source) and os.path.exists(os.path.join(os.path.dirname(source.names[0]), RECORD))
+    source.has_only_guesses = bool(is_sorted) and all(lie_as_sorted([*map(Path, source.names)]))
     return source
 
 
@@ -163,6 +167,8 @@ def from_table(
     stamps = np.array([row.stamp for row in rows if row.stamp is not None], np.int64).reshape(-1, 2)
     source = Source(file, Names(row.path for row in rows), labels, classes, stamps, guessed_column=guessed_column)
     source.has_only_guesses = all(row.is_guess for row in rows)
+    if 0 < (guesses := sum(row.is_guess for row in rows)) < len(rows):
+        log(f"Note: {guesses} of these {len(rows)} labels are unchecked guesses. On those, a score measures agreement.")
     if len(stamps) < len(rows):
         source = with_store(source, cfg)
     splits = [row.split for row in rows if row.split is not None]

@@ -1,7 +1,6 @@
 """What a class's name says about its images. With a backbone that reads text, the names alone make a linear head."""
 
 import re
-from functools import cache
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from plainfit.data.class_maps import class_lines
 from plainfit.data.image_set import Source
 from plainfit.errors import UserError
 from plainfit.features import ridge
-from plainfit.logs import log
+from plainfit.logs import say_once
 from plainfit.models import hub
 from plainfit.models.backbones import Backbone
 from plainfit.options import Config
@@ -62,8 +61,3 @@ def prior(cfg: Config, backbone: Backbone, sample: Source, features: Tensor) -> 
     weight = min(WEIGHTS, key=lambda weight: min(ridge.losses_by_trust(scores, labels, weight * cosines).values()))
     say_once(f"  The class names count with the weight {weight}, of at most {max(WEIGHTS)}")
     return weight * head
-
-
-@cache
-def say_once(message: str) -> None:
-    log(message)

@@ -12,7 +12,8 @@ import torch
 
 from plainfit.data.cache import decoding_code
 from plainfit.data.cache_folder import entry_path
-from plainfit.models.models import Classifier
+from plainfit.models.inference import device_of
+from plainfit.models.models import Classifier, optimized
 from plainfit.options import Config
 
 
@@ -28,8 +29,10 @@ def entry_for(backbone: Classifier, dtype: torch.dtype | None, change: str, cfg:
 
 
 def weights_digest(backbone: Classifier) -> str:
-    digest = hashlib.sha1(repr(backbone.model).encode())
-    for tensor in [*backbone.model.parameters(), *backbone.model.buffers()]:
+    """As it runs, so that it is the same before and after its BatchNorm has been folded."""
+    model = optimized(backbone, device_of(backbone.model), share_weights=True).model
+    digest = hashlib.sha1(repr(model).encode())
+    for tensor in [*model.parameters(), *model.buffers()]:
         digest.update(tensor.detach().cpu().numpy().tobytes())
     return digest.hexdigest()
 

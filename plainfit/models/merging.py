@@ -25,8 +25,8 @@ class Merged(nn.Module):
         return torch.stack([scaled[:, labels].logsumexp(1) for labels in self.members], 1) * self.temperature
 
 
-def with_merged_classes(classifier: Classifier, merged: dict[str, str]) -> Classifier:
-    """`merged` gives the new name of each class that has one."""
+def with_merged_classes(classifier: Classifier, merged: dict[str, str], remaining: list[str]) -> Classifier:
+    """`merged` gives the new name of each class that has one, and `remaining` are the set's classes after that."""
     new_names = {loosely(old): new for old, new in merged.items()}
     members: dict[str, list[int]] = defaultdict(list)
     spelling = {loosely(name): name for name in classifier.classes}
@@ -35,6 +35,11 @@ def with_merged_classes(classifier: Classifier, merged: dict[str, str]) -> Class
         members[spelling.get(loosely(new_name), new_name) if new_name else name].append(label)
     if list(members) == classifier.classes:
         return classifier
+    if partly := [name for name in remaining if name in classifier.classes and name not in members]:
+        raise UserError(
+            f"--amend merges {some(partly)} but for some images, and a model's answers can only be merged for all. "
+            "Relabel the images one by one, in place of the class."
+        )
     if classifier.multi_label:
         raise UserError("--amend merges labels that this model gives apart, each by its own threshold. Train it again.")
     log(f"The model's answers are merged as the labels are. Its classes are now {some(members)}.")

@@ -16,7 +16,15 @@ import numpy as np
 from PIL import Image
 
 from plainfit.errors import UserError
-from plainfit.files import checksum, record_output, save_picture, shortened, sorting_mark, writing_output
+from plainfit.files import (
+    checksum,
+    record_output,
+    save_picture,
+    shortened,
+    sorting_mark,
+    write_atomically,
+    writing_output,
+)
 from plainfit.imaging.folders import is_folder, visible, walk
 from plainfit.imaging.images import is_readable
 from plainfit.logs import log
@@ -77,10 +85,15 @@ def saving_heat_maps(rows: Iterator[Row], folder: Path, inputs: Sequence[str]) -
         yield row
 
 
+def batch_name(inputs: Sequence[str]) -> str:
+    return digest(ascii([Path(path).resolve().name for path in inputs]))
+
+
 def refuse_mixing(paths: Iterable[str], folder: Path, inputs: Sequence[str]) -> None:
     """Someone may have checked the images in the folder, and new guesses among those would pass for checked."""
     earlier = sorted_earlier(folder, inputs)
-    if not earlier or (folder / UNFINISHED).exists():
+    is_unfinished = (folder / UNFINISHED).is_file() and (folder / UNFINISHED).read_text() == batch_name(inputs)
+    if not earlier or is_unfinished:
         return
     for path in filter(os.path.isfile, paths):
         if not is_among(path, earlier) and is_readable(path):
@@ -95,17 +108,19 @@ def sorting_into(rows: Iterator[Row], folder: Path, labels: Sequence[str], input
     names, earlier = folder_names(labels), sorted_earlier(folder, inputs)
     placed = left_alone = 0
     folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / UNFINISHED, batch_name(inputs).encode())
     for row in rows:
         if row["error"] is None and is_among(row["path"], earlier):
             left_alone += 1
         elif row["error"] is None:
-            (folder / UNFINISHED).touch()
             apart = [name for column, name in APART.items() if row.get(column)][:1]
             own = [names[label] for label in (row["labels"] if "labels" in row else [row["label"]])]
-            for name in apart or own or [NO_LABEL]:
+            targets = apart or own or [NO_LABEL]
+            for name in targets:
                 if (folder / name).resolve().parent != folder.resolve():
                     raise UserError(f"{folder / name} is a link to another place. Choose another --sort-into.")
-                record_output(sorting_mark(Path(row["path"]), name), folder)
+                (folder / name).mkdir(exist_ok=True)
+                record_output(sorting_mark(checksum(Path(row["path"])), targets), folder / name)
                 copy_into(Path(row["path"]), folder / name)
             placed += 1
         yield row
@@ -138,7 +153,6 @@ def is_among(path: str, earlier: Sizes) -> bool:
 
 def copy_into(image: Path, folder: Path) -> None:
     """Under its own name, unless another file has that. Through a link, an edit would reach the original."""
-    folder.mkdir(parents=True, exist_ok=True)
     other_names = (f"{shortened(image.stem, room=20)}_{digest(f'{image}{number}')}{image.suffix}" for number in count())
     for target in (folder / name for name in chain([image.name], other_names)):
         if not os.path.lexists(target):

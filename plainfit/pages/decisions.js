@@ -17,7 +17,8 @@ function load() {
   const before = choices;
   try {
     const stored = canStore && JSON.parse(localStorage.getItem(bar.dataset.key));
-    if (stored) [choices, undoSteps] = [new Map(stored.choices), stored.undoSteps];
+    const isOfThisTask = stored?.classes?.some(name => classes.includes(name));
+    if (isOfThisTask) [choices, undoSteps] = [new Map(stored.choices), stored.undoSteps];
   } catch {
     giveUpStoring();
   }
@@ -36,7 +37,7 @@ function apply(changes) {
     else choices.set(path, label);
   }
   try {
-    const stored = {choices: [...choices], undoSteps: undoSteps.slice(-MOST_UNDO_STEPS)};
+    const stored = {classes, choices: [...choices], undoSteps: undoSteps.slice(-MOST_UNDO_STEPS)};
     localStorage.setItem(bar.dataset.key, JSON.stringify(stored));
   } catch {
     giveUpStoring();
@@ -72,8 +73,9 @@ function confirmRest(section) {
 
 function undo() {
   load();
-  const earlier = undoSteps.pop();
-  if (!earlier) return;
+  const last = undoSteps.findLastIndex(step => figuresOf.has(step[0][0]));  // not those of another pile's page
+  if (last < 0) return;
+  const [earlier] = undoSteps.splice(last, 1);
   apply(earlier);
   figuresOf.get(earlier[0][0])?.[0].focus();
 }
@@ -207,6 +209,11 @@ document.addEventListener("keydown", event => {
   else if (!inBox && key === (hasControl ? "z" : "u")) undo();
   else if (hasControl || !figure || !(inBox ? keyInBox : keyOnImage)(figure, key, step)) return;
   event.preventDefault();
+});
+
+// Leaving a box would enter its text first, and so move or toggle the button that is being pressed.
+document.addEventListener("mousedown", event => {
+  if (event.target.matches("button") && document.activeElement.matches("input")) event.preventDefault();
 });
 
 document.addEventListener("click", ({target, detail}) => {

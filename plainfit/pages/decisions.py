@@ -56,9 +56,9 @@ def page(title: str, body: str, has_choices: bool = True, extra_css: str = "") -
     return document(title, body, CSS + extra_css, script)
 
 
-def bar(file: str, columns: list[str], classes: Sequence[str], multi_label: bool, folder: Path, next_step: str) -> str:
-    """The browser keeps choices under a key of the page's `folder`, so they outlast making the page again."""
-    key = f"plainfit-{hashlib.sha1(json.dumps([os.path.abspath(folder), file, multi_label]).encode()).hexdigest()}"
+def bar(file: str, columns: list[str], classes: Sequence[str], multi_label: bool, page: Path, next_step: str) -> str:
+    """The browser keeps choices under a key of the path of the `page`, so they outlast making it again."""
+    key = f"plainfit-{hashlib.sha1(json.dumps([os.path.abspath(page), multi_label]).encode()).hexdigest()}"
     data = (
         f'data-key="{key}" data-file="{file}" data-columns="{",".join(columns)}" data-several="{yes_if(multi_label)}"'
     )

@@ -55,14 +55,14 @@ def saving(rows: Iterator[dict], file: Path, names: Sequence[str], thresholds: l
             keep(least_sure, guess_of(row, chances, names, thresholds))
             total += 1
         yield row
-    write_output(file, page(sorted(least_sure, reverse=True), total, names, thresholds is not None, file.parent))
+    write_output(file, page(sorted(least_sure, reverse=True), total, names, thresholds is not None, file))
     shown = f"the {len(least_sure):,} least sure of {total:,}" if total > len(least_sure) else total
     log(f"Wrote {file}. Open it to check {shown} guesses, and to save labels.csv.")
 
 
-def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bool, folder: Path) -> bytes:
+def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bool, file: Path) -> bytes:
     with ThreadPoolExecutor(CORES) as pool:
-        thumbnails = pool.map(lambda guess: decisions.thumbnail(guess.path, folder), guesses)
+        thumbnails = pool.map(lambda guess: decisions.thumbnail(guess.path, file.parent), guesses)
     figures = defaultdict(list)
     for guess, thumbnail in zip(guesses, thumbnails, strict=True):
         content = thumbnail + decisions.caption(guess.path, guess.label or "No label", guess.remark)
@@ -74,7 +74,7 @@ def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bo
     about = f"{total:,} images, by the model's guess. In each class, the least sure come first."
     if total > len(guesses):
         about += f" <b>Only the {len(guesses):,} least sure are shown.</b>"
-    sections = [f"<p>{about}</p>", decisions.bar("labels.csv", columns, names, multi_label, folder, NEXT_STEP)]
+    sections = [f"<p>{about}</p>", decisions.bar("labels.csv", columns, names, multi_label, file, NEXT_STEP)]
     for label in sorted(figures):
         title = escape(label or "No label")
         gallery = f'<div class="findings"><div class="gallery">{"".join(figures[label])}</div></div>'

@@ -15,7 +15,7 @@ from pathlib import Path
 from plainfit.data import sources
 from plainfit.data.image_set import Source, from_files
 from plainfit.errors import UserError, some
-from plainfit.files import lies_as_sorted
+from plainfit.files import lie_as_sorted
 from plainfit.imaging import folders
 from plainfit.logs import log
 from plainfit.names import LEAVE_OUT, MISSING, NO_LABEL, SET_APART, SPLIT_NAMES, composed, folder_names
@@ -70,10 +70,8 @@ def from_folder(root: str, cfg: Config, classes: list[str]) -> list[Row]:
         raise UserError(f"--amend: {root} holds no labelled images. {sources.LAYOUT}")
     meaning = {folder: (label,) for label, folder in folder_names(classes).items()} | {NO_LABEL: ()}
     labels = map(found.label_names, range(len(found)))
-    return [
-        Row(path, meaning.get(label[0], label), is_guess=lies_as_sorted(Path(path), Path(root)))
-        for path, label in zip(found.names, labels, strict=True)
-    ]
+    facts = zip(found.names, labels, lie_as_sorted([*map(Path, found.names)]), strict=True)
+    return [Row(path, meaning.get(label[0], label), is_guess=is_guess) for path, label, is_guess in facts]
 
 
 def from_table(file: str, cfg: Config, classes: list[str]) -> Amendment:
@@ -122,6 +120,7 @@ def lay_over(
             if any(not set(labels) <= set(entry.labels) for entry in entries):
                 problems[UNCHECKED].append(row.path)
             continue
+        catalogue.is_checked |= not row.is_guess
         for entry in entries:
             if entry in named and not cfg.multi_label and entry.labels != labels:
                 problems["are given two labels, and take the later"].append(row.path)

@@ -67,6 +67,7 @@ class Catalogue:
     def __init__(self, parts: dict[str, Source]) -> None:
         self.parts = parts
         self.merged: dict[str, str] = {}
+        self.is_checked = False  # whether a person has labelled any image, and not only renamed classes
         self.entries: list[Entry] = []
         self.by_path: dict[str, list[Entry]] = defaultdict(list)
         self.unhashed: dict[int, list[Entry]] = defaultdict(list)  # by size
@@ -110,8 +111,6 @@ class Catalogue:
         if part.groups is not None:
             kept.groups = np.array([entry.group or sources.group_number(entry.path) for entry in entries], np.int64)
         names, stamps = Names(entry.path for entry in entries), np.vstack([kept.stamps, added.stamps])
-        kept.merged = self.merged
-        kept.has_only_guesses &= all(
-            entry.labels == part.label_names(entry.row) for entry in entries if entry.row is not None
-        )
+        kept.merged, kept.is_corrected = self.merged, self.is_checked
+        kept.has_only_guesses &= not self.is_checked
         return replace(kept, names=names, labels=numbered[0], classes=numbered[1], stamps=stamps)

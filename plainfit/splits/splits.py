@@ -138,7 +138,7 @@ def splits_of_run(
     """From the options in a checkpoint. It may come from anyone, so a URL or `pipe:` in it is never opened.
     A stored split goes by position, so it is refused unless the images still have the run's `fingerprints`."""
     safe = {"data_download": False, "cache": False}
-    moved = relocated(trained_with, near=[model_file, *filter(None, [data])])
+    moved = relocated(trained_with, model_file, data)
     cfg = completed(Config(**moved), **safe, data=data or moved.get("data"))
     cfg.test_path = test_part_within(cfg.data, trained_with)
     parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)

@@ -24,7 +24,15 @@ from plainfit.options import (
     updated,
 )
 from plainfit.tables import table_labels
-from plainfit.tables.table_cells import LABEL_COLUMNS, PATH_COLUMNS, Table, column_chosen, column_named, read_table
+from plainfit.tables.table_cells import (
+    LABEL_COLUMNS,
+    PATH_COLUMNS,
+    Table,
+    column_chosen,
+    column_named,
+    read_table,
+    simple,
+)
 from plainfit.tables.table_paths import find_images
 
 Labels = list  # for each row its label or, with multi_label, a tuple of all its labels
@@ -54,7 +62,8 @@ def is_own_listing(table: Table) -> bool:
 def guessed_rows(table: Table) -> list[bool]:
     """In a table of predict.py's, a row is a guess for as long as it has its probability."""
     at = column_named(table.header, ["probability", "probabilities"])
-    if at is None or column_named(table.header, ["error"]) is None:
+    names = set(map(simple, table.header))
+    if at is None or not (names & {"path", "error"} and names & {"label", "labels"}):
         return [False] * len(table.rows)
     labels = table.named_column("labels")  # with several, no probability goes with no label
     return [

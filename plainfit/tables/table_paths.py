@@ -75,6 +75,9 @@ def find_images(
             try_from(image_dir, parts_above(image_dir, [cells[row] for row in lost_rows()]))
             try_from(os.path.dirname(table))
         try_from(os.curdir)  # as predict.py writes them, or `find photos > elsewhere/list.txt`
+        for place in (folder, os.curdir):  # whole paths of a project that has been moved since
+            if len(lost_rows()) == len(paths) and (skipped := parts_above(place, cells)):
+                try_from(place, skipped)
 
     # A table that gives whole paths means them: another file of the same name is no stand-in for a missing one.
     lost = lost_rows()

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,14 @@ from plainfit.data.image_set import Source, fingerprint, from_files, sample_rows
 from plainfit.errors import UserError, quoted, some
 from plainfit.features import class_names, unfamiliar
 from plainfit.features.reader import FeatureReader
+from plainfit.files import remove_output
 from plainfit.imaging import folders
 from plainfit.logs import log
 from plainfit.models import checkpoint, classifiers, heads, hub, inference, models
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
-from plainfit.names import NO_LABEL, SPLIT_NAMES, loosely
+from plainfit.moved_paths import relocated
+from plainfit.names import LEAVE_OUT, NO_LABEL, SET_APART, SPLIT_NAMES, loosely
 from plainfit.options import DEFAULTS, Config, updated
 from plainfit.splits.layouts import open_for_evaluation
 from plainfit.splits.splits import Splits
@@ -38,8 +41,9 @@ NAME_WEIGHT = 100  # on the cosine, as SigLIP was trained
 # Some names fit every image a little better than others, and the pile's mean shows which. Taking all of it away
 # would also hide that a pile is mostly of one class.
 MEAN_REMOVED = 0.5
-MOST_IMAGES = 1000  # for that mean
-NEGATION = re.compile(r"\b(not|no|non|without)\b(?!\.)|n't\b", re.IGNORECASE)
+MOST_IMAGES = 10_000  # for that mean. Their features are kept, so predict.py need not compute them again.
+MOST_FAMILIAR = 1000
+NEGATION = re.compile(r"\b(not|non|without|except|no(?![.\s]*\d))\b|n['\u2019]t\b", re.IGNORECASE)
 OWN_OPTIONS = {
     "data",
     "output_dir",
@@ -103,6 +107,8 @@ def refuse_misreadable(class_map: str) -> None:
     for name, description in class_lines(class_map, known=[]):
         if re.search(r"[,;\t]", name):
             raise UserError(f"{class_map}: '{name}' may be several classes. Write one a line, as 'name: description'.")
+        if name.lower() in (LEAVE_OUT, *SET_APART):
+            raise UserError(f"{class_map}: '{name}' is kept for images without a class. Call that class 'other'.")
         if NEGATION.search(re.sub(r"[-_]", " ", description or name)):
             raise UserError(
                 f"{class_map}: the model cannot read a negation, as in '{description or name}'. "
@@ -122,6 +128,21 @@ def open_pile(cfg: Config) -> Source:
 
 def starts_from_names(cfg: Config) -> bool:
     return cfg.model == "auto" and bool(cfg.class_map) and is_pile(cfg)
+
+
+def with_stored_options(cfg: Config) -> Config:
+    """If the folder holds a pile's model, an option that is left out keeps that run's value."""
+
+    def stored() -> dict | None:
+        folder = Path(cfg.output_dir)
+        if (folder / "best.pth").exists() and not (folder / "checkpoint.pth").exists() and os.path.isdir(cfg.data):
+            with suppress(UserError):
+                best = checkpoint.read(folder)
+                return {key: best["config"][key] for key in OWN_OPTIONS} if "pile" in best else None
+        return None
+
+    options = ranks.on_rank_0(stored)
+    return resuming.with_stored_options(cfg, options, checkpoint.FORMAT_VERSION) if options else cfg
 
 
 def with_amendment_as_data(cfg: Config) -> Config:
@@ -147,11 +168,9 @@ def train(cfg: Config, device: torch.device) -> None:
     made_from = {"images": fingerprint(pile), "names": class_lines(cfg.class_map, [])}
 
     with run_folder.lock(folder):
-        if ranks.on_rank_0(lambda: is_done(folder, made_from)):
+        if ranks.on_rank_0(lambda: is_done(folder, made_from, cfg.seed)):
             log(f"{folder} is finished")
-            stored = ranks.on_rank_0(lambda: checkpoint.read(folder)["config"])
-            cfg = resuming.with_stored_options(cfg, {"test_path": stored["test_path"]}, checkpoint.FORMAT_VERSION)
-            options["test_path"] = cfg.test_path
+            ranks.on_rank_0(lambda: store_test_path(folder, cfg.data, cfg.test_path))
         else:
             classifier = from_names(updated(cfg, **options), classes, pile, device)
             content = checkpoint.describe(classifier) | {"familiar": classifier.familiar, "pile": made_from}
@@ -161,12 +180,20 @@ def train(cfg: Config, device: torch.device) -> None:
     log(f"The model is in {folder / 'best.pth'}. {'' if cfg.test_path else no_score(cfg)}")
 
 
-def is_done(folder: Path, made_from: dict) -> bool:
+def is_done(folder: Path, made_from: dict, seed: int) -> bool:
     if not any(folder.glob("*.pth")) and not (folder / "log.txt").exists():
         return False
-    if not (folder / "best.pth").exists() or checkpoint.read(folder).get("pile") != made_from:
-        raise UserError(f"{folder} holds a run of other images or names. {resuming.start_afresh(folder)}")
+    best = checkpoint.read(folder) if (folder / "best.pth").exists() else {}
+    if best.get("pile") != made_from or best["config"]["seed"] != seed:
+        raise UserError(f"{folder} holds a run of other images, names or seed. {resuming.start_afresh(folder)}")
     return True
+
+
+def store_test_path(folder: Path, data: str, test_path: str | None) -> None:
+    best = checkpoint.read(folder)
+    if relocated(best["config"], str(folder), data)["test_path"] != test_path:
+        remove_output(folder / "test.json")
+        checkpoint.save(best | {"config": best["config"] | {"test_path": test_path}}, folder / "best.pth")
 
 
 def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.device) -> Classifier:
@@ -185,7 +212,8 @@ def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.devi
     head, weight = heads.linear_head(classifier.model), NAME_WEIGHT * class_names.as_head(texts, vectors)
     assert head is not None
     head.load_state_dict({"weight": weight, "bias": -MEAN_REMOVED * weight @ vectors.mean(0)})
-    classifier.familiar = unfamiliar.among(vectors, groups=np.arange(len(vectors)))
+    some_vectors = vectors[:: (len(vectors) - 1) // MOST_FAMILIAR + 1]
+    classifier.familiar = unfamiliar.among(some_vectors, groups=np.arange(len(some_vectors)))
 
     guesses = Counter(classes[label] for label in head(vectors).argmax(1).tolist())
     log(f"Guesses for {len(vectors)} images: {some(f'{name} {count}' for name, count in guesses.most_common())}")

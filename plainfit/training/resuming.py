@@ -38,7 +38,7 @@ def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_vers
     given = chosen_by_user(cfg)
     kept = {
         key: stored
-        for key, stored in relocated(stored_options, near=[cfg.data, cfg.output_dir]).items()
+        for key, stored in relocated(stored_options, cfg.output_dir, cfg.data).items()
         if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, format_version))
     }
     if format_version < 4:  # of a flag that was given twice, only the second counted

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import open_source, options
+from helpers import open_source, options, predict, train
 from plainfit.features.reader import FeatureReader
 from plainfit.models import checkpoint, inference, models
 
@@ -31,3 +31,9 @@ def test_a_damaged_entry_is_built_again(read, tmp_path, damage):
     after = read[1]()
     assert after.allclose(before, atol=1e-4)  # a batch of another size may round otherwise
     assert after[0].numpy().tobytes() in file.read_bytes()
+
+
+def test_a_frozen_model_with_batchnorm_finds_its_features(trained, data, tmp_path, capsys, monkeypatch):
+    out = train(data, tmp_path / "out", f"--init-checkpoint {trained} --freeze-backbone --no-aug --epochs 1")
+    monkeypatch.setattr(inference, "logits_of", lambda *_: pytest.fail("an image is computed again"))
+    assert len(predict(capsys, out, data)[1]) == 60

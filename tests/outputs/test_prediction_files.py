@@ -13,6 +13,7 @@ from helpers import (
 )
 from plainfit.errors import UserError
 from plainfit.names import folder_names
+from plainfit.outputs import prediction_files
 
 
 def test_sorting_never_moves_or_overwrites(trained, data, tmp_path, capsys):
@@ -21,11 +22,11 @@ def test_sorting_never_moves_or_overwrites(trained, data, tmp_path, capsys):
         shutil.copy(data / f"val/red/red1_{number}.png", tmp_path / "in" / folder / "same.png")
     (tmp_path / "out/red").mkdir(parents=True)
     (tmp_path / "out/red/same.png").write_text("mine")
-    (tmp_path / "out/.unfinished").touch()  # as a stopped command leaves it
+    (tmp_path / "out/.unfinished").write_text(prediction_files.batch_name(["in"]))  # as a stopped command leaves it
     for _ in range(2):
         predict(capsys, trained, tmp_path / "in", "--sort-into", tmp_path / "out")
     originals = {path.read_bytes() for path in tmp_path.glob("in/*/*")}
-    assert sorted(path.read_bytes() for path in tmp_path.glob("out/red/*")) == sorted([b"mine", *originals])
+    assert sorted(path.read_bytes() for path in tmp_path.glob("out/red/[!.]*")) == sorted([b"mine", *originals])
     predict(capsys, trained, tmp_path / "in", "--sort-into", tmp_path / "doubt", "--min-probability", 1)
     assert [path.name for path in (tmp_path / "doubt").glob("[!.]*")] == ["_unsure"]
     (tmp_path / "trap").mkdir()
@@ -55,7 +56,7 @@ def test_sorting_again_keeps_what_was_moved_and_mixes_in_no_new_guess(trained, d
     predict(capsys, trained, *first, "--sort-into", tmp_path)
     with pytest.raises(UserError, match=r"new guesses such as .*green1_0.* would mix"):
         predict(capsys, trained, data / "val", "--sort-into", tmp_path)
-    assert [len(list(tmp_path.glob(f"{name}/*"))) for name in ("blue", "green", "red")] == [6, 0, 4]
+    assert [len(list(tmp_path.glob(f"{name}/[!.]*"))) for name in ("blue", "green", "red")] == [6, 0, 4]
 
 
 def test_a_stopped_sorting_goes_on_and_an_edit_never_reaches_an_original(trained, data, tmp_path, capsys):
@@ -64,8 +65,10 @@ def test_a_stopped_sorting_goes_on_and_an_edit_never_reaches_an_original(trained
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         on_call(patch, shutil, "copyfile", 4, raising(Killed()))
         predict(capsys, trained, originals, "--sort-into", tmp_path / "out")
+    with pytest.raises(UserError, match="would mix"):
+        predict(capsys, trained, data / "train", "--sort-into", tmp_path / "out")
     predict(capsys, trained, originals, "--sort-into", tmp_path / "out")
-    copies = [path for path in (tmp_path / "out").glob("*/*") if path.is_file()]
+    copies = [path for path in (tmp_path / "out").glob("*/[!.]*") if path.is_file()]
     assert sorted(path.read_bytes() for path in copies) == sorted(before.values())
     for path in copies:
         path.write_bytes(b"shrunk")

@@ -103,3 +103,11 @@ def test_a_sandbox_is_announced_and_the_table_shown(review, page, tmp_path):
     page.get_by_role("button", name="Confirm the rest as red").click()
     page.get_by_role("button", name="Save").click()
     assert page.locator("textarea").input_value().count('"red"') == 5
+
+
+def test_a_click_wins_over_what_was_typed(review, page):
+    figure = page.locator("figure").first
+    second = figure.locator("button").nth(1)
+    figure.locator("input").fill(second.get_attribute("value"))
+    second.click()
+    assert second.get_attribute("aria-pressed") == "true"

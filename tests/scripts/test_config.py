@@ -176,8 +176,9 @@ def test_a_comma_in_an_environment_value(tmp_path):
         "model_kwargs: &a {x: *a}",
         "model_kwargs: " + "[" * 2000 + "]" * 2000,
         "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i in range(1, 9)),
+        "a0: &a0 1\n" + "".join(f"a{i}: &a{i} [[[[*a{i - 1}]]]]\n" for i in range(1, 300)),
     ],
-    ids=["itself", "deep", "wide"],
+    ids=["itself", "deep", "wide", "chained"],
 )
 def test_yaml_without_end_is_refused(tmp_path, text):
     (tmp_path / "x.yaml").write_text(text)

@@ -13,6 +13,7 @@ import train as train_script
 from helpers import COLOURS, ROOT, TINY, draw_set, evaluate, history, options, predict, train
 from listings import labelled, write
 from plainfit.errors import UserError
+from plainfit.outputs import prediction_files
 from plainfit.splits import layouts
 from predict import main as predict_main
 from predict import parse_args as predict_args
@@ -140,7 +141,9 @@ def test_the_commands_of_the_manuals_round(trained, tmp_path, monkeypatch, capsy
     shutil.move("photos/red/red0_3.png", "photos/blue")
     page = (ROOT / "docs/rounds.md").read_text().replace("--model auto", f"{TINY} --epochs 4")
     page = page[page.index("## A round") : page.index("## A small model")]
-    first, auditing, sorting, second = (line.split() for line in re.findall(r"(?m)^python \w+\.py (.*)", page))
+    first, auditing, sorting, second, comparing = (
+        line.split() for line in re.findall(r"(?m)^python \w+\.py (.*)", page)
+    )
     train_script.main(config.parse(first))
     audit.main(audit.parse_args([*auditing, "--model", str(trained)]))
     predict_main(predict_args(sorting))
@@ -154,6 +157,7 @@ def test_the_commands_of_the_manuals_round(trained, tmp_path, monkeypatch, capsy
     assert "1 relabelled, 0 added" in err and "0 relabelled, 6 added" in err
     held_out = [set(re.findall(r"\w+\.png", Path(f"runs/{run}/val_split.csv").read_text())) for run in (1, 2)]
     assert held_out[0] == held_out[1] and len(held_out[0]) == 9
+    assert evaluate(capsys, *comparing)["against"][0]["count"] == 9
 
 
 def test_guesses_that_are_marked_are_passed_over(photos, tmp_path, capsys):
@@ -252,3 +256,22 @@ def test_an_earlier_model_is_merged_as_the_labels_are(photos, trained, data, cap
 def test_leaving_out_is_spelt_in_any_case(photos):
     found = amended(write("x.csv", "path,label", "photos/red/red0_0.png,_Leave_Out"))
     assert len(found) == 11 and set(found.values()) == set(COLOURS)
+
+
+def test_guesses_stay_guesses_in_a_tidied_table_and_a_copied_folder(photos, trained, capsys):
+    Path("photos/red/red0_0.png").rename("photos/blue/red0_0.png")
+    predict_main(predict_args([str(trained), "photos", "--sort-into", "sorted"]))
+    for name in COLOURS:
+        shutil.copytree(f"sorted/{name}", f"copied/{name}")
+    table = write("x.csv", "path,label,probability", "photos/blue/red0_0.png,red,0.99")
+    assert amended("copied")["red0_0.png"] == amended(table)["red0_0.png"] == "blue"
+    merge = write("m.csv", "path,label", "green/,blue")
+    assert evaluate(capsys, trained, "copied", "--amend", merge)["agreement"]
+
+
+def test_one_changed_copy_checks_all_of_an_images_labels(photos):
+    rows = [{"path": "photos/red/red0_0.png", "labels": list(COLOURS), "error": None}]
+    list(prediction_files.sorting_into(iter(rows), Path("sorted"), list(COLOURS), ["photos"]))
+    assert amended("sorted", flags="--multi-label")["red0_0.png"] == ("red",)
+    Path("sorted/green/red0_0.png").unlink()
+    assert amended("sorted", flags="--multi-label")["red0_0.png"] == ("blue", "red")

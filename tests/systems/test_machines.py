@@ -45,6 +45,13 @@ def test_other_models_and_images_are_named(trained, plain, data, tmp_path, scrip
     assert "weights (" in refusal(tmp_path, script, f"{trained}|{plain} {data / 'val'}")
     fewer = shutil.copytree(data / "val", tmp_path / "val", ignore=lambda *_: ["red1_0.png"])
     assert "images (" in refusal(tmp_path, script, f"{trained} {data / 'val'}|{fewer}")
+    shutil.copy(data / "train/red/red0_0.png", fewer / "red/red1_0.png")
+    assert "images (" in refusal(tmp_path, script, f"{trained} {data / 'val'}|{fewer}")
+
+
+def test_an_option_that_one_machine_leaves_out_on_a_resume(plain, data, tmp_path):
+    words = f"--data {data} --output-dir {shutil.copytree(plain, tmp_path / 'out')} --epochs=10|--seed=0"
+    assert "epochs (10 and 2)" in refusal(tmp_path, "train.py", words)
 
 
 def test_long_work_on_rank_0_times_nobody_out_and_silence_does(tmp_path):

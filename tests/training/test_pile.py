@@ -69,7 +69,17 @@ def test_the_audit_finds_a_piles_copies(pile, trained, capsys):
 
 @pytest.mark.parametrize(
     "lines",
-    [["Colours:", "{}"], ["class", "{}"], ["# mine", "- {}"], ["7. {}"], ['"{}",'], ["* {}: something_{}"]],
+    [
+        ["Colours:", "{}"],
+        ["class", "{}"],
+        ["# mine", "- {}"],
+        ["7. {}"],
+        ['"{}",'],
+        ["* {}: something_{}"],
+        ["My classes", "1.{}"],
+        ["Colours", "===", "a) {}"],
+        ["{}:"],
+    ],
 )
 def test_class_lists_as_people_type_them(tmp_path, lines):
     file = write(tmp_path / "classes.txt", *lines[:-1], *(lines[-1].format(name, name) for name in COLOURS))
@@ -103,7 +113,8 @@ def test_a_pile_stays_one_beside_credits_guesses_and_a_test_folder(tiny_siglip, 
 def test_a_finished_pile_keeps_its_test_score_and_mends_its_report(tiny_siglip, pile, data):
     out = train(pile, Path("out"), f"{FROM_NAMES} --test-path {data / 'val'}")
     (out / "report.html").unlink()
-    assert "on the test set" in (train(pile, out, FROM_NAMES) / "report.html").read_text()
+    assert "on the test set" in (train(pile, out, "") / "report.html").read_text()
+    assert not (train(pile, out, "--test-path null") / "test.json").exists()
 
 
 def test_predicting_on_the_pile_computes_only_new_images(tiny_siglip, pile, data, capsys, monkeypatch):
@@ -116,3 +127,8 @@ def test_predicting_on_the_pile_computes_only_new_images(tiny_siglip, pile, data
     for row, cold in zip(warm, predict(capsys, out, pile)[1], strict=True):
         assert row == cold | {"probability": pytest.approx(cold["probability"], abs=1e-4)}
     assert sum(computed) == 47
+
+
+@pytest.mark.parametrize("lines", [["0 blue", "1 green", "2 red"], ["classes: blue, green", "Warm ones:", "red"]])
+def test_further_class_lists(tmp_path, lines):
+    assert read_class_map(write(tmp_path / "classes.txt", *lines), known=[]) == list(COLOURS)

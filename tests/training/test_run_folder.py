@@ -293,7 +293,7 @@ def test_a_diverged_run_stops_and_saves_nothing(data, tmp_path):
 @pytest.mark.parametrize("spoilt", ["loss", "weights"])
 def test_the_last_finite_step_is_the_last_one_saved(data, tmp_path, monkeypatch, spoilt):
     name = "compute_loss" if spoilt == "loss" else "learning_rate"
-    original, factors = getattr(train_script, name), iter([1, 1, 1])
+    original, factors = getattr(train_script, name), iter([1] * (3 if spoilt == "loss" else 4))  # one checks the sched
     monkeypatch.setattr(train_script, name, lambda *args: original(*args) * next(factors, float("nan")))
     with pytest.raises(UserError, match=rf"the {spoilt} .* step 4"):
         train(data, tmp_path, f"{TINY} {ALWAYS_SAVE}")
