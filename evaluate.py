@@ -27,6 +27,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
         type=arguments.class_and_number(rules.number(float, 1, 100, above=True)),
         help="find the threshold that catches this share of a class, and say what it costs",
     )
+    arguments.add_threshold(parser)
     against_help = "also score these models, and compare each with the first, image by image"
     parser.add_argument("--against", metavar="OTHER", nargs="+", action="extend", default=[], help=against_help)
     arguments.add_inference_flags(parser)
@@ -47,23 +48,24 @@ from typing import Any
 
 from plainfit import agreement, ranks, runtime
 from plainfit.data.cache_folder import entry_path
-from plainfit.data.class_maps import read_class_map, with_classes
+from plainfit.data.class_maps import with_classes
 from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.lost_images import refuse_if_many_are_lost
-from plainfit.errors import quoted
+from plainfit.errors import some
 from plainfit.features.new_images import evaluate_new_images
 from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import classifiers, merging
+from plainfit.models import choices, classifiers, merging
 from plainfit.models.models import Classifier
 from plainfit.pages import report
-from plainfit.scores import comparison, metrics
+from plainfit.scores import comparison, metrics, recall
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.novelty import AGREEMENT, novelty_in_words
 from plainfit.splits.duplicates import identical_images, report_duplicates
 from plainfit.splits.layouts import TRAIN_NAMES, open_for_evaluation
+from plainfit.tables.class_lists import read_class_map
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 from plainfit.training.views import refuse_other_range
 
@@ -112,7 +114,7 @@ def as_comparison(entrants: list[comparison.Entrant]) -> str:
     lines = [*aligned(comparison.table_rows(entrants), text_columns=[0, 1, 7, 8]), "", *comparison.footnotes(entrants)]
     first = entrants[0].scores
     lines += [AGREEMENT] if first.novelty.is_agreement else []
-    lines += [threshold_advice(found)] if (found := getattr(first, "target_recall", None)) else []
+    lines += [recall.advice(found)] if (found := getattr(first, "target_recall", None)) else []
     return "\n".join(lines)
 
 
@@ -150,19 +152,8 @@ def summary(scores: AnyScores) -> list[str]:
         f"always guessing the commonest class gives {scores.baseline_top1:.2f}%",
         f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%{auc}",
         f"loss {scores.loss:.4f}, calibration error {scores.ece:.2f} points at temperature {scores.temperature:.2f}",
-        *([threshold_advice(scores.target_recall)] if scores.target_recall else []),
+        *([recall.advice(scores.target_recall)] if scores.target_recall else []),
     ]
-
-
-def threshold_advice(found: dict[str, Any]) -> str:
-    flag = quoted(f"{found['class']}={found['threshold']}")
-    specificity = "" if found["specificity"] is None else f", specificity {found['specificity']:.2f}%"
-    return (
-        f"\nFor a recall of {found['target']:g}%: predict.py --threshold {flag}\n"
-        "That gives recall {:.2f}% (95% interval {:.1f} to {:.1f})".format(found["recall"], *found["recall_interval"])
-        + f", precision {found['precision']:.2f}%{specificity} and top-1 {found['top1']:.2f}%.\n"
-        "The threshold was chosen on these images, so expect a lower recall on others."
-    )
 
 
 def confusion_rows(scores: metrics.Scores) -> list[list]:
@@ -248,6 +239,7 @@ def main(args: Config) -> None:
         )
     source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
     classifier = merging.with_merged_classes(classifier, source.merged, source.classes)
+    classifier = choices.with_thresholds(classifier, args.threshold)
     source = with_classes(source, classifier.classes)
     refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)
     agreement.refuse_differences({"images": fingerprint(source)} if WORLD_SIZE > 1 else {})
@@ -272,8 +264,13 @@ def main(args: Config) -> None:
     if args.json and (words := novelty_in_words(scores.novelty.as_json(scores))):
         log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
-        scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1])
+        scores.target_recall = recall.at_recall(scores, watched, args.target_recall[1])
     figures = scores.as_json()
+    if classifier.set_thresholds:
+        figures["thresholds"] = classifier.set_thresholds
+        log(
+            f"The answers follow the threshold {some(f'{name}={p:g}' for name, p in classifier.set_thresholds.items())}"
+        )
     if args.against:
         figures["against"] = [comparison.compared(entrants[0], other) for other in entrants[1:]]
     print(json.dumps(figures) if args.json else as_comparison(entrants) if args.against else as_table(scores))

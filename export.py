@@ -4,6 +4,7 @@
     python export.py runs/pets pets.onnx --int8 --quantization-path photos/train
 
 The graph takes uint8 `pixels` (batch, height, width, channels) and gives `logits` and calibrated `probabilities`.
+With --threshold it also gives each `label`, as a number. pets.json gets the classes and the preprocessing.
 """
 
 from collections.abc import Sequence
@@ -17,8 +18,11 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = arguments.model_parser(__doc__)
     parser.add_argument("output", metavar="OUT.onnx")
     parser.add_argument("--int8", action="store_true", help="quantise: smaller, and quicker on a CPU")
+    arguments.add_threshold(parser)
     calibration = parser.add_mutually_exclusive_group()
-    calibration.add_argument("--quantization-path", metavar="DIR", help="images to calibrate on; labels are optional")
+    calibration.add_argument(
+        "--quantization-path", metavar="DIR", help="images to calibrate and check on; labels are optional"
+    )
     calibration.add_argument(
         "--quantization-split",
         metavar="SHARE",
@@ -37,8 +41,8 @@ if __name__ == "__main__":
     with explained():
         ARGS = parse_args()
 
+import json
 import logging
-import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -47,15 +51,16 @@ import torch
 from torch import nn
 
 from plainfit import runtime
-from plainfit.files import disown, write_output
+from plainfit.files import disown, remove_output, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.logs import log
 from plainfit.models import classifiers, onnx_model
 from plainfit.models.models import Classifier
 from plainfit.outputs import int8
-from plainfit.scores import label_kinds
+from plainfit.scores import answers, label_kinds
 
 OPSET, OLDEST_RUNTIME = 18, "1.14"  # the oldest that torch's exporter writes, and the first release that runs it
+MOST_BYTES = 2 * 10**9  # of weights; an ONNX file ends at 2 GiB
 TOLERANCE = 1e-3  # of the largest logit
 
 
@@ -63,14 +68,24 @@ class Deployed(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         self.model, self.temperature = classifier.model, classifier.temperature
-        self.multi_label = classifier.multi_label
+        self.multi_label, self.kept_outputs = classifier.multi_label, classifier.kept_outputs
+        thresholds = {} if classifier.multi_label else answers.numbered_thresholds(classifier)
+        self.output_names = ["logits", "probabilities", *["label"] * bool(thresholds)]
+        labels = range(len(classifier.classes))
+        self.thresholds = nn.Buffer(torch.tensor([thresholds.get(label, 0.0) for label in labels]))
+        self.has_threshold = nn.Buffer(torch.tensor([float(label in thresholds) for label in labels]))
         self.mean = nn.Buffer(255 * torch.tensor(classifier.preprocess.mean).view(-1, 1, 1))
         self.std = nn.Buffer(255 * torch.tensor(classifier.preprocess.std).view(-1, 1, 1))
 
-    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
         channels_first = pixels.float().permute(0, 3, 1, 2).contiguous()  # TensorRT takes uint8 only as an input
         logits = self.model((channels_first - self.mean) / self.std)
-        return logits, label_kinds.probabilities(logits / self.temperature, self.multi_label)
+        logits = logits if self.kept_outputs is None else logits[:, self.kept_outputs]
+        probabilities = label_kinds.probabilities(logits / self.temperature, self.multi_label)
+        if "label" not in self.output_names:
+            return logits, probabilities
+        lead = torch.where(probabilities >= self.thresholds, 2.0, -2.0) * self.has_threshold  # as in answers.py
+        return logits, probabilities, (probabilities + lead).argmax(1)
 
 
 def random_pixels(classifier: Classifier, count: int) -> torch.Tensor:
@@ -79,12 +94,13 @@ def random_pixels(classifier: Classifier, count: int) -> torch.Tensor:
 
 
 def export_float(classifier: Classifier, path: Path) -> None:
+    deployed = Deployed(classifier).eval()
     try:
         program = torch.onnx.export(
-            Deployed(classifier).eval(),
+            deployed,
             (random_pixels(classifier, 2),),  # torch would take a batch of 1 for a constant
             input_names=["pixels"],
-            output_names=["logits", "probabilities"],
+            output_names=deployed.output_names,
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
             opset_version=OPSET,
@@ -114,10 +130,10 @@ def mark_oldest_version(path: Path) -> str:
 @torch.no_grad()
 def check_agreement(classifier: Classifier, path: Path) -> float:
     """At batch sizes other than the example's. Returns the largest difference of a logit."""
-    exported, largest = onnx_model.load(str(path)), 0.0
+    file, largest = onnx_model.load(str(path)), 0.0
     for pixels in (random_pixels(classifier, 1), random_pixels(classifier, 3)):
         expected = classifier.logits(pixels)
-        difference = float((exported.logits(pixels) - expected).abs().max())
+        difference = float((file.logits(pixels) - expected).abs().max())
         if not difference <= TOLERANCE * max(1, float(expected.abs().max())):
             raise UserError(f"ONNX Runtime and PyTorch disagree by {difference:.3g} in a logit, so nothing was written")
         largest = max(largest, difference)
@@ -132,19 +148,25 @@ def main(args: Config) -> None:
         raise UserError(f"the folder of {args.output} does not exist")
     runtime.start("cpu")
     classifier = classifiers.for_inference(args)
-    if args.int8:
-        write_int8 = int8.quantiser(args, classifier)
+    if (size := sum(tensor.nbytes for tensor in classifier.model.state_dict().values())) > MOST_BYTES:
+        raise UserError(f"{classifier.name} has {size / 1e9:.1f} GB of weights, and one ONNX file holds at most 2 GB")
+    samples = int8.samples_for(args, classifier) if args.int8 else None  # first, since the export is slow
     with tempfile.TemporaryDirectory() as scratch:
         float_path = Path(scratch, "float32.onnx")
         final_path = Path(scratch, "int8.onnx") if args.int8 else float_path
         export_float(classifier, float_path)
         log(f"ONNX Runtime agrees with PyTorch: logits differ by at most {check_agreement(classifier, float_path):.1e}")
-        if args.int8:
-            write_int8(float_path, final_path)
-        needs = mark_oldest_version(final_path)
-        disown(input_files(args), Path(args.output).parent)
-        write_output(Path(args.output), final_path.read_bytes())
-    print(f"Wrote {args.output} ({os.path.getsize(args.output) / 1e6:.1f} MB). {needs}")
+        needs = mark_oldest_version(float_path)
+        if samples:
+            results = int8.quantise(classifier, samples, float_path, final_path)
+            needs = mark_oldest_version(final_path)
+            int8.report(results, [float_path, final_path], samples)
+        output, description = Path(args.output), json.dumps(onnx_model.description(classifier), indent=2)
+        disown(input_files(args), output.parent)
+        remove_output(output.with_suffix(".json"))  # so that a stop never leaves another model's beside the file
+        write_output(output, final_path.read_bytes())
+        write_output(output.with_suffix(".json"), description.encode())
+    print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB) and {output.with_suffix('.json').name}. {needs}")
 
 
 if __name__ == "__main__":

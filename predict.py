@@ -4,15 +4,45 @@ python predict.py runs/pets new_photos/ one_more.jpg
 python predict.py runs/pets new_photos/ --topk 3 --format jsonl -o labels.jsonl
 python predict.py runs/pets new_photos/ --unfamiliar --min-probability 0.8 --sort-into sorted
 torchrun --nproc-per-node gpu predict.py runs/pets paths.csv -o labels.csv
+
+An ONNX file is run without torch.
 """
 
+import csv
 import gc
+import heapq
+import io
+import json
+import os
+import sys
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
 
 from plainfit import arguments, rules
 from plainfit.downloads import conversion_advice
-from plainfit.errors import UserError, explained
+from plainfit.errors import UserError, explained, optional_import
+from plainfit.files import disown, writing_output
+from plainfit.imaging import folders, images
+from plainfit.imaging.images import configure_process
+from plainfit.job import CORES, RANK, WORLD_SIZE
+from plainfit.logs import log, progress_bar
+from plainfit.models import choices, exported
 from plainfit.options import Config, input_files
+from plainfit.outputs import prediction_files
+from plainfit.pages import review_page
+from plainfit.scores import answers
+from plainfit.scores.answers import Answering
+from plainfit.tables import label_tables
+from plainfit.tables.writing import safe_path, safe_text
+
+Row = dict[str, Any]
+
+FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -23,13 +53,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument("-o", "--output", metavar="FILE", help="default: stdout")
     unsure_help = "add the column `unsure`, true where the probability is below P"
     parser.add_argument("--min-probability", metavar="P", type=arguments.as_argument(rules.share), help=unsure_help)
-    parser.add_argument(
-        "--threshold",
-        metavar="CLASS=P",
-        type=arguments.class_and_number(rules.share),
-        action="append",
-        help="answer CLASS exactly where its probability reaches P; evaluate.py --target-recall finds P",
-    )
+    arguments.add_threshold(parser)
     parser.add_argument("--all-probabilities", action="store_true", help="add a column p_<class> for each class")
     parser.add_argument(
         "--unfamiliar", action="store_true", help="add the column `unfamiliar`: unlike any training image"
@@ -41,61 +65,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     arguments.add_inference_flags(parser)
     arguments.add_flags(parser.add_argument_group("a table of paths"), ["path_column", "image_dir"])
     return arguments.parse(parser, argv)
-
-
-if __name__ == "__main__":
-    with explained():
-        ARGS = parse_args()
-    gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
-
-import csv
-import heapq
-import io
-import json
-import os
-import sys
-from collections import Counter, deque
-from dataclasses import dataclass, field
-from itertools import chain, groupby, islice
-from pathlib import Path
-from typing import Any, TextIO
-
-import torch
-
-from plainfit import agreement, ranks, runtime
-from plainfit.errors import quoted
-from plainfit.features import known_features
-from plainfit.files import disown, writing_output
-from plainfit.imaging import folders, images
-from plainfit.imaging.images import configure_process
-from plainfit.job import RANK, WORLD_SIZE
-from plainfit.logs import log, progress_bar
-from plainfit.models import classifiers, explain, inference, models
-from plainfit.models.models import Classifier
-from plainfit.outputs import prediction_files
-from plainfit.pages import review_page
-from plainfit.scores import label_kinds
-from plainfit.tables import label_tables
-from plainfit.tables.writing import safe_path, safe_text
-
-Row = dict[str, Any]
-
-FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
-BATCHES_AT_A_TIME = 16  # under torchrun, from each rank
-
-
-@dataclass(kw_only=True)
-class Columns:
-    """What a row holds."""
-
-    topk: int = 1
-    thresholds: dict[int, float] = field(default_factory=dict)  # by class number
-    min_probability: float | None = None  # adds `unsure`
-    all_probabilities: bool = False
-    unfamiliar: bool = False
-    features: bool = False
-    heat_map: bool = False
-    chances: bool = False  # of every class, for the review page
 
 
 def image_paths(args: Config, passed_over: Counter[str]) -> Iterator[str]:
@@ -130,29 +99,18 @@ def outside_of(outputs: list[str], folder: str, paths: Iterator[str]) -> Iterato
     return (path for path in paths if not path.startswith(tuple(inside)))
 
 
-def ranked_labels(probabilities: torch.Tensor, topk: int, thresholds: dict[int, float]) -> torch.Tensor:
-    """By probability; but a class with a threshold comes first if it reaches that, and otherwise never first."""
-    if not thresholds:
-        return probabilities.topk(topk).indices
-    claim = probabilities.clone()
-    for label, threshold in thresholds.items():
-        claim[:, label] += torch.where(probabilities[:, label] >= threshold, 2, -2)
-    return probabilities.scatter(1, claim.argmax(1, keepdim=True), 2).topk(topk).indices
-
-
-def thresholds_of(classifier: Classifier, wanted: Columns) -> list[float] | None:
-    """One for each class, if an image can have several labels."""
-    return [wanted.thresholds.get(label, stored) for label, stored in enumerate(classifier.thresholds or [])] or None
-
-
-def label_columns(classifier: Classifier, probabilities: torch.Tensor, wanted: Columns) -> dict[str, list]:
-    names = classifier.label_names
-    if thresholds := thresholds_of(classifier, wanted):
-        answers = label_kinds.answers(probabilities, names, thresholds)
-        return {"labels": [labels for labels, _ in answers], "probabilities": [rounded(each) for _, each in answers]}
-    ranked = ranked_labels(probabilities, min(wanted.topk, len(names)), wanted.thresholds)
+def label_columns(model: Answering, probabilities: np.ndarray, topk: int) -> dict[str, list]:
+    if model.thresholds is not None:
+        found = answers.answers(probabilities, model)
+        return {"labels": [labels for labels, _ in found], "probabilities": [rounded(each) for _, each in found]}
+    names, ranked = (
+        answers.label_names(model),
+        answers.ranked_labels(probabilities, topk, answers.numbered_thresholds(model)),
+    )
     columns: dict[str, list] = {}
-    for rank, (labels, chances) in enumerate(zip(ranked.T, probabilities.gather(1, ranked).T, strict=True), 1):
+    for rank, (labels, chances) in enumerate(
+        zip(ranked.T, np.take_along_axis(probabilities, ranked, 1).T, strict=True), 1
+    ):
         suffix = f"_{rank}" if rank > 1 else ""
         columns["label" + suffix] = [names[label] for label in labels.tolist()]
         columns["probability" + suffix] = rounded(chances.tolist())
@@ -163,56 +121,40 @@ def rounded(probabilities: list[float]) -> list[float]:
     return [round(probability, 6) for probability in probabilities]
 
 
-def predict(
-    classifier: Classifier, paths: Iterator[str], settings: inference.Settings, wanted: Columns
-) -> Iterator[Row]:
-    """One row for each path, all with the same keys."""
-    entry = None if wanted.heat_map else known_features.entry_of(classifier, settings)
-    needs_features = wanted.unfamiliar or wanted.features or entry
-    network, head = classifier.in_two_parts if needs_features else (classifier, None)
-    if wanted.heat_map:  # a copy, since heat maps put hooks on the model while other threads run it
-        explained_model = models.optimized(classifier, settings.device, share_weights=True)
-    batches = inference.batched(paths, settings.batch_size)
-    if entry:
-        results = known_features.run(network, batches, settings, entry)
-    else:
-        results = inference.run(network, batches, classifier.preprocess.evaluation_view, settings)
-    for result in results:
-        vectors = logits = result.logits
-        if head and result.readable:
-            logits = head(vectors)
-        probabilities = classifier.calibrated(logits)
-        columns = label_columns(classifier, probabilities, wanted)  # each has a value for every readable image
-        if wanted.min_probability is not None:
-            columns["unsure"] = [probability < wanted.min_probability for probability in columns["probability"]]
-        if wanted.unfamiliar and classifier.familiar:
-            columns["unfamiliar"] = classifier.is_unfamiliar(vectors) if result.readable else []
-        if wanted.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
-            for name, chances in zip(classifier.classes, probabilities.T.tolist(), strict=True):
+def open_model(args: Config, paths: Iterator[str]) -> tuple[Answering, Iterator[tuple]]:
+    """The model, and its batches: (paths, why some were unreadable, the others' probabilities, further columns)."""
+    if exported.is_onnx(args.weights) and (args.unfamiliar or args.embeddings or args.explain):
+        raise UserError("--unfamiliar, --embeddings and --explain need the run's checkpoint, and not its ONNX file")
+    if exported.is_onnx(args.weights) and WORLD_SIZE == 1 and not args.profile:
+        model = choices.as_asked(exported.load(args.weights, args, args.device), args)
+        threads = CORES if args.workers is None else max(1, args.workers)
+        return model, ((*batch, {}) for batch in model.run(paths, str, args.batch_size, threads, args.flip))
+
+    if "torch" not in sys.modules:
+        gc.disable()  # until runtime.start: these imports make a million objects, and no garbage
+    optional_import("timm", "torch torchvision timm")
+    from plainfit.outputs import labelling
+
+    classifier, settings = labelling.start(args, image_paths(args, Counter()))
+    return classifier, labelling.batches_of(classifier, paths, settings, args)
+
+
+def rows_of(model: Answering, batches: Iterator[tuple], args: Config) -> Iterator[Row]:
+    """One for each path, all with the same keys."""
+    for paths, errors, probabilities, extras in batches:
+        columns = label_columns(model, probabilities, args.topk)  # each has a value for every readable image
+        if args.min_probability is not None:
+            columns["unsure"] = [probability < args.min_probability for probability in columns["probability"]]
+        columns |= extras
+        if args.all_probabilities:  # in significant digits, so that unlikely classes can still be ranked
+            for name, chances in zip(model.classes, probabilities.T.tolist(), strict=True):
                 columns[f"p_{name}"] = [float(f"{chance:.6g}") for chance in chances]
-        if wanted.chances:
-            columns["chances"] = list(probabilities.numpy())
-        if wanted.features:
-            columns["features"] = list(vectors.numpy())
-        if wanted.heat_map:
-            answered = ranked_labels(probabilities, 1, wanted.thresholds)[:, 0].tolist()
-            columns["heat_map"] = explain.overlays(explained_model, result.pixels, answered) if result.pixels else []
+        if args.review:
+            columns["chances"] = list(probabilities)
         values = zip(*columns.values(), strict=True)
-        for path in result.keys:
-            error = result.errors.get(path)
-            own = dict.fromkeys(columns) if error else dict(zip(columns, next(values), strict=True))
-            yield {"path": path, **own, "error": error}
-
-
-def own_share(paths: Iterator[str], block: int) -> Iterator[str]:
-    """The ranks take turns, a block at a time."""
-    return (path for number, path in enumerate(paths) if number // block % WORLD_SIZE == RANK)
-
-
-def from_all_ranks(rows: Iterator[Row], block: int) -> Iterator[Row]:
-    """Undoes `own_share`."""
-    while any(blocks := ranks.gather(list(islice(rows, block)))):
-        yield from chain.from_iterable(blocks)
+        for path in paths:
+            own = dict.fromkeys(columns) if path in errors else dict(zip(columns, next(values), strict=True))
+            yield {"path": path, **own, "error": errors.get(path)}
 
 
 def csv_cell(key: str, value: Any) -> Any:
@@ -240,32 +182,6 @@ def write_rows(rows: Iterator[Row], out: TextIO, form: str) -> int:
         errors += row["error"] is not None
     out.write("\n]\n" if form == "json" else "")
     return errors
-
-
-def columns_for(args: Config, classifier: Classifier) -> Columns:
-    if classifier.multi_label and (args.topk > 1 or args.min_probability is not None):
-        raise UserError(
-            "--topk and --min-probability do not work with several labels an image. "
-            "Use --all-probabilities, or --threshold CLASS=P."
-        )
-    if (args.unfamiliar or args.embeddings or args.explain) and args.weights.lower().endswith(".onnx"):
-        raise UserError("--unfamiliar, --embeddings and --explain need the run's checkpoint, and not its ONNX file")
-    if args.unfamiliar and not classifier.familiar:
-        raise UserError(
-            "--unfamiliar needs the features of the model's training images, at the preprocessing that it was trained "
-            f"with. To store them with it, run: python unfamiliar.py {quoted(args.weights)}"
-        )
-    thresholds = {arguments.class_number(name, classifier.classes): value for name, value in args.threshold or []}
-    return Columns(
-        topk=args.topk,
-        thresholds=thresholds,
-        min_probability=args.min_probability,
-        all_probabilities=args.all_probabilities,
-        unfamiliar=args.unfamiliar,
-        features=bool(args.embeddings),
-        heat_map=bool(args.explain),
-        chances=bool(args.review),
-    )
 
 
 def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
@@ -302,23 +218,21 @@ def main(args: Config) -> int:
     if (first := next(paths, None)) is None:
         outside = " outside the folders that this command writes to" if args.explain or args.sort_into else ""
         raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
-    classifier, settings = classifiers.prepare(classifiers.for_inference(args), args, "predict")
-    if WORLD_SIZE > 1:  # the ranks take turns along one list
-        agreement.refuse_differences({"images": agreement.digest_of_files(image_paths(args, Counter()))})
-    if args.sort_into:
-        every_path = image_paths(args, Counter())
-        ranks.on_rank_0(lambda: prediction_files.refuse_mixing(every_path, Path(args.sort_into), args.paths))
-    block = BATCHES_AT_A_TIME * settings.batch_size
-    paths = own_share(chain([first], paths), block)
-    wanted = columns_for(args, classifier)
-    rows = predict(classifier, paths, settings, wanted)
-    rows = from_all_ranks(rows, block) if WORLD_SIZE > 1 else rows
+    if args.sort_into and RANK == 0:
+        prediction_files.refuse_mixing(image_paths(args, Counter()), Path(args.sort_into), args.paths)
+    model, batches = open_model(args, chain([first], paths))
+    if model.thresholds is not None and (args.topk > 1 or args.min_probability is not None):
+        raise UserError(
+            "--topk and --min-probability do not work with several labels an image. "
+            "Use --all-probabilities, or --threshold CLASS=P."
+        )
     if RANK > 0:
-        deque(rows, maxlen=0)  # works through them, and keeps none
-    elif args.review:
-        rows = review_page.saving(rows, Path(args.review), classifier.label_names, thresholds_of(classifier, wanted))
-    errors = write_all(rows, args, classifier.label_names) if RANK == 0 else 0
-    runtime.finish()
+        deque(batches, maxlen=0)  # works through them, and keeps none
+        return 0
+    rows, names = rows_of(model, batches, args), answers.label_names(model)
+    if args.review:
+        rows = review_page.saving(rows, Path(args.review), names, model.thresholds)
+    errors = write_all(rows, args, names)
     if passed_over:
         log(folders.passed_over_note(passed_over))
     if errors:
@@ -330,4 +244,4 @@ if __name__ == "__main__":
     with explained():
         if hasattr(sys.stdout, "reconfigure"):  # a notebook's has none
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-        sys.exit(main(ARGS))
+        sys.exit(main(parse_args()))

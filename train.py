@@ -46,7 +46,7 @@ from plainfit.data.cache import Pixels
 from plainfit.features.reader import FeatureReader
 from plainfit.features.scoring import evaluate
 from plainfit.imaging.images import configure_process
-from plainfit.imaging.preprocess import memory_format
+from plainfit.imaging.tensors import memory_format, normalized
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import checkpoint, classifiers, extra_import, heads, inference, models
@@ -213,7 +213,7 @@ def wrap(run: Run, loader: TrainLoader) -> nn.Module:
     """The model as the loop calls it. Everything else uses the bare model."""
     preprocess = run.classifier.preprocess
     blank = torch.zeros(2, *preprocess.img_size, len(preprocess.mean), dtype=torch.uint8, device=run.device)
-    network, example = run.model, preprocess.normalize(blank)
+    network, example = run.model, normalized(blank, preprocess.mean, preprocess.std)
     if isinstance(loader, FeatureLoader):
         network, example = loader.head_of(run.model)
     if WORLD_SIZE > 1:

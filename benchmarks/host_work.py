@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from plainfit.imaging.tensors import normalized
 from timing import ROOT, absolute, noise_set, timed
 
 
@@ -65,7 +66,7 @@ def erasing(data: str) -> None:
             cfg, open_for_evaluation(cfg.data, cfg), resolve_preprocess(vars(cfg), {}), torch.device("cpu")
         )
         batch = next(loader.batches(1))
-        inputs = loader.preprocess.normalize(batch.pixels)
+        inputs = normalized(batch.pixels, loader.preprocess.mean, loader.preprocess.std)
         object.__setattr__(loader.preprocess, "normalize", lambda _, inputs=inputs: inputs)  # a GPU would do that
         times.append(min(timeit.repeat(partial(loader.model_input, batch, 0), number=1, repeat=10)))
     print(f"figure: {1000 * (times[1] - times[0])}")

@@ -11,10 +11,17 @@ from typing import Any
 def load(weights: str | os.PathLike, device: Any = "auto", **options: Any) -> Any:
     """A run folder, checkpoint, ONNX file or timm model's name, ready for `.predict(x)` and `.probabilities(list)`.
 
-    `options` are predict.py's flags for the model, such as `model="resnet50"` and `class_map` for bare weights."""
+    `options` are predict.py's flags for the model, such as `threshold={"defect": 0.1}` and `class_map`."""
+    from plainfit import arguments, errors
+    from plainfit.models import choices, exported
+
+    args = arguments.of_load(weights, options)
+    if exported.is_onnx(args.weights):
+        return choices.as_asked(exported.load(args.weights, args, str(device)), args)
+    errors.optional_import("timm", "torch torchvision timm")
     from plainfit.models import classifiers
 
-    return classifiers.for_application(weights, device, options)
+    return classifiers.for_application(args, device)
 
 
 def train(data: str | os.PathLike, **options: Any) -> Any:

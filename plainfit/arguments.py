@@ -10,7 +10,7 @@ from typing import Any
 from plainfit import rules
 from plainfit.errors import UserError, some, suggestion
 from plainfit.names import folded
-from plainfit.options import DEFAULT_TEXT, DEFAULTS, OPEN_LISTS, RULES, Config, convert
+from plainfit.options import DEFAULT_TEXT, DEFAULTS, OPEN_LISTS, RULES, Config, convert, from_python
 from plainfit.rules import EXPONENT_FORM, Rule
 
 MODEL_OPTIONS = ["model_kwargs", "class_map", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode"]
@@ -39,6 +39,12 @@ def add_extra_import(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--extra-import", metavar="FILE", nargs="+", action="extend", default=[], type=whole_path, help=about
     )
+
+
+def add_threshold(parser: argparse.ArgumentParser) -> None:
+    about = "answer CLASS exactly where its probability reaches P; evaluate.py --target-recall finds P"
+    kind = class_and_number(rules.share)
+    parser.add_argument("--threshold", metavar="CLASS=P", type=kind, action="append", default=[], help=about)
 
 
 def add_inference_flags(parser: argparse.ArgumentParser) -> None:
@@ -129,3 +135,20 @@ def flag_value(key: str, words: list[str]) -> Any:
 def given_flags(args: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]:
     words = {key: getattr(args, key) for key in keys if getattr(args, key) is not None}
     return {key: convert(key, flag_value(key, words[key]), flag(key)) for key in words}
+
+
+def of_load(weights: str | os.PathLike, options: dict[str, Any]) -> Config:
+    """The arguments of `plainfit.load`, checked like flags."""
+    given: dict[str, Any] = {key: DEFAULTS[key] for key in MODEL_OPTIONS}
+    given |= {"model": None, "threshold": {}, "extra_import": []}
+    if unknown := options.keys() - given.keys():
+        raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are {', '.join(given)}.")
+    given |= {key: value for key, value in options.items() if value is not None}
+    given |= {key: from_python(key, given[key]) for key in options.keys() & DEFAULTS.keys() if given[key] is not None}
+    files = given["extra_import"]
+    try:
+        thresholds = [(str(name), rules.share(value)) for name, value in given["threshold"].items()]
+    except (AttributeError, ValueError):
+        raise UserError("threshold must be a dict of class names and numbers from 0 to 1") from None
+    own = {"threshold": thresholds, "extra_import": [files] if isinstance(files, str | os.PathLike) else files}
+    return Config(weights=os.fspath(weights), **given | own)

@@ -5,6 +5,8 @@ import re
 from itertools import islice
 from pathlib import Path
 
+from plainfit.errors import UserError
+
 PIXEL_TABLE = "pixels"
 FEWEST_PIXELS = 64  # numbers in a row
 MOST_SEARCHED = 2000  # files of a folder
@@ -47,3 +49,9 @@ def conversion_advice(location: str) -> str:
     examples = {form_of(file): file for file in reversed(files) if not file.name.startswith(".") and file.exists()}
     found = (f"{examples[form]} {text}" for forms, text in FORMS.items() for form in forms if form in examples)
     return next(found, "")
+
+
+def refuse_lfs_pointer(*files: Path) -> None:
+    for file in files:
+        if file.is_file() and file.stat().st_size < 1024 and b"git-lfs.github.com/spec" in file.read_bytes():
+            raise UserError(f"{file} is a Git LFS pointer, and not the file that it stands for. Run: git lfs pull")

@@ -20,6 +20,7 @@ from PIL import Image
 import config
 import evaluate as evaluate_script
 import export
+import plainfit
 import predict as predict_script
 import train as train_script
 from forking import run_forked
@@ -281,3 +282,7 @@ def tracked(folder):
     for run_id, *call in map(json.loads, (folder / "tracked").read_text().splitlines()):
         runs.setdefault(run_id, []).append(call)
     return list(runs.values())
+
+
+def load(weights, device="cpu", **options):
+    return plainfit.load(weights, device, **options)

@@ -5,12 +5,9 @@ An entry holds exactly what decoding gives, so results are the same with and wit
 
 import os
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import PIL
@@ -26,6 +23,7 @@ from plainfit.imaging import images
 from plainfit.job import MACHINE_CORES
 from plainfit.logs import log, progress_bar
 from plainfit.options import Config
+from plainfit.threads import in_threads
 
 FREE_DISK_SHARE = 0.25
 PROBED_FILES = 200  # when a file has gone, this many others show whether the whole set is going
@@ -175,18 +173,6 @@ def cached(source: Source, view: Callable[[images.Encoded], np.ndarray], cfg: Co
         return pixels
 
 
-def in_threads(work: Callable[[Any], Any], items: list) -> Iterator:
-    """In order, and only a few ahead. Decoding releases the GIL, and a spawned process would first import torch."""
-    threads = min(MACHINE_CORES, 16)
-    with ThreadPoolExecutor(threads, initializer=devices.compute_on_one_core) as pool:
-        pending: deque[Future] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-
 def build(pixels: Pixels, file: Path, share: float) -> None:
     count = len(pixels.source)
     for unfinished in file.parent.glob(f"*{file.name}.part"):  # left by a killed build
@@ -198,7 +184,9 @@ def build(pixels: Pixels, file: Path, share: float) -> None:
     log(f"Caching {count} decoded images ({needed / 2**20:.0f} MiB) in {file.parent}")
     chunk = int(np.clip(2**22 * count / max(needed, 1), 1, 512))  # about 4 MiB
     chunks = [range(start, min(start + chunk, count)) for start in range(0, count, chunk)]
-    decoded = in_threads(pixels.flattened, chunks) if pixels.source.store is None else map(pixels.flattened, chunks)
+    decoded: Iterator = map(pixels.flattened, chunks)  # shards are read in order
+    if pixels.source.store is None:
+        decoded = in_threads(pixels.flattened, chunks, min(MACHINE_CORES, 16), devices.compute_on_one_core)
     shapes = np.zeros((count, 3), np.int64)
     with written_aside(file, is_private=True) as out, progress_bar("Caching", count, unit="img") as bar:
         for rows, (content, chunk_shapes) in zip(chunks, decoded, strict=True):

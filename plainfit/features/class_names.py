@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from plainfit.data.cache_folder import remembered
-from plainfit.data.class_maps import class_lines
 from plainfit.data.image_set import Source
 from plainfit.errors import UserError
 from plainfit.features import ridge
@@ -15,6 +14,7 @@ from plainfit.logs import say_once
 from plainfit.models import hub
 from plainfit.models.backbones import Backbone
 from plainfit.options import Config
+from plainfit.tables.class_lists import class_lines
 
 # On the cosine. Names alone suit 100, but beside labels that costs up to 13 points where the names mean little.
 WEIGHTS = (0, 15, 30, 60)

@@ -2,12 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
-import torch
 from PIL import Image
-from torch.nn import functional
 
 from plainfit.imaging.images import Encoded, decode, enough_memory
 
@@ -57,6 +54,8 @@ class Preprocess:
     @enough_memory()
     def training_view(self, encoded: Encoded, scale: float) -> np.ndarray:
         """The whole image, shrunk until it just covers `scale` times the input size. Crops are taken from this."""
+        from plainfit.imaging.tensors import resized  # only training needs torch
+
         height, width = self.img_size
         image = self.in_channels(decode(encoded, math.ceil(scale * max(height, width)), self.pixel_range))
         pixels = np.atleast_3d(np.array(image))
@@ -64,30 +63,6 @@ class Preprocess:
         if zoom >= 1:
             return pixels
         return resized(pixels, max(1, round(image.height * zoom)), max(1, round(image.width * zoom)), "bicubic")
-
-    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
-        """uint8 (batch, height, width, channels) to the model's float input, in the device's `memory_format`."""
-        mean, std = channel_constants((*self.mean, *self.std), pixels.device)
-        inputs = pixels.permute(0, 3, 1, 2).float().sub_(mean).div_(std)
-        return inputs.contiguous() if memory_format(pixels.device) == torch.contiguous_format else inputs
-
-
-def memory_format(device: torch.device) -> torch.memory_format:
-    """Of a model and its input. On MPS, BatchNorm's backward pass is wrong with channels_last (pytorch#175189)."""
-    return torch.contiguous_format if device.type == "mps" else torch.channels_last
-
-
-@cache
-def channel_constants(mean_and_std: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    """Cached, because a copy to the GPU at every step would make the host wait for it."""
-    return 255 * torch.tensor(mean_and_std, device=device).view(2, -1, 1, 1)
-
-
-def resized(pixels: np.ndarray, height: int, width: int, mode: str) -> np.ndarray:
-    """On channels_last uint8, torch gives Pillow's result several times as fast."""
-    image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-    options: dict = {"mode": "nearest-exact"} if mode == "nearest" else {"mode": mode, "antialias": True}
-    return functional.interpolate(image, (height, width), **options)[0].permute(1, 2, 0).numpy()
 
 
 def padded(pixels: np.ndarray, height: int, width: int, fill: tuple[int, ...]) -> np.ndarray:

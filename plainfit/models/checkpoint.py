@@ -14,10 +14,11 @@ import timm
 import torch
 
 from plainfit.data.trained_on import TrainedOn
+from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import OUT_OF_MEMORY, UserError, quoted, some
 from plainfit.files import write_atomically
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.models import extra_import, foreign_weights, models, onnx_model
+from plainfit.models import exported, extra_import, foreign_weights, models, onnx_model
 from plainfit.models.models import Classifier
 from plainfit.privacy import each_text, with_home, without_home, without_secrets
 
@@ -95,6 +96,7 @@ def read(path: str | Path) -> dict[str, Any]:
     path = file_of_model(Path(path))
     if not path.is_file():
         raise UserError(f"{path} does not exist")
+    refuse_lfs_pointer(path)
     file = io.BytesIO(path.read_bytes())  # first, so that a failing disk is not taken for a damaged file
     try:
         if path.suffix == ".safetensors":
@@ -197,7 +199,7 @@ def refuse_edited_model(classifier: Classifier, probe: torch.Tensor, origin: str
 
 def load(path: str | Path) -> Classifier:
     """A checkpoint, a run folder or an exported ONNX file, ready for `.predict(image)`."""
-    if str(path).lower().endswith(".onnx"):
+    if exported.is_onnx(str(path)):
         return onnx_model.load(str(path))
     content = read(path)
     if not is_ours(content):

@@ -13,21 +13,34 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
 from torch.overrides import TorchFunctionMode
 
-from plainfit import agreement, arguments, devices, ranks, runtime
-from plainfit.data.class_maps import read_class_map
+from plainfit import agreement, devices, ranks, runtime
 from plainfit.data.trained_on import MOST_REMEMBERED, TrainedOn
+from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import UserError, quoted, read_text, some, suggestion
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import backbones, checkpoint, extra_import, foreign_weights, heads, inference, models, onnx_model
+from plainfit.models import (
+    backbones,
+    checkpoint,
+    choices,
+    exported,
+    extra_import,
+    foreign_weights,
+    heads,
+    inference,
+    models,
+    onnx_model,
+)
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
 from plainfit.models.published import published_config, resolve_preprocess, shape_arguments
-from plainfit.options import DEFAULTS, Config, chosen_by_user, from_python, updated
+from plainfit.options import DEFAULTS, Config, chosen_by_user, updated
 from plainfit.privacy import public_name
 from plainfit.runtime import seed_all
 from plainfit.spans import announce
+from plainfit.tables.class_lists import read_class_map
+from plainfit.threads import in_passing_thread
 
 
 class OwnGenerator(TorchFunctionMode):
@@ -48,29 +61,23 @@ class OwnGenerator(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def for_application(weights: str | os.PathLike, device: Any, options: dict[str, Any]) -> Classifier:
+def for_application(args: Config, device: Any) -> Classifier:
     """What `plainfit.load` gives. Unlike a script, it changes no setting of the process."""
-    given = {key: DEFAULTS[key] for key in arguments.MODEL_OPTIONS} | {"model": None}
-    files = options.pop("extra_import", None) or []
-    if unknown := options.keys() - given.keys():
-        raise TypeError(f"load() takes no {', '.join(unknown)}. Its options are extra_import, {', '.join(given)}.")
-    extra_import.import_files([files] if isinstance(files, str | os.PathLike) else files)
-    given |= {key: from_python(key, value) for key, value in options.items() if value is not None}
-    with OwnGenerator():
-        classifier = for_inference(Config(weights=os.fspath(weights), **given))
-    if classifier.is_exported and str(device) not in ("auto", "cpu"):
-        raise UserError("an ONNX file runs on the CPU, as it was exported. Drop the device.")
-    return classifier if classifier.is_exported else models.optimized(classifier, devices.pick_device(str(device)))
+
+    def load() -> Classifier:
+        with OwnGenerator():
+            classifier = for_inference(args)
+        return models.optimized(classifier, chosen)
+
+    extra_import.import_files(args.extra_import)
+    chosen = devices.pick_device(str(device))
+    with inference.taking_turns(chosen):
+        return in_passing_thread(load)
 
 
 def for_inference(args: Config) -> Classifier:
     """`args.weights` is a checkpoint, a run folder, an ONNX file, a state dict or a pretrained timm model."""
-    classifier = saved_by_us(args) or from_elsewhere(args, folder_classes=None)
-    if args.class_map and read_class_map(args.class_map, classifier.classes) != classifier.classes:
-        raise UserError(
-            f"{args.weights} has {len(classifier.classes)} classes, and not these. Mend or drop --class-map."
-        )
-    return classifier
+    return choices.as_asked(saved_by_us(args) or from_elsewhere(args, folder_classes=None), args)
 
 
 def saved_by_us(args: Config) -> Classifier | None:
@@ -79,8 +86,8 @@ def saved_by_us(args: Config) -> Classifier | None:
     location = args.weights
     if not os.path.exists(location) or checkpoint.is_hub_folder(location):
         return None
-    if location.lower().endswith(".onnx"):
-        return with_overrides(onnx_model.load(location), args)
+    if exported.is_onnx(location):
+        return onnx_model.load(location, args)
     content = checkpoint.read(location)
     return with_overrides(checkpoint.restore(content, location), args) if checkpoint.is_ours(content) else None
 
@@ -104,6 +111,7 @@ def from_elsewhere(args: Config, folder_classes: list[str] | None) -> Classifier
 
 def hub_model(folder: str) -> str:
     """The model in a folder that was downloaded from the hub."""
+    refuse_lfs_pointer(checkpoint.file_of_model(Path(folder)))
     try:
         about = dict(json.loads(read_text(Path(folder, "config.json"))))
     except (ValueError, TypeError):
@@ -129,8 +137,6 @@ def with_overrides(classifier: Classifier, args: Config) -> Classifier:
     old, preprocess = classifier.preprocess, resolve_preprocess(vars(args), {}, classifier.preprocess)
     if preprocess == old:
         return classifier
-    if classifier.is_exported:
-        raise UserError(f"the preprocessing of {args.weights} is fixed. Export it again with these options.")
     weights = classifier.model.state_dict()
     kwargs = classifier.kwargs | shape_arguments(preprocess, {"fixed_input_size": "img_size" in classifier.kwargs})
     model = models.build(classifier.name, kwargs, len(classifier.classes)).eval()
@@ -160,7 +166,7 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
     subset = infer_imagenet_subset({"num_classes": count})
     classes, descriptions = [str(number) for number in range(count)], None
     listed = read_class_map(args.class_map) if args.class_map else []
-    if len(listed) == count and (weights is not None or not subset):
+    if len(listed) == count and (weights is not None or not (subset or published.get("label_names"))):
         classes = listed
     elif weights is None and published.get("label_names"):
         classes = list(published["label_names"])
@@ -312,8 +318,6 @@ def refuse_other_models(classifier: Classifier) -> None:
 
 def prepare(classifier: Classifier, args: Config, script: str) -> tuple[Classifier, inference.Settings]:
     """Start the process for evaluate.py or predict.py, as their flags ask."""
-    if classifier.is_exported and (args.amp or args.device not in ("auto", "cpu")):
-        raise UserError("an ONNX file runs on the CPU, as it was exported. Drop --device and --amp.")
     device = runtime.start("cpu" if classifier.is_exported else args.device)
     agreement.refuse_other_options(args)
     refuse_other_models(classifier)

@@ -33,9 +33,12 @@ class HeadAlone(nn.Module):
         return functional.linear(features, self.head.weight.flatten(1), self.head.bias)
 
 
-def head_on_cpu(model: nn.Module) -> nn.Module:
+def head_on_cpu(model: nn.Module, kept_outputs: list[int] | None = None) -> nn.Module:
     """A copy, for features that have left the device."""
-    return copy.deepcopy(HeadAlone(model)).cpu().requires_grad_(False)
+    alone = copy.deepcopy(HeadAlone(model)).cpu()
+    if kept_outputs is not None:
+        alone.head.weight, alone.head.bias = (nn.Parameter(rows[kept_outputs]) for rows in alone.head.parameters())
+    return alone.requires_grad_(False)
 
 
 def head_parameters(model: Any) -> dict[str, nn.Parameter]:

@@ -4,14 +4,13 @@ Threads decode, which releases the GIL. On a CPU each also runs the model, on on
 quicker than sharing each convolution, and makes the numbers independent of the core count.
 """
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,10 +19,12 @@ from torch import nn
 
 from plainfit import devices, stopping
 from plainfit.errors import OUT_OF_MEMORY, UnreadableImage, UserError
-from plainfit.imaging.images import Encoded, without_stream
+from plainfit.imaging.images import Encoded
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.job import CORES, RANK, WORLD_SIZE
+from plainfit.scores import answers
 from plainfit.spans import Spans
+from plainfit.threads import batched, in_passing_thread
 
 ONE_POOL = threading.Lock()  # a pool takes every core, so an application's threads take turns
 
@@ -103,12 +104,6 @@ def checked(logits: torch.Tensor) -> torch.Tensor:
     if not logits.isfinite().all():
         raise UserError("the model's output is not finite: its weights have diverged. Train with a lower lr.")
     return logits
-
-
-def batched(keys: Iterable, size: int) -> Iterator[list]:
-    keys = iter(keys)
-    while batch := list(islice(keys, size)):
-        yield batch
 
 
 def own_batches(length: int, batch_size: int) -> Iterator[list[int]]:
@@ -217,20 +212,26 @@ def overlapped(classifier: Runnable, batches: Iterator[Decoded], settings: Setti
         yield oldest()
 
 
-def logits_of_images(classifier: Runnable, images: Sequence[Encoded]) -> torch.Tensor:
-    """For Python callers, to whom an unreadable image is an exception."""
-    is_one_array = isinstance(images, np.ndarray) and images.ndim in (2, 3) and np.atleast_3d(images).shape[2] <= 4
-    if isinstance(images, str | bytes) or hasattr(images, "read") or is_one_array or not isinstance(images, Iterable):
-        raise TypeError(f"expected a list of images, not one {type(images).__name__}")
-    images, view = list(map(without_stream, images)), classifier.preprocess.evaluation_view
+def taking_turns(device: torch.device) -> AbstractContextManager:
+    """For an application's threads: MPS crashes when two use it at once."""
+    return ONE_POOL if device.type == "mps" else nullcontext()
+
+
+def logits_of_images(classifier: Runnable, images: Sequence[Encoded]) -> np.ndarray:
+    """For Python callers."""
+    listed, view = answers.listed_images(images), classifier.preprocess.evaluation_view
     settings = default_settings(classifier, device_of(classifier.model))
-    if len(images) == 1:  # quicker with all cores on the one image
-        return logits_of(classifier, torch.from_numpy(view(images[0]))[None].to(settings.device), settings).cpu()
-    batches, found = batched(range(len(images)), settings.batch_size), []
-    with ONE_POOL, closing(run(classifier, batches, view, settings, fetch=images.__getitem__)) as results:
+    if len(listed) == 1:  # quicker with all cores on the one image
+        pixels = torch.from_numpy(view(listed[0]))[None]
+
+        def compute() -> np.ndarray:
+            return checked(logits_of(classifier, pixels.to(settings.device), settings).cpu()).numpy()
+
+        with taking_turns(settings.device):
+            return in_passing_thread(compute) if settings.device.type == "cpu" else compute()
+    batches, found = batched(range(len(listed)), settings.batch_size), []
+    with ONE_POOL, closing(run(classifier, batches, view, settings, fetch=listed.__getitem__)) as results:
         for result in results:
-            for index, reason in result.errors.items():
-                name = f" ({images[index]})" if isinstance(images[index], str | os.PathLike) else ""
-                raise UnreadableImage(f"item {index} of the list{name}: {reason}")
-            found.append(result.logits)
-    return torch.cat(found) if found else torch.empty(0, len(classifier.classes))
+            answers.refuse_unreadable(listed, result.errors)
+            found.append(result.logits.numpy())
+    return np.concatenate(found) if found else np.empty((0, len(classifier.classes)), np.float32)

@@ -15,7 +15,8 @@ from torch.nn import functional
 from plainfit.data.trained_on import TrainedOn
 from plainfit.errors import UserError, root_cause
 from plainfit.imaging.images import Encoded
-from plainfit.imaging.preprocess import Preprocess, memory_format
+from plainfit.imaging.preprocess import Preprocess
+from plainfit.imaging.tensors import memory_format, normalized
 from plainfit.models import (
     backbones,
     batchnorm,
@@ -25,7 +26,8 @@ from plainfit.models import (
 from plainfit.models.backbones import traits_of
 from plainfit.models.heads import HeadAlone, head_on_cpu, linear_head
 from plainfit.models.hub import is_on_hub, offline_without_hub, refuse_full_disk
-from plainfit.scores import label_kinds
+from plainfit.scores import answers, label_kinds
+from plainfit.threads import in_passing_thread
 
 SIGLIP = backbones.SIGLIP.name  # the model of a pile, since it reads class names
 NO_FEATURES = "the output of {} is not one linear layer on one feature vector, so it has no features to give"
@@ -47,6 +49,8 @@ class Classifier:
     familiar: dict[str, Any] | None = None  # what unfamiliar.py stored
     trained_on: TrainedOn = field(default_factory=TrainedOn)
     usual_temperature: float | None = None  # of models trained like this one; a fit on few images stays near it
+    set_thresholds: dict[str, float] = field(default_factory=dict)  # by class, from --threshold
+    kept_outputs: list[int] | None = None  # the model's outputs that `classes` stand for, if not all in their order
 
     @property
     def multi_label(self) -> bool:
@@ -57,13 +61,10 @@ class Classifier:
         """An ONNX file, which normalises the pixels itself."""
         return getattr(self.model, "takes_pixels", False)
 
-    @property
-    def label_names(self) -> list[str]:
-        return self.descriptions or self.classes
-
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:
         """From uint8 (batch, height, width, channels)."""
-        return self.model(pixels if self.is_exported else self.preprocess.normalize(pixels))
+        inputs = pixels if self.is_exported else normalized(pixels, self.preprocess.mean, self.preprocess.std)
+        return self.model(inputs) if self.kept_outputs is None else self.model(inputs)[:, self.kept_outputs]
 
     def calibrated(self, logits: torch.Tensor) -> torch.Tensor:
         return label_kinds.probabilities(logits / self.temperature, self.multi_label)
@@ -74,7 +75,7 @@ class Classifier:
         backbone = backbone_of(self)
         if backbone is None:
             raise UserError(NO_FEATURES.format(self.name))
-        return backbone, head_on_cpu(self.model)
+        return backbone, head_on_cpu(self.model, self.kept_outputs)
 
     def is_unfamiliar(self, features: torch.Tensor) -> list[bool]:
         assert self.familiar is not None
@@ -83,7 +84,7 @@ class Classifier:
 
     def probabilities(self, images: Sequence[Encoded]) -> np.ndarray:
         """A row for each image, and a column for each of `classes`. See `predict` for the forms of an image."""
-        return self.calibrated(inference.logits_of_images(self, images)).numpy()
+        return answers.calibrated(inference.logits_of_images(self, images), self)
 
     def predict(self, image: Encoded | Sequence[Encoded], unfamiliar: bool = False) -> Any:
         """(label, probability) for a path, a file's bytes, a binary file, a PIL image or an array; for a list, a list
@@ -93,16 +94,20 @@ class Classifier:
         images: Any = image if isinstance(image, list | tuple) else [image]
         if unfamiliar and not self.familiar:
             raise UserError("this model holds no features of its training images. Store them with unfamiliar.py.")
-        answers: list[tuple]
-        if unfamiliar and images:
-            backbone, head = self.in_two_parts
-            features = inference.logits_of_images(backbone, images)
-            answers = label_kinds.answers(self.calibrated(head(features)), self.label_names, self.thresholds)
-            answers = [(*answer, flag) for answer, flag in zip(answers, self.is_unfamiliar(features), strict=True)]
-        else:
-            probabilities = torch.from_numpy(self.probabilities(images))
-            answers = label_kinds.answers(probabilities, self.label_names, self.thresholds)
-        return answers if images is image else answers[0]
+        found = (
+            self.with_familiarity(images)
+            if unfamiliar and images
+            else answers.answers(self.probabilities(images), self)
+        )
+        return found if images is image else found[0]
+
+    def with_familiarity(self, images: Sequence[Encoded]) -> list[tuple]:
+        with inference.taking_turns(inference.device_of(self.model)):
+            backbone, head = in_passing_thread(lambda: self.in_two_parts)
+        features = torch.from_numpy(inference.logits_of_images(backbone, images))
+        logits, flags = in_passing_thread(lambda: (head(features).numpy(), self.is_unfamiliar(features)))
+        found = answers.answers(answers.calibrated(logits, self), self)
+        return [(*answer, flag) for answer, flag in zip(found, flags, strict=True)]
 
 
 def optimized(classifier: Classifier, device: torch.device, share_weights: bool = False) -> Classifier:
@@ -131,7 +136,7 @@ def backbone_of(classifier: Classifier) -> Classifier | None:
     trial_head.head.weight.copy_(torch.randn(head.weight.shape, generator=generator))  # a new head may be all zeros
     shape = (2, *classifier.preprocess.img_size, len(classifier.preprocess.mean))
     pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator).to(head.weight.device)
-    backbone = replace(classifier, model=trial)
+    backbone = replace(classifier, model=trial, kept_outputs=None)
     expected = backbone.logits(pixels)
     trial.set_submodule(name, nn.Identity())
     try:

@@ -1,7 +1,8 @@
-"""An exported ONNX file, behind the same interface as a PyTorch model."""
+"""An exported ONNX file as a `Classifier`, for scoring it; and what export.py stores in such a file."""
 
 import base64
 import json
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -9,9 +10,10 @@ import torch
 from torch import nn
 
 from plainfit.data.trained_on import TrainedOn
-from plainfit.errors import UserError, optional_import
-from plainfit.imaging.preprocess import Preprocess
+from plainfit.models import exported
+from plainfit.models.exported import ExportedModel
 from plainfit.models.models import Classifier
+from plainfit.options import Config
 
 PACKAGES = "onnx onnxruntime onnxscript"
 
@@ -19,27 +21,26 @@ PACKAGES = "onnx onnxruntime onnxscript"
 class OnnxModel(nn.Module):
     takes_pixels = True  # the graph normalises them itself
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, file: ExportedModel, path: str) -> None:
         super().__init__()
-        self.path = path
-        onnxruntime = optional_import("onnxruntime", PACKAGES)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # inference runs one stream on each core
-        options.log_severity_level = 4
-        try:
-            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no base class
-            raise UserError(f"{path} is damaged or is not an ONNX file: {error}") from None
+        self.file, self.path = file, path
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(self.session.run(["logits"], {"pixels": pixels.cpu().numpy()})[0])
+        return torch.from_numpy(self.file.logits(pixels.cpu().numpy()))
+
+
+def description(classifier: Classifier) -> dict[str, Any]:
+    """What a caller needs beside the graph."""
+    thresholds = classifier.thresholds or classifier.set_thresholds or None
+    values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature")}
+    return values | {"preprocess": vars(classifier.preprocess), "thresholds": thresholds}
 
 
 def metadata(classifier: Classifier) -> dict[str, str]:
-    values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature", "thresholds")}
     arrays = {key: np.array(value) for key, value in classifier.trained_on._asdict().items()}
-    values["trained_on"] = base64.b64encode(safetensors.numpy.save(arrays)).decode()
-    return {key: json.dumps(value) for key, value in (values | {"preprocess": vars(classifier.preprocess)}).items()}
+    trained_on = base64.b64encode(safetensors.numpy.save(arrays)).decode()
+    values = description(classifier) | {"set_thresholds": classifier.set_thresholds, "trained_on": trained_on}
+    return {key: json.dumps(value) for key, value in values.items()}
 
 
 def trained_on_in(stored: dict[str, str]) -> TrainedOn:
@@ -51,15 +52,8 @@ def trained_on_in(stored: dict[str, str]) -> TrainedOn:
     return TrainedOn(**arrays, is_complete=is_complete)
 
 
-def load(path: str) -> Classifier:
-    model = OnnxModel(path)
-    stored = model.session.get_modelmeta().custom_metadata_map
-    if not {"classes", "preprocess"} <= stored.keys():
-        raise UserError(f"{path} has no class names or resize settings. Write it with export.py.")
-    name, classes, descriptions, temperature, preprocess = (
-        json.loads(stored[key]) for key in ("name", "classes", "descriptions", "temperature", "preprocess")
-    )
-    thresholds = json.loads(stored.get("thresholds", "null"))
-    classifier = Classifier(model, name, {}, classes, Preprocess(**preprocess), temperature, descriptions)
-    classifier.thresholds, classifier.trained_on = thresholds, trained_on_in(stored)
-    return classifier
+def load(path: str, args: Config | None = None) -> Classifier:
+    file = exported.load(path, args, getattr(args, "device", "cpu"))
+    values = {key: value for key, value in vars(file).items() if key != "session"}
+    trained_on = trained_on_in(file.session.get_modelmeta().custom_metadata_map)
+    return Classifier(OnnxModel(file, path), kwargs={}, trained_on=trained_on, **values)

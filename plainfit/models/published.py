@@ -1,5 +1,6 @@
 """What a model's makers published about it: its architecture and its preprocessing."""
 
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -7,6 +8,7 @@ from timm.data import resolve_data_config
 from timm.models import load_model_config_from_hf, parse_model_name
 from timm.models._hub import load_model_config_from_path
 
+from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import UserError, root_cause, suggestion
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.models.backbones import traits_of
@@ -19,6 +21,8 @@ def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     if traits.published_as:
         return traits.name, *published_config(traits.published_as)[1:]
     hub, identifier = parse_model_name(traits.name)
+    if hub == "local-dir":  # timm takes the first of these
+        refuse_lfs_pointer(*[*Path(identifier).glob("*.safetensors"), *Path(identifier).glob("*.bin")][:1])
     try:
         if hub in ("hf-hub", "local-dir"):
             read_config = load_model_config_from_hf if hub == "hf-hub" else load_model_config_from_path

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from plainfit.names import JOINER
 from plainfit.scores import metrics, multi_label_metrics
+from plainfit.scores.answers import numbered_thresholds
 from plainfit.scores.metrics import Scores, Tally
 from plainfit.scores.multi_label_metrics import MultiLabelScores, MultiLabelTally
 
@@ -80,23 +81,6 @@ def evidence(logits: torch.Tensor, labels: torch.Tensor, multi_label: bool) -> t
     return own if multi_label else own - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
 
 
-def decided(probabilities: torch.Tensor, thresholds: list[float] | None) -> torch.Tensor:
-    """In the form of `labels`."""
-    return probabilities.argmax(1) if thresholds is None else probabilities >= torch.tensor(thresholds)
-
-
-def answers(probabilities: torch.Tensor, names: list[str], thresholds: list[float] | None) -> list[tuple[Any, Any]]:
-    """(label, probability) for each image; with thresholds, (labels, probabilities), the likeliest first."""
-    found: list[tuple[Any, Any]] = []
-    for row, decision in zip(probabilities, decided(probabilities, thresholds), strict=True):
-        if thresholds is None:
-            found.append((names[decision], float(row[decision])))
-        else:
-            labels = [label for label in row.argsort(descending=True).tolist() if decision[label]]
-            found.append(([names[label] for label in labels], row[labels].tolist()))
-    return found
-
-
 def new_tally(
     classifier: Any, source: Any, temperatures: Sequence[float] | None, watched: int | None
 ) -> Tally | MultiLabelTally:
@@ -104,10 +88,10 @@ def new_tally(
     if classifier.multi_label and temperatures:
         return MultiLabelTally(thresholds=None)
     if classifier.multi_label:
-        return MultiLabelTally(classifier.thresholds, classifier.trained_on.calibration_rows_in(source))
-    return Tally(
-        temperatures or [classifier.temperature], watched=watched, usual_temperature=classifier.usual_temperature
-    )
+        fitted_rows = classifier.trained_on.calibration_rows_in(source)
+        return MultiLabelTally(classifier.thresholds, fitted_rows, set_labels=list(numbered_thresholds(classifier)))
+    own = {"usual_temperature": classifier.usual_temperature, "thresholds": numbered_thresholds(classifier)}
+    return Tally(temperatures or [classifier.temperature], watched=watched, **own)
 
 
 def combine(tallies: list, source: Any, classes: list[str]) -> AnyScores:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from plainfit.errors import UserError, some
+from plainfit.scores.answers import ranked_labels
 from plainfit.scores.novelty import Novelty
 
 TEMPERATURES = [2 ** (step / 16) for step in range(-48, 49)]  # the candidates for a fit: 1/8 to 8, 4% apart
@@ -22,7 +23,6 @@ MOST_DENSE_CLASSES = 2000  # with more, the confusions are written as a list of 
 SCRATCH_NUMBERS = 2**18  # scaled logits at a time
 MOST_EXACT_CLASSES = 64  # with more, temperatures are compared on a histogram of each image's logits
 GAP_BINS, BINS_A_ROOT = 768, 48  # that histogram is even in the square root of a logit's gap to the highest
-RECALL_MARGIN = 6e-3  # of a threshold; TF32 moves a probability by up to 5e-3 of its value
 EXACT_LIMIT = 2**22  # images x classes; beyond this, probabilities are counted in bins instead of kept
 MOST_BINS = 1024
 CURVE_POINTS = 200
@@ -63,6 +63,7 @@ class Tally:
     worst: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # (confidence, row, pixels)
     watched: int | None = None  # a class whose probability is kept, for choosing its threshold
     usual_temperature: float | None = None
+    thresholds: dict[int, float] = field(default_factory=dict)  # by class; they decide the answers
 
     def __post_init__(self) -> None:
         self.ranking = Ranking(self.temperatures[0] if len(self.temperatures) == 1 else 1.0)
@@ -70,9 +71,13 @@ class Tally:
     def add(self, rows: list[int], labels: np.ndarray, logits: torch.Tensor, pixels: list[np.ndarray]) -> None:
         truth = torch.from_numpy(labels).to(logits.device)[:, None]
         top, predicted = logits.max(1)
-        shifted = logits - top[:, None]  # the predicted class is now at 0
+        shifted = logits - top[:, None]  # the likeliest class is now at 0
+        if self.thresholds:
+            probabilities = (logits / self.temperatures[0]).softmax(1).cpu().numpy()
+            predicted = torch.from_numpy(ranked_labels(probabilities, 1, self.thresholds)[:, 0]).to(logits.device)
         measured = {
             "predicted": predicted,
+            "predicted_logit": shifted.gather(1, predicted[:, None])[:, 0],
             "in_top5": (logits.topk(min(5, logits.shape[1]), sorted=False).indices == truth).any(1),
             "true_logit": shifted.gather(1, truth)[:, 0],
             "mean_logit": shifted.mean(1),
@@ -88,7 +93,7 @@ class Tally:
         for name, values in batch.items():
             self.columns[name].append(values)
         wrong = np.flatnonzero(batch["predicted"] != labels)
-        found = [(-float(batch["log_sum"][i]), rows[i], pixels[i]) for i in wrong]
+        found = [(float(batch["predicted_logit"][i] - batch["log_sum"][i]), rows[i], pixels[i]) for i in wrong]
         self.worst = heapq.nlargest(2 * THUMBNAILS, self.worst + found)
 
 
@@ -113,7 +118,7 @@ class Scores:
     auc: float | None = None
     roc: list[list[float]] | None = None  # with two classes, for finding the second
     watched: tuple[np.ndarray, ...] | None = None  # by image: label, the class's probability, the best other class
-    target_recall: dict[str, Any] | None = None  # what `at_recall` found
+    target_recall: dict[str, Any] | None = None  # what `recall.at_recall` found
     calibrated_loss: float | None = None  # at `temperature`
     novelty: Novelty = field(default_factory=Novelty)
 
@@ -160,9 +165,9 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
     labels, predicted = all_labels[seen["row"]], seen["predicted"]
     right = predicted == labels
     best = best_temperature(seen, np.array(tallies[0].temperatures), tallies[0].usual_temperature)
-    confidence = np.exp(-seen["log_sums"][:, best].astype(np.float64))
-
     temperature, ranking = tallies[0].temperatures[best], Ranking(tallies[0].ranking.binning_temperature)
+    confidence = np.exp(seen["predicted_logit"] / temperature - seen["log_sums"][:, best].astype(np.float64))
+
     for tally in tallies:
         ranking.absorb(tally.ranking)
     per_class = class_table(labels, predicted, ranking.class_aucs(temperature))
@@ -183,7 +188,7 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
         pairs=Counter(zip(labels.tolist(), predicted.tolist(), strict=True)),
         temperature=temperature,
         ece=calibration_error(confidence, right),
-        ece_uncalibrated=calibration_error(np.exp(-seen["log_sum"]), right),
+        ece_uncalibrated=calibration_error(np.exp(seen["predicted_logit"] - seen["log_sum"]), right),
         coverage=coverage(confidence, right),
         mistakes=[
             Mistake(names[row], classes[labels[i]], classes[predicted[i]], float(confidence[i]), pictures.get(row))
@@ -215,23 +220,6 @@ def class_table(labels: np.ndarray, predicted: np.ndarray, aucs: Sequence[float 
             }
         )
     return table
-
-
-def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
-    """The highest threshold on the watched class's probability that finds `target` percent of it, and what follows.
-    An image below the threshold gets the likeliest other class."""
-    assert scores.watched is not None
-    labels, probabilities, best_other = scores.watched
-    own = np.sort(probabilities[labels == label])[::-1]
-    if not len(own):
-        raise UserError(f"the set has no image of {scores.classes[label]}, so its recall cannot be measured")
-    lowest_needed = float(own[max(1, math.ceil(target / 100 * len(own) - 1e-9)) - 1])
-    threshold = float(f"{lowest_needed * (1 - RECALL_MARGIN):.6g}")  # another device rounds differently
-    predicted = np.where(probabilities >= threshold, label, best_other)
-    row = class_table(labels, predicted, [None] * len(scores.classes))[label]
-    costs = {key: row[key] for key in ("recall", "recall_interval", "precision", "specificity")}
-    top1 = 100 * float(np.mean(predicted == labels))
-    return {"class": scores.classes[label], "target": target, "threshold": threshold, **costs, "top1": top1}
 
 
 def best_temperature(seen: dict[str, np.ndarray], temperatures: np.ndarray, usual: float | None = None) -> int:

@@ -22,6 +22,7 @@ class MultiLabelTally:
 
     thresholds: list[float] | None  # None fits them
     fitted_rows: Sequence[int] = ()  # those that the given thresholds were fitted on
+    set_labels: Sequence[int] = ()  # those whose thresholds the user has given
     rows: list[int] = field(default_factory=list)
     logits: list[np.ndarray] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -116,7 +117,9 @@ def combine(tallies: list[MultiLabelTally], names: Any, all_labels: np.ndarray, 
     thresholds = tallies[0].thresholds or fit_thresholds(probabilities, truth)
     said = probabilities >= np.array(thresholds, np.float32)
     is_fitted = np.isin(rows, tallies[0].fitted_rows if tallies[0].thresholds else rows)
-    said[is_fitted] = decided_by_the_others(probabilities[is_fitted], truth[is_fitted])
+    is_set = np.isin(np.arange(len(classes)), tallies[0].set_labels)
+    by_others = decided_by_the_others(probabilities[is_fitted], truth[is_fitted])
+    said[is_fitted] = np.where(is_set, said[is_fitted], by_others)
 
     support, claimed, hits = truth.sum(0), said.sum(0), (said & truth).sum(0)
     f1, precisions = 200 * hits / np.maximum(support + claimed, 1), average_precisions(logits, truth)

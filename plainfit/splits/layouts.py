@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plainfit.data.class_maps import read_class_map, with_classes
+from plainfit.data.class_maps import with_classes
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Source
 from plainfit.data.sources import LAYOUT, OTHER_LABELS, how_to_label, open_with_splits, own_table
@@ -21,6 +21,7 @@ from plainfit.logs import log
 from plainfit.names import SPLIT_NAMES, folded, loosely, natural
 from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules
 from plainfit.splits import amend, first_format
+from plainfit.tables.class_lists import read_class_map
 
 TRAIN_NAMES = ["train", "training"]
 VAL_NAMES = ["val", "valid", "validation"]

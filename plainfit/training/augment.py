@@ -21,7 +21,8 @@ from torchvision.transforms import InterpolationMode, TrivialAugmentWide
 
 from plainfit import runtime
 from plainfit.errors import UserError
-from plainfit.imaging.preprocess import Preprocess, padded, resized
+from plainfit.imaging.preprocess import Preprocess, padded
+from plainfit.imaging.tensors import resized
 from plainfit.options import Config, mixes
 from plainfit.scores import label_kinds
 from plainfit.training.own_transform import OwnTransform

@@ -24,13 +24,14 @@ from plainfit.models import inference
 from plainfit.models.models import Classifier
 from plainfit.names import JOINER
 from plainfit.options import updated
-from plainfit.scores import label_kinds
+from plainfit.scores import answers, label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES, interval
 from plainfit.splits.cut import Cut
 from plainfit.splits.layouts import Parts
 from plainfit.splits.splits import Splits, apply_split
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
+from plainfit.threads import batched
 from plainfit.training import run_folder, run_report, saving
 from plainfit.training.loaders import open_inputs
 from plainfit.training.run_state import Run, is_finished
@@ -101,7 +102,7 @@ def pooled_scores(classifier: Classifier, whole: Source, folds: list[Answers], f
     tally = label_kinds.new_tally(classifier, whole, TEMPERATURES, watched=None)
     pixels = Pixels(whole, classifier.preprocess.evaluation_view)
     for fold in folds:
-        for batch in inference.batched(range(len(fold.rows)), 64):
+        for batch in batched(range(len(fold.rows)), 64):
             rows = fold.rows[batch].tolist()
             tally.add(rows, whole.labels[rows], fold.logits[batch], [pixels[row] for row in rows])
     unreadable = np.setdiff1d(np.flatnonzero(fold_of), np.concatenate([fold.rows for fold in folds]))
@@ -119,8 +120,8 @@ def write_results(run: Run, whole: Source, folds: list[Answers], scores: AnyScor
             by_fold.append(None)
             continue
         by_fold.append(label_kinds.quick_score(fold.logits, torch.from_numpy(whole.labels[fold.rows])))
-        answers = label_kinds.answers(classifier.calibrated(fold.logits), whole.classes, classifier.thresholds)
-        for row, (predicted, probability) in zip(fold.rows.tolist(), answers, strict=True):
+        given = answers.answers(answers.calibrated(fold.logits.numpy(), classifier), classifier)
+        for row, (predicted, probability) in zip(fold.rows.tolist(), given, strict=True):
             label = label_kinds.as_text(whole.labels[row], whole.classes)
             rows[row] = [safe_path(whole.names[row]), safe_text(label), *answer_cells(predicted, probability), number]
     metric = label_kinds.main_metric(scores.headline())

@@ -23,6 +23,7 @@ from plainfit.errors import WORKER_KILLED, UnreadableImage, UserError
 from plainfit.features.reader import FeatureReader, training_features_dtype
 from plainfit.imaging.images import configure_process
 from plainfit.imaging.preprocess import Preprocess
+from plainfit.imaging.tensors import normalized
 from plainfit.job import CORES, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import heads, inference, models
@@ -243,7 +244,7 @@ class TrainLoader:
 
     def model_input(self, batch: Batch, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Normalise, erase and mix, on the device. Leaves the generators seeded for this batch's dropout."""
-        inputs = self.preprocess.normalize(batch.pixels)
+        inputs = normalized(batch.pixels, self.preprocess.mean, self.preprocess.std)
         augment.fill_boxes(inputs, batch.erased, batch.fills)
         runtime.seed_all(self.cfg.seed, step, RANK, batch.request.position, device=self.device)
         return augment.mix(self.cfg, inputs, batch.labels, len(self.source.classes))

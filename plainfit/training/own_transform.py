@@ -9,7 +9,8 @@ from PIL import Image
 
 from plainfit import runtime
 from plainfit.errors import UserError
-from plainfit.imaging.preprocess import Preprocess, resized
+from plainfit.imaging.preprocess import Preprocess
+from plainfit.imaging.tensors import resized
 from plainfit.options import Config
 
 MakeTransform = Callable[[Config], Callable | None]  # train.py's `own_transform`

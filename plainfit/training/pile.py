@@ -13,7 +13,7 @@ from plainfit import options as config
 from plainfit import ranks
 from plainfit.data import sources
 from plainfit.data.cache import Pixels
-from plainfit.data.class_maps import class_lines, read_class_map, with_classes
+from plainfit.data.class_maps import with_classes
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Source, fingerprint, from_files, sample_rows
 from plainfit.errors import UserError, quoted, some
@@ -31,6 +31,7 @@ from plainfit.options import DEFAULTS, Config, updated
 from plainfit.splits.layouts import open_for_evaluation
 from plainfit.splits.splits import Splits
 from plainfit.tables import label_tables
+from plainfit.tables.class_lists import class_lines, read_class_map
 from plainfit.tables.table_cells import read_table
 from plainfit.training import ending, resuming, run_folder
 from plainfit.training.run_report import Outcome

@@ -16,6 +16,7 @@ from helpers import (
     TINY,
     draw_set,
     evaluate,
+    load,
     options,
     predict,
     saved,
@@ -28,9 +29,7 @@ from plainfit.models import checkpoint, classifiers, models
 def test_an_application_can_load_bare_weights(trained, data, tmp_path):
     torch.save(saved(trained, "best.pth")["model"], tmp_path / "bare.pth")
     given = {"model": "plainnet", "model_kwargs": {"widths": [8, 16]}, "img_size": 16}
-    assert (
-        classifiers.for_application(tmp_path / "bare.pth", "cpu", given).predict(next(data.glob("val/red/*")))[0] == "2"
-    )
+    assert load(tmp_path / "bare.pth", "cpu", **given).predict(next(data.glob("val/red/*")))[0] == "2"
 
 
 def test_a_timm_name_speaks_imagenet(tmp_path, capsys, monkeypatch):
@@ -109,7 +108,7 @@ def test_loading_and_predicting_leave_other_threads_alone(trained, data, request
     expected, state = checkpoint.load(trained).probabilities(paths), torch.get_rng_state()
 
     def serve(_):
-        return classifiers.for_application(trained, "cpu", {}).probabilities(paths)
+        return load(trained, "cpu").probabilities(paths)
 
     with ThreadPoolExecutor(4) as pool:
         answers = [pool.submit(serve, number) for number in range(8)]

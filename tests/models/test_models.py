@@ -13,12 +13,13 @@ from huggingface_hub import constants
 from PIL import Image
 
 from helpers import (
+    load,
     predict,
     raising,
     train,
 )
 from plainfit.errors import UnreadableImage, UserError
-from plainfit.models import checkpoint, classifiers, dinov2, hub, models
+from plainfit.models import checkpoint, dinov2, hub, models
 
 
 def test_a_hub_that_never_answers_is_given_up_once(monkeypatch, capsys, request):
@@ -82,7 +83,7 @@ def test_one_image_is_no_list(trained, one):
 def test_every_form_of_an_image_gets_predicts_answer(trained, tmp_path, capsys):
     path = tmp_path / "large.jpg"  # large enough to be decoded at a reduced size
     Image.fromarray(np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)).save(path)
-    row, model = predict(capsys, trained, path)[1][0], classifiers.for_application(trained, "cpu", {})
+    row, model = predict(capsys, trained, path)[1][0], load(trained, "cpu")
     forms = [path, str(path), path.read_bytes(), Image.open(path), io.BytesIO(path.read_bytes())]
     for answer in [*model.predict(forms), *map(model.predict, forms)]:
         assert answer == (row["label"], pytest.approx(row["probability"], abs=2e-6))

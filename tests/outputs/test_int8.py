@@ -1,18 +1,39 @@
 """export.py --int8."""
 
-from helpers import run_export
+import json
+import re
+
+import numpy as np
+import pytest
+
+from helpers import TINY, load, run_export, train
+from plainfit.errors import UserError
 from plainfit.outputs import int8
 
 
-def test_int8_tries_gentler_ways_and_warns_of_what_is_still_lost(trained, tmp_path, capsys, monkeypatch):
+def test_int8_tries_gentler_ways_and_refuses_what_is_still_lost(trained, tmp_path, capsys, monkeypatch):
     measure = int8.measure
 
-    def damaged(path, source):
-        predicted, labels, speed = measure(path, source)
-        predicted[: 0 if path.stem == "float32" else 3] += 1
-        return predicted, labels, speed
+    def damaged(path, compared):
+        measured = measure(path, compared)
+        measured.answers[: 0 if path.stem == "float32" else 3] += 1
+        return measured
 
     monkeypatch.setattr(int8, "measure", damaged)
-    run_export(trained, tmp_path / "int8.onnx", "--int8")
-    err = capsys.readouterr().err
-    assert err.count("20.0% of the answers change") == 3 and "Warning: int8 loses 20.0 points" in err
+    with pytest.raises(UserError, match=r"int8 loses 5\.0 points"):
+        run_export(trained, tmp_path / "int8.onnx", "--int8")
+    out, err = capsys.readouterr()
+    assert err.count("3 of 60 answers change") == 3 and "On 60 images" in out and not list(tmp_path.iterdir())
+
+
+def test_a_transformers_answer_does_not_depend_on_its_batch(data, tmp_path, capsys):
+    flags = f"{TINY} --model test_vit --model-kwargs patch_size=8 depth=2 --lr 1e-3"
+    out, file = train(data, tmp_path / "out", flags), tmp_path / "int8.onnx"
+    run_export(out, file, "--int8", "--threshold", "red=0.2")
+    sizes = re.findall(r"(?m)^int8 +([\d.]+)|\(([\d.]+) MB", capsys.readouterr().out)
+    assert sizes[0][0] == sizes[1][1] == f"{file.stat().st_size / 1e6:.1f}"
+    assert b"MatMulInteger" in file.read_bytes() and json.loads(file.with_suffix(".json").read_text())["thresholds"]
+
+    paths, model = sorted(data.glob("val/*/*")), load(file)
+    together, alone = model.probabilities(paths), np.vstack([model.probabilities([path]) for path in paths])
+    assert np.abs(together - alone).max() < 1e-6 < np.abs(together - load(out).probabilities(paths)).max() < 0.02

@@ -51,7 +51,7 @@ def test_the_table_and_the_output_folder(trained, data, tmp_path, capsys):
 
 
 def test_a_threshold_for_a_recall_does_what_was_promised(trained, data, tmp_path, capsys):
-    mixed = shutil.copytree(data / "train", tmp_path / "mixed")
+    mixed = draw_set(tmp_path / "mixed", 15, seed=9)
     for path in sorted(mixed.glob("green/*"))[:5]:
         path.rename(mixed / "red" / path.name)
     found = evaluate(capsys, trained, mixed, "--target-recall", "red=90")["target_recall"]

@@ -37,7 +37,7 @@ def test_int8(trained, data, tmp_path, capsys, own_folder):
     flags = ["--quantization-path", data / "train"] if own_folder else ["--quantization-split", 0.4]
     run_export(trained, tmp_path / "int8.onnx", "--int8", *flags)
     out, err = capsys.readouterr()
-    assert f"Calibrating on {45 if own_folder else 18} images" in err and "On 15 images" in out
+    assert f"Calibrating on {45 if own_folder else 18} images" in err and "On 60 images" in out
     assert b"QuantizeLinear" in (tmp_path / "int8.onnx").read_bytes()
     assert evaluate(capsys, tmp_path / "int8.onnx", data)["top1"] == 100
 

@@ -13,11 +13,10 @@ import torch
 from PIL import Image
 
 import export
-from helpers import apply_edit, contents, draw_set, evaluate, history, predict, run, saved, scene, tracked, train
+from helpers import apply_edit, contents, draw_set, evaluate, history, load, predict, run, saved, scene, tracked, train
 from listings import write
 from minimal_jobs import FOLDER, MINIMAL, run_minimal
 from plainfit.errors import UserError
-from plainfit.models import classifiers
 
 EVENTFUL = f"{MINIMAL} --batch-size 5 --mixup 0.4 --cutmix 1 --aa rand-m5 --ema --epochs 3"
 # A transformer has no BatchNorm, so which rank an image goes to does not matter.
@@ -125,7 +124,7 @@ def test_models_go_both_ways_and_runs_do_not(data, tmp_path, capsys):
     with pytest.raises(UserError, match=r"minimal/train\.py"):
         train(data, minimal, MINIMAL)
     assert contents(minimal) == before
-    assert classifiers.for_application(minimal, "cpu", {}).predict(photos / "red/red1_0.png")[0] == "red"
+    assert load(minimal, "cpu").predict(photos / "red/red1_0.png")[0] == "red"
     export.main(export.parse_args([str(minimal), str(tmp_path / "model.onnx")]))
     assert evaluate(capsys, tmp_path / "model.onnx", data)["top1"] == 100
     assert history(train(data, tmp_path / "next", f"--init-checkpoint {minimal} --epochs 1"))[0]["test_top1"] == 100
@@ -212,7 +211,7 @@ def test_a_changed_model_is_built_alike_everywhere(data, tmp_path):
     jobs = [f"train --data {data} {MINIMAL} --epochs 1 --output-dir {out}", f"evaluate {out} {data} --json"]
     assert json.loads(run_minimal(*jobs, folder=folder)[0])["loss"] == pytest.approx(history(out)[0]["test_loss"])
     with pytest.raises(UserError, match="builds its model differently"):
-        classifiers.for_application(out, "cpu", {})
+        load(out, "cpu")
 
 
 def test_a_run_knows_its_images_and_options(tmp_path, monkeypatch, capsys):

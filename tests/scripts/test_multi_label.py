@@ -63,7 +63,7 @@ def test_it_learns_and_every_script_agrees(tagger, table, tmp_path, capsys):
     assert [sorted(row["labels"]) for row in rows] == [
         [name for bit, name in enumerate(NAMES) if i >> bit & 1] for i in range(8)
     ]
-    assert [len(list((tmp_path / "sorted" / name).iterdir())) for name in ["_none", *NAMES]] == [1, 4, 4, 4]
+    assert [len(list((tmp_path / "sorted" / name).glob("*.png"))) for name in ["_none", *NAMES]] == [1, 4, 4, 4]
     assert checkpoint.load(tagger).predict(images[3])[0] == rows[3]["labels"]
     predict_script.main(predict_script.parse_args([str(tagger), str(images[3])]))
     assert next(csv.DictReader(capsys.readouterr().out.splitlines()))["labels"] == "|".join(rows[3]["labels"])

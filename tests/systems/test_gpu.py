@@ -11,10 +11,23 @@ import torch
 
 import audit
 import train as train_script
-from helpers import EVENTFUL, TINY, assert_same_run, evaluate, history, open_source, options, predict, run, saved, train
+from helpers import (
+    EVENTFUL,
+    TINY,
+    assert_same_run,
+    evaluate,
+    history,
+    load,
+    open_source,
+    options,
+    predict,
+    run,
+    saved,
+    train,
+)
 from minimal_jobs import MINIMAL, run_minimal
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.models import checkpoint, classifiers, explain, inference, models
+from plainfit.models import checkpoint, explain, inference, models
 from plainfit.models.backbones import GRID_SMALL
 from plainfit.training import auto, loaders
 
@@ -185,7 +198,7 @@ def test_a_round_with_the_audit_folds_and_python(trained, data, tmp_path, capsys
     flags = f"--init-checkpoint {trained} --freeze-backbone --no-aug --epochs 1 --device cuda --folds 2 --fold all"
     out = train(root, tmp_path / "out", f"{flags} --amend {tmp_path / 'x.csv'}")
     assert {"top1": 100, "trained_on": 45}.items() <= json.loads((out / "folds.json").read_text()).items()
-    assert classifiers.for_application(out, "cuda", {}).predict([wrong] * 2, unfamiliar=True)[0][::2] == ("red", False)
+    assert load(out, "cuda").predict([wrong] * 2, unfamiliar=True)[0][::2] == ("red", False)
 
 
 def test_the_benchmark_runs_at_toy_size_and_goes_on_past_a_failure(data, tmp_path):

@@ -85,7 +85,7 @@ def test_it_compares_chooses_and_never_chooses_again(tiny, data, tmp_path, capsy
     rows = predict(capsys, out, test, "--unfamiliar", "--explain", tmp_path / "why")[1]
     assert all(f"/{row['label']}/" in row["path"] for row in rows) and len(list(tmp_path.glob("why/*/*"))) == 6
     export.main(export.parse_args([str(out), str(tmp_path / "int8.onnx"), "--int8"]))
-    assert b"DynamicQuantize" in (tmp_path / "int8.onnx").read_bytes()
+    assert b"MatMulInteger" in (tmp_path / "int8.onnx").read_bytes()
     assert evaluate(capsys, tmp_path / "int8.onnx", test)["top1"] == 100
 
 

@@ -10,9 +10,9 @@ import audit
 import predict as predict_script
 from helpers import COLOURS, TINY, contents, draw_set, evaluate, history, predict, saved, scene, train
 from listings import write
-from plainfit.data.class_maps import read_class_map
 from plainfit.errors import UserError
 from plainfit.models import inference
+from plainfit.tables.class_lists import read_class_map
 
 FROM_NAMES = "--model auto --class-map classes.txt"
 
