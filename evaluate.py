@@ -57,7 +57,7 @@ from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import choices, classifiers, merging
+from plainfit.models import checkpoint, choices, classifiers, merging
 from plainfit.models.models import Classifier
 from plainfit.pages import report
 from plainfit.scores import comparison, metrics, recall
@@ -219,7 +219,10 @@ def score_other(args: Config, location: str, source: Source) -> comparison.Entra
     def say(_: str) -> None:
         log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
 
-    known = with_classes(source, classifier.classes, drop_others=not source.multi_label, say=say)
+    try:
+        known = with_classes(source, classifier.classes, drop_others=not source.multi_label, say=say)
+    except UserError as error:
+        raise UserError(f"--against {location}: {error}") from None
     scores = evaluate_new_images(classifier, known, settings, cache_dir=args.cache_dir)
     return comparison.entrant(location, trained_with, scores, source.names, known.names)
 
@@ -252,7 +255,11 @@ def main(args: Config) -> None:
         scores.novelty.is_training_score = True
     others = [other for other in args.against if os.path.realpath(other) != os.path.realpath(args.weights)]
     entrants = [comparison.entrant(args.weights, own.trained_with if own else {}, scores, source.names, source.names)]
-    entrants += [score_other(args, other, as_listed) for other in others]
+    for other in others:
+        if os.path.isdir(other) and not checkpoint.file_of_model(Path(other)).exists():
+            log(f"Note: {other} holds no model yet, so it is not compared")
+        else:
+            entrants.append(score_other(args, other, as_listed))
     runtime.finish()
     if RANK != 0:
         return

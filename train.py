@@ -58,6 +58,7 @@ from plainfit.scores.metrics import TEMPERATURES
 from plainfit.spans import Spans, trace_window
 from plainfit.splits.splits import Splits, open_splits, reopen_splits
 from plainfit.training import auto, best_model, ending, folds, freezing, pile, resuming, run_folder, views
+from plainfit.training.edits import keep_rates_in_proportion, refuse_unoptimized_weights, refusing_changes_to, set_rates
 from plainfit.training.loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
 from plainfit.training.new_head import fit_head
 from plainfit.training.own_transform import checked
@@ -75,7 +76,8 @@ from plainfit.training.step_log import StepLog, announce_options, announce_run, 
 def own_transform(cfg: Config) -> Callable | None:
     """A function of your own for each training image, such as torchvision's or Albumentations' transforms are.
 
-    It gets a PIL image before the random crop, and gives one back. The global generators are seeded for each image."""
+    It gets a PIL image of up to decode_scale times img_size, before the random crop, and gives one back.
+    The global generators are seeded for each image."""
     return None
 
 
@@ -203,8 +205,7 @@ def build_run(cfg: Config, classifier: models.Classifier, progress: Progress, de
     dtype = devices.amp_dtype(cfg.amp, device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimizer = build_optimizer(cfg, model, device, scaler.is_enabled())
-    for group in optimizer.param_groups:  # the schedule keeps the groups' rates in proportion
-        group["lr_scale"] = group.get("lr_scale", 1) * (group["lr"] / cfg.lr)
+    keep_rates_in_proportion(optimizer, cfg)
     transform = checked(own_transform, cfg, classifier.preprocess)
     return Run(cfg, device, dtype, classifier, model, ema, optimizer, scaler, progress, FeatureReader(cfg), transform)
 
@@ -238,19 +239,6 @@ def batch_mode(cfg: Config, network: nn.Module, images: int, ends_step: bool) ->
         if WORLD_SIZE > 1 and not ends_step:  # the ranks sum their gradients once a step
             modes.enter_context(network.no_sync())  # type: ignore[operator]
         yield
-
-
-def refuse_idle_edits(run: Run) -> None:
-    """The loop sets every rate, and the optimizer and DDP know only the weights that could learn at the start."""
-    if any("initial_lr" in group for group in run.optimizer.param_groups):
-        raise UserError("the loop would overwrite your scheduler's rates. Add the schedule to learning_rate instead.")
-    optimized = {weight for group in run.optimizer.param_groups for weight in group["params"]}
-    learning = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
-    if left_out := [name for name, weight in learning.items() if weight not in optimized]:
-        raise UserError(
-            f"{some(left_out, 3)} were unfrozen or added in mid-run, and are not in the optimizer. Train in two runs, "
-            "the second with --init-checkpoint, or see 'Unfreezing at an epoch' in minimal/README.md."
-        )
 
 
 def train_one_epoch(
@@ -294,10 +282,9 @@ def train_one_epoch(
         progress.step += 1
         progress.lr = learning_rate(cfg, epochs_before, progress.epochs_done(length))
         if is_log_due(cfg, progress.position, length):
-            refuse_idle_edits(run)
+            refuse_unoptimized_weights(run)
         with spans("optimizer", on_device=True):
-            for group in run.optimizer.param_groups:
-                group["lr"] = progress.lr * group.get("lr_scale", 1)
+            set_rates(run.optimizer, progress.lr)
             if cfg.clip_grad:
                 run.scaler.unscale_(run.optimizer)
                 nn.utils.clip_grad_norm_(run.model.parameters(), cfg.clip_grad)
@@ -414,7 +401,8 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
         classifiers.refuse_other_models(classifier)
         best_model.set_usual_temperature(classifier, cfg)
         classifier.trained_on = classifier.trained_on.and_also(splits.train, splits.val)  # no later score counts these
-        run = build_run(cfg, classifier, Progress(splits.fingerprints, by_auto=typed.model == "auto"), device)
+        with refusing_changes_to(classifier, cfg):
+            run = build_run(cfg, classifier, Progress(splits.fingerprints, by_auto=typed.model == "auto"), device)
         run.split = splits.stored
         if saved:
             resuming.restore(run, saved)

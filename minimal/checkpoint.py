@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import loaders
 from config import DEFAULTS, RANK, Config, fail, log
 
 FORMAT_VERSION = 3  # of plainfit's checkpoints
-FREE_OPTIONS = {"data", "output_dir", "device", "amp", "workers", "log_interval", "profile", "epochs"}  # on a resume
+LOCAL_OPTIONS = {"data", "output_dir", "device", "workers", "log_interval", "profile"}  # a resume gives these anew
 STATEFUL_PARTS = ("model", "ema", "optimizer", "scaler")  # of a Run
 MOST_REMEMBERED = 50_000  # training images; each is read once more for that
 
@@ -58,11 +59,12 @@ def content_hash(path: Path) -> int:
 
 def describe_setup(cfg: Config, classes: list[str], train: list, val: list) -> tuple[dict, dict]:
     """(the images that evaluate.py must leave out, what a resume must not change)"""
-    hashes = [content_hash(path) for path, _ in train] if len(train) <= MOST_REMEMBERED else []
+    hashes = [content_hash(path) for path, _ in train + val] if len(train) <= MOST_REMEMBERED else []
     files = hashlib.sha1(ascii([hashes, [(path.name, label) for path, label in train + val]]).encode()).hexdigest()[:8]
     setup = {"classes": classes, "images": [len(train), len(val)], "a checksum of images and labels": files}
-    setup |= {key: getattr(cfg, key) for key in [*DEFAULTS, "follows_links"] if key not in FREE_OPTIONS}
-    return {"contents": torch.tensor(hashes, dtype=torch.int64), "is_complete": bool(hashes)}, setup
+    setup |= {key: getattr(cfg, key) for key in [*DEFAULTS, "follows_links"] if key not in LOCAL_OPTIONS}
+    known = hashes[: len(train)] if cfg.follows_links else []  # an older run's images may have changed unnoticed
+    return {"contents": torch.tensor(known, dtype=torch.int64), "is_complete": bool(known)}, setup
 
 
 def earlier_state(cfg: Config) -> dict[str, Any] | None:
@@ -84,7 +86,7 @@ def earlier_state(cfg: Config) -> dict[str, Any] | None:
 def resume(run: Any, earlier: dict[str, Any], setup: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns the lines of the epochs that are done."""
     for key, before in earlier["setup"].items():
-        if setup.get(key) != before:
+        if setup.get(key) != before and key not in ("epochs", "amp"):
             fail(f"the run in this folder has {key} {before}, not {setup.get(key)}. Undo that, or change --output-dir.")
     for name, state in earlier["states"].items():
         if state:  # a scaler has none unless it was used
@@ -99,12 +101,17 @@ def save(run: Any, about_model: dict[str, Any], setup: dict[str, Any], history: 
         return
     folder, options = run.cfg.output_dir, {key: setup[key] for key in DEFAULTS if key in setup}
     shipped = about_model | {"format_version": FORMAT_VERSION, "temperature": 1.0, "options": options}
-    shipped |= {"model": run.final_model.state_dict(), "probe": probe(run.final_model, about_model)}
+    shipped |= {
+        "model": run.final_model.state_dict(),
+        "probe": probe(run.final_model, about_model),
+        "epoch": len(history),
+    }
     states = {name: getattr(run, name).state_dict() for name in STATEFUL_PARTS if getattr(run, name)}
     write(folder / "checkpoint.pth", shipped | {"minimal": {"setup": setup, "history": history, "states": states}})
     if best is history[-1]:
         write(folder / "best.pth", shipped)
     write(folder / "log.txt", "".join(json.dumps(line) + "\n" for line in history))
-    text, path = yaml.safe_dump(options), folder / "config.yaml"
-    if not path.exists() or path.read_text().split("\n", 2)[-1] == text:  # otherwise it is the user's own
-        write(path, f"data: {json.dumps(str(run.cfg.data))}\nepochs: {run.cfg.epochs}\n{text}")
+    text, path = yaml.safe_dump({"data": str(run.cfg.data)} | options), folder / "config.yaml"
+    head, _, rest = path.read_bytes().partition(b"\n") if path.exists() else (b"# 0", b"", b"")
+    if head == b"# %d" % zlib.crc32(rest):  # otherwise the user has written or edited it
+        write(path, f"# {zlib.crc32(text.encode())}\n{text}")

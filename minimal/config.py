@@ -23,8 +23,7 @@ WORKERS = min(8, (os.cpu_count() or 1) // (2 * WORLD_SIZE)) if sys.platform == "
 SECTIONS = yaml.safe_load(Path(__file__).with_name("default.yaml").read_text(encoding="utf-8"))
 DEFAULTS = {key: value for section in SECTIONS.values() for key, value in section.items()}
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-TYPES: dict[str, type] = {"data": str, "val_split": str, "output_dir": str, "aa": str}  # where the default is null
-TYPES |= {"workers": int, "img_size": int, "scale": float, "lr": float, "clip_grad": float}
+TYPES: dict[str, type] = {"workers": int, "img_size": int, "lr": float, "clip_grad": float}  # other nulls take text
 ABOVE_ZERO = ("epochs", "batch_size", "log_interval", "img_size", "lr")
 
 
@@ -44,7 +43,8 @@ def read_value(key: str, words: list[str]) -> Any:
         fail(f"unknown option '{key}'. The options are those of default.yaml: {', '.join(DEFAULTS)}")
     if DEFAULTS[key] is None and " ".join(map(str, words)).lower() in ("", "~", "null", "none"):
         return None
-    kind = TYPES.get(key, type(DEFAULTS[key]))
+    default = DEFAULTS[key]
+    kind = TYPES.get(key, str if default is None else type(default[0] if isinstance(default, list) else default))
     with suppress(ValueError, TypeError, KeyError):
         if kind is bool:
             return TRUTH[" ".join(words).lower() or "true"]  # a bare --ema is true
@@ -52,8 +52,8 @@ def read_value(key: str, words: list[str]) -> Any:
         is_in_range = kind is str or (min(values) > 0 if key in ABOVE_ZERO else min(values) >= 0)
         if is_in_range and key in ("img_size", "scale") and len(values) <= 2:
             return [values[0], values[-1]]  # one number stands for both
-        if is_in_range and len(values) == 1:
-            return values[0]
+        if is_in_range and key != "scale" and (len(values) == 1 or isinstance(default, list)):
+            return values if isinstance(default, list) else values[0]
     fail(f"{key} cannot be {words}. default.yaml says what it takes.")
 
 
@@ -64,13 +64,15 @@ def read_file(path: Path) -> dict[str, Any]:
         for heading in SECTIONS:
             content.update(content.pop(heading, {}))
         imports = content.pop("ImportConfig", None) or {}
-        files = {"": imports} if isinstance(imports, str) else dict(imports)
-        layers = {section: read_file(path.parent / str(file)) for section, file in files.items()}
+        files = {"BaseConfig": imports} if isinstance(imports, str) else imports
+        if not isinstance(files, dict) or not files.keys() <= SECTIONS.keys():
+            fail(f"{path}: ImportConfig takes one file, or one for each of {', '.join(SECTIONS)}")
+        layers = {section: read_file(path.parent / str(file)) for section, file in files.items() if file != "null"}
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         fail(f"cannot read {path} as lines of 'key: value' in UTF-8: {error}")
     options = {key: value for layer in layers.values() for key, value in layer.items()}
     for section, layer in layers.items():
-        options |= {key: value for key, value in layer.items() if key in SECTIONS.get(section, ())}
+        options |= {key: value for key, value in layer.items() if key in SECTIONS[section]}
     return options | {key: read_value(key, raw if isinstance(raw, list) else [raw]) for key, raw in content.items()}
 
 

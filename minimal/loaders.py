@@ -76,7 +76,8 @@ def split(cfg: Config) -> tuple[list[Sample], list[Sample], list[str]]:
     """(training, validation, classes). Without a validation folder, a fifth of each class is held out."""
     data, val_split, train_folder = cfg.data, cfg.val_split, find_part(cfg.data, TRAIN_NAMES)
     train = images_by_class(train_folder or data, cfg.follows_links)
-    if len({found[1] for name in train if (found := SPLIT_LIKE.fullmatch(name.lower()))}) > 1:
+    kinds = {found[1] for name in train if (found := SPLIT_LIKE.fullmatch(name.lower()))}
+    if len(kinds) > 1 or (not train_folder and find_part(data, VAL_NAMES + TEST_NAMES)):
         fail(
             f"the folders {list(train)} look like splits. Name them train/, val/ and test/, with class folders in each."
         )

@@ -172,9 +172,9 @@ def train_one_epoch(run: Run, dataset: ImageDataset, epoch: int) -> dict[str, fl
         with span(run, "optimizer"):
             lr = learning_rate(cfg, step, steps)
             for group in run.optimizer.param_groups:
-                if "initial_lr" in group:
+                if "initial_lr" in group or group["lr"] != group.get("last_set", group["lr"]):
                     fail("this loop would overwrite your scheduler's rates. Edit learning_rate instead.")
-                group["lr"] = lr * group.get("lr_scale", 1)
+                group["lr"] = group["last_set"] = lr * group.get("lr_scale", 1)
             if cfg.clip_grad:
                 run.scaler.unscale_(run.optimizer)
                 nn.utils.clip_grad_norm_(run.model.parameters(), cfg.clip_grad)
@@ -244,6 +244,7 @@ def main() -> None:
         log("profile-info " + json.dumps(job | {"batch_size": cfg.batch_size, "workers": cfg.workers}), every_rank=True)
 
     about_model["trained_on"], setup = checkpoint.describe_setup(cfg, classes, train_samples, val_samples)
+    setup["group rates"] = [group["lr_scale"] for group in run.optimizer.param_groups]
     history = checkpoint.resume(run, earlier, setup) if earlier else []
     if history:
         checkpoint.save(run, about_model, setup, history, best_of(history))

@@ -72,6 +72,8 @@ def explained() -> Iterator[None]:
                 "another process of this job has not answered in time. Its machine may hang or be cut off, or still be "
                 "building its cache. The same command resumes."
             )
+        if "Expected to have finished reduction" in str(error):
+            fail("several processes cannot train weights that the model's output does not use. Delete or freeze them.")
         if LOST_PEER.search(str(error)):
             fail("another process of this job has stopped; its own log says why. The same command resumes.")
         raise

@@ -46,6 +46,18 @@ def held_out_scores(sample: Source, features: Tensor, asked: Tensor) -> Tensor:
     return cross_validated(seen @ basis, targets - targets.mean(0), group_of, PENALTY, asked @ basis).float()
 
 
+def folds_of(sample: Source, count: int) -> np.ndarray:
+    """A fold for each row. Groups stay whole, and each goes to the fold that has the least of its class."""
+    group_of = np.arange(len(sample)) if sample.groups is None else sample.groups
+    strata, fold_of = label_kinds.strata(sample.labels), np.zeros(len(sample), np.int64)
+    filled = np.zeros((strata.max() + 1, count))
+    for group in dict.fromkeys(group_of[np.argsort(sample.lots(0))].tolist()):
+        rows = np.flatnonzero(group_of == group)
+        fold_of[rows] = np.lexsort((filled.sum(0), filled[strata[rows[0]]]))[0]
+        np.add.at(filled, (strata[rows], fold_of[rows]), 1)
+    return fold_of
+
+
 def losses_by_trust(scores: Tensor, labels: Tensor, prior: Tensor | float = 0.0) -> dict[float, float]:
     """The loss as the scores are trusted more and more. At 0 it is that of guessing, by the classes' shares and the
     `prior` logits."""

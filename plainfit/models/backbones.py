@@ -103,7 +103,10 @@ SIGLIP = Backbone(
     stays_frozen=True,
     crop_mode="squash",
 )
-BACKBONES = [DINOV2_SMALL, DINOV2_BASE, GRID_SMALL, GRID_BASE, SIGLIP]
+BANK = replace(
+    DINOV2_SMALL, name="bank_small_patch14_dinov2", aliases=(), published_as=DINOV2_SMALL.name, makers_config={}
+)
+BACKBONES = [DINOV2_SMALL, DINOV2_BASE, GRID_SMALL, GRID_BASE, BANK, SIGLIP]
 
 
 def traits_of(name: str) -> Backbone:

@@ -1,5 +1,6 @@
 """Checkpoint files: written whole or not at all, checked when read, and never able to run code."""
 
+import copy
 import io
 import math
 import pickle
@@ -18,7 +19,7 @@ from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import OUT_OF_MEMORY, UserError, quoted, some
 from plainfit.files import write_atomically
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.models import exported, extra_import, foreign_weights, models, onnx_model
+from plainfit.models import exported, extra_import, foreign_weights, inference, models, onnx_model
 from plainfit.models.models import Classifier
 from plainfit.privacy import each_text, with_home, without_home, without_secrets
 
@@ -38,12 +39,12 @@ class DamagedCheckpoint(UserError):
 
 def describe(classifier: Classifier) -> dict[str, Any]:
     """The part of a checkpoint that evaluation needs."""
-    return {
+    own_file = extra_import.file_of(classifier.name)
+    return ({"model_file": without_home(own_file), "probe": probe(classifier)} if own_file else {}) | {
         "format_version": FORMAT_VERSION,
         "model": {name: tensor.to("cpu", copy=True) for name, tensor in classifier.model.state_dict().items()},
         "model_name": classifier.name,
         "model_kwargs": classifier.kwargs,
-        "model_file": without_home(extra_import.file_of(classifier.name) or ""),
         "classes": classifier.classes,
         "preprocess": asdict(classifier.preprocess),
         "temperature": classifier.temperature,
@@ -161,10 +162,10 @@ def load_weights(classifier: Classifier, weights: dict[str, torch.Tensor], origi
 def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, dict[str, Any]]:
     """Only a model that is registered already, and no argument that would make timm fetch or open a file."""
     name, kwargs = content["model_name"], content["model_kwargs"]
-    if ":" in name or not timm.is_model(name):
+    if ":" in name or not timm.is_model(name) or (content.get("model_file") and not extra_import.file_of(name)):
         file = quoted(with_home(str(content.get("model_file") or "FILE")))
         raise UserError(
-            f"{origin} needs the model '{name}', which this timm lacks. A checkpoint imports nothing by itself. "
+            f"{origin} needs the model '{name}', which is not this timm's. A checkpoint imports nothing by itself. "
             f"If you trust the file that registers it, add --extra-import {file}"
         )
     if fetching := FETCHING & kwargs.keys():
@@ -179,22 +180,25 @@ def restore(content: dict[str, Any], origin: str | Path) -> Classifier:
     classifier = Classifier(model, name, kwargs, content["classes"], preprocess, content["temperature"])
     classifier.thresholds, classifier.familiar = content["thresholds"], content.get("familiar")
     classifier.trained_on = trained_on_in(content)
-    classifier.trained_with = content["config"] | {"split": content["split"], "epoch": content.get("epoch")}
+    options = content["config"] or content.get("options", {})  # minimal/ stores the latter
+    classifier.trained_with = options | {"split": content["split"], "epoch": content.get("epoch")}
     load_weights(classifier, content["model"], origin)
-    if "probe" in content:
-        refuse_edited_model(classifier, content["probe"], origin)
+    if "probe" in content and (probe(classifier) - content["probe"]).norm() > 0.02 * content["probe"].norm():
+        if "model_file" not in content:
+            raise UserError(f"{origin} is from a copy of minimal/ that builds its model differently. Use that copy.")
+        raise UserError(
+            f"{origin} was trained with another '{name}' than the one that is registered now. "
+            "Bring back its file as it was, and give each variant a name of its own, or an argument for --model-kwargs."
+        )
     return classifier
 
 
 @torch.no_grad()
-def refuse_edited_model(classifier: Classifier, probe: torch.Tensor, origin: str | Path) -> None:
-    """minimal/ stores its model's output for a fixed input, since an edit there need not show in the weights."""
+def probe(classifier: Classifier) -> torch.Tensor:
+    """The output for a fixed input. It is stored for a model that people edit, since its weights may still fit."""
     shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
-    output = classifier.model(torch.arange(math.prod(shape)).sin().view(shape))
-    if (output - probe).norm() > 0.02 * probe.norm():
-        raise UserError(
-            f"{origin} is from a copy of minimal/ that builds its model differently. Use that copy's scripts."
-        )
+    inputs = torch.arange(math.prod(shape)).sin().view(shape)
+    return copy.deepcopy(classifier.model).eval()(inputs.to(inference.device_of(classifier.model))).cpu()
 
 
 def load(path: str | Path) -> Classifier:

@@ -1,4 +1,4 @@
-"""DINOv2 from its makers (Apache-2.0), as timm's model, and with a head that also sees where things are."""
+"""DINOv2 from its makers (Apache-2.0), as timm's model, and with heads that see a layout, a spot or an oddity."""
 
 import re
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ PATCH = 14  # pixels
 MOST_PLAIN_PATCHES = 256  # plain attention's memory grows with their square
 LAYOUT_BLOCK = 8  # counted from 0. The last blocks know what is in an image, but forget where.
 LAYOUT_WEIGHT = 1.5  # the grid varies less from image to image than the class token does
+SPOT_PATCHES, ODD_PATCHES = 3, 2  # how many patches decide
+BANK_PATCHES = 2048
 RENAMED = {
     "embeddings.cls_token": "cls_token",
     "embeddings.position_embeddings": "pos_embed",
@@ -57,32 +59,71 @@ def published_weights(repository: str, model_kwargs: dict[str, Any]) -> dict[str
 
 
 class WithGrid(VisionTransformer):
-    """The head sees the class token and a coarse grid of patches, which tells one pose or position from another."""
+    """The head sees the class token, a coarse grid of patches, which tells one pose or position from another, and
+    perhaps how strongly each of some kinds of spot shows anywhere."""
 
-    def add_grid(self, side: int, classes: int) -> None:
+    def add_grid(self, side: int, spots: int, classes: int) -> None:
         rows, columns = self.patch_embed.grid_size
         one_patch_each = torch.eye(rows * columns).view(-1, rows, columns)
         cells = functional.adaptive_avg_pool2d(one_patch_each, side).flatten(1).T
         self.content_values = self.embed_dim  # so many of the features say what is shown, and the others where
         self.cells = nn.Buffer(cells.contiguous(), persistent=False)  # a matrix, since ONNX has no such pooling
-        self.head = nn.Linear((1 + side**2) * self.embed_dim, classes) if classes else nn.Identity()  # type: ignore
+        self.spots = nn.Linear(self.embed_dim, spots) if spots else None
+        self.head = nn.Linear((1 + side**2) * self.embed_dim + spots, classes) if classes else nn.Identity()  # type: ignore
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def whole_and_patches(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         tokens = self.norm_pre(self._pos_embed(self.patch_embed(x)))
         for number, block in enumerate(self.blocks):
             tokens = block(tokens)
             if number <= LAYOUT_BLOCK:
                 layout = tokens
         grid = self.cells @ self.norm(layout)[:, self.num_prefix_tokens :]
-        token = self.norm(tokens)[:, 0]
-        features = torch.cat([functional.normalize(token), LAYOUT_WEIGHT * functional.normalize(grid.flatten(1))], 1)
-        return self.head(self.head_drop(features * self.embed_dim**0.5))  # so that the token's values are about 1
+        tokens = self.norm(tokens)
+        whole = torch.cat(
+            [functional.normalize(tokens[:, 0]), LAYOUT_WEIGHT * functional.normalize(grid.flatten(1))], 1
+        )
+        return whole * self.embed_dim**0.5, tokens[:, self.num_prefix_tokens :]  # the token's values are about 1
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        features, patches = self.whole_and_patches(x)
+        if self.spots:
+            features = torch.cat([features, mean_of_highest(self.spots(patches), SPOT_PATCHES)], 1)
+        return self.head(self.head_drop(features))
 
 
-def with_grid(size: str, pretrained: bool, num_classes: int = 0, grid: int = 3, **kwargs: Any) -> WithGrid:
+class WithBank(VisionTransformer):
+    """The head sees the class token, and how far the oddest patches are from a bank of good ones."""
+
+    def add_bank(self, classes: int) -> None:
+        self.bank = nn.Buffer(torch.zeros(BANK_PATCHES, self.embed_dim))  # of unit length
+        self.head = nn.Linear(self.embed_dim + 1, classes) if classes else nn.Identity()  # type: ignore
+
+    def whole_and_patches(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens = self.forward_features(x)
+        return tokens[:, 0], tokens[:, self.num_prefix_tokens :]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        token, patches = self.whole_and_patches(x)
+        return self.head(torch.cat([token, oddness(patches, self.bank)], 1))
+
+
+def mean_of_highest(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """Over the patches of (images, patches, kinds)."""
+    return scores.topk(min(count, scores.shape[1]), dim=1).values.mean(1)
+
+
+def oddness(patches: torch.Tensor, bank: torch.Tensor) -> torch.Tensor:
+    """(images, 1), from 0 for an image whose patches are all in the bank."""
+    distances = 1 - (functional.normalize(patches, dim=2) @ bank.T).amax(2, keepdim=True)
+    return mean_of_highest(distances, ODD_PATCHES)
+
+
+def with_grid(
+    size: str, pretrained: bool, num_classes: int = 0, grid: int = 3, spots: int = 0, **kwargs: Any
+) -> WithGrid:
     model: Any = timm.create_model(f"vit_{size}_patch14_dinov2", pretrained, num_classes=0, **kwargs)
     model.__class__ = WithGrid  # timm builds it and loads its weights; only the head differs
-    model.add_grid(grid, num_classes)
+    model.add_grid(grid, spots, num_classes)
     return model
 
 
@@ -94,6 +135,14 @@ def grid_small_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGr
 @register_model
 def grid_base_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGrid:
     return with_grid("base", pretrained, **kwargs)
+
+
+@register_model
+def bank_small_patch14_dinov2(pretrained: bool = False, num_classes: int = 0, **kwargs: Any) -> WithBank:
+    model: Any = timm.create_model("vit_small_patch14_dinov2", pretrained, num_classes=0, **kwargs)
+    model.__class__ = WithBank
+    model.add_bank(num_classes)
+    return model
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from plainfit.options import DEFAULTS
@@ -56,16 +57,22 @@ def verdict(figures: dict[str, Any]) -> str:
         return "no image is new to both"
     if figures["p_value"] >= CHANCE:
         return f"could be chance (p = {figures['p_value']:.2f})"
-    return (
-        f"{'worse' if figures['gained'] > figures['lost'] else 'better'}, beyond chance (p = {figures['p_value']:.2g})"
-    )
+    winner = "the first" if figures["gained"] > figures["lost"] else "this one"
+    return f"{winner} is better, beyond chance (p = {figures['p_value']:.2g})"
 
 
-def shipped(trained_with: dict[str, Any]) -> str:
+def is_unfinished(model: str, trained_with: dict[str, Any]) -> bool:
+    epoch_log = Path(model, "log.txt")
+    done = len(epoch_log.read_bytes().splitlines()) if epoch_log.is_file() else 0
+    return Path(model).is_dir() and done < trained_with.get("epochs", 0) and not trained_with.get("patience")
+
+
+def shipped(model: str, trained_with: dict[str, Any]) -> str:
     if trained_with.get("model") == "auto":
         return "class names"
     epoch = trained_with.get("epoch")
-    return "-" if epoch is None else f"epoch {epoch}" if epoch else "head fit"
+    origin = "-" if epoch is None else f"epoch {epoch}" if epoch else "head fit"
+    return origin + " (unfinished)" * is_unfinished(model, trained_with)
 
 
 def own_options(entrants: list[Entrant]) -> list[str]:
@@ -80,19 +87,24 @@ def table_rows(entrants: list[Entrant]) -> list[list[str]]:
         return "-" if value is None else f"{value:.2f}"
 
     score = "all labels right" if hasattr(entrants[0].scores, "map") else "top-1"
-    rows = [["model", "ships", "images", score, "the first's", "gained", "lost", "beside the first", "options"]]
+    rows = [["model", "ships", "images", score, "first model", "it gained", "it lost", "verdict", "options"]]
     for each, options in zip(entrants, own_options(entrants), strict=True):
         figures = compared(entrants[0], each)
         beside = [percent(figures["top1"]), str(figures["gained"]), str(figures["lost"]), verdict(figures)]
-        own = [each.model, shipped(each.trained_with), str(figures["count"]), percent(figures["other_top1"])]
+        own = [
+            each.model,
+            shipped(each.model, each.trained_with),
+            str(figures["count"]),
+            percent(figures["other_top1"]),
+        ]
         rows.append([*own, *([""] * len(beside) if each is entrants[0] else beside), options])
     return rows
 
 
 def footnotes(entrants: list[Entrant]) -> list[str]:
     notes = [
-        "A row counts the images that neither it nor the first model has trained on. Gained images are right only in "
-        "the first model, and lost ones only in the row's."
+        "A row counts the images that neither it nor the first model has trained on. Of those, the first model gained "
+        "the ones that only it gets right, and lost the ones that only the row's model gets right."
     ]
     unsure = (each.model for each in entrants if each.scores.novelty.trained_on is None and each.trained_with)
     return notes + [f"{model} cannot tell which images it has trained on." for model in unsure]

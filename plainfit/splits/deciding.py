@@ -44,13 +44,14 @@ def decide_split(parts: Parts, found: Survey, cfg: Config, seen: TrainedOn) -> d
     is_given = np.pad(np.zeros(len(train), bool), (0, others), constant_values=True)
     is_unused = giving_away(train, evidence, is_given, may_go=np.ones(len(train), bool))
 
-    def added_rows_giving_away(is_held_out: np.ndarray) -> np.ndarray:
+    def added_rows_giving_away(is_held_out: np.ndarray, fold: int = 0) -> np.ndarray:
         if not is_added.any():
             return is_added
-        return giving_away(train, evidence, np.pad(is_held_out, (0, others)), may_go=is_added & ~is_unused)
+        return giving_away(train, evidence, np.pad(is_held_out, (0, others)), is_added & ~is_unused, fold)
 
     if cfg.fold == "all":
-        by_fold = [np.flatnonzero(added_rows_giving_away(sides == fold)).tolist() for fold in range(1, cfg.folds + 1)]
+        folds = range(1, cfg.folds + 1)
+        by_fold = [np.flatnonzero(added_rows_giving_away(sides == fold, fold)).tolist() for fold in folds]
         cut = Cut(np.zeros(len(train), bool), is_unused, np.where(is_unused, 0, sides).astype(np.uint8), by_fold)
     else:
         cut = Cut(sides == cfg.fold, is_unused | added_rows_giving_away(sides == cfg.fold))

@@ -17,7 +17,9 @@ def linked_to(evidence: list[Clue], is_scored: np.ndarray) -> np.ndarray:
     return np.isin(groups, groups[is_scored])
 
 
-def giving_away(train: Source, evidence: list[Clue], is_scored: np.ndarray, may_go: np.ndarray) -> np.ndarray:
+def giving_away(
+    train: Source, evidence: list[Clue], is_scored: np.ndarray, may_go: np.ndarray, fold: int = 0
+) -> np.ndarray:
     """A mask of the training rows to leave out, among those that `may_go`. A guess never starves a class."""
     strata = label_kinds.strata(train.labels)
     class_sizes = np.bincount(strata)
@@ -39,7 +41,8 @@ def giving_away(train: Source, evidence: list[Clue], is_scored: np.ndarray, may_
             refuse_starving(train, clue, lost, class_sizes)
         if further := int((found & ~goes).sum()):
             examples = some((train.names[row] for row in np.flatnonzero(found & ~goes).tolist()), 2)
-            log(f"Left out {further} training images that would give scored ones away, by {clue.name}: {examples}")
+            verb = f"The model of fold {fold} leaves out" if fold else "Left out"
+            log(f"{verb} {further} training images that would give scored ones away, by {clue.name}: {examples}")
         goes |= found
     if goes.all():
         raise UserError(f"every image of {train.location} would give a validation or test image away. {REMEDY}")

@@ -51,7 +51,8 @@ class OwnTransform:
 
     def check(self) -> None:
         """Before training: that it gives pixels, and the same ones for the same seed."""
-        shape = (*self.preprocess.img_size, len(self.preprocess.mean))
+        scale = 1 if self.cfg.no_aug else self.cfg.decode_scale
+        shape = (*(round(side * scale) for side in self.preprocess.img_size), len(self.preprocess.mean))
         pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
         if not all(np.array_equal(self(pixels, seed), self(pixels, seed)) for seed in range(TRIAL_SEEDS)):
             raise UserError(

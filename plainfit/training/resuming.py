@@ -13,7 +13,7 @@ from plainfit.imaging.folders import is_table
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.moved_paths import PATH_OPTIONS, relocated
-from plainfit.options import DEFAULTS, NO_GROUPS, OPEN_LISTS, Config, chosen_by_user, updated
+from plainfit.options import DEFAULTS, NO_GROUPS, OPEN_LISTS, Config, chosen_by_user, seed_of_split, updated
 from plainfit.splits.splits import Splits
 from plainfit.training.run_state import Progress, Run
 
@@ -76,6 +76,7 @@ def differs(key: str, value: Any, other: Any) -> bool:
 
 def is_same_run(options: dict[str, Any], others: dict[str, Any]) -> bool:
     fixed = options.keys() & others.keys() - FREE_OPTIONS - {"epochs", "batch_size", "grad_accum_steps"}
+    fixed -= {"split_seed"} if None in (options.get("split_seed"), others.get("split_seed")) else set()
     return bool(others) and not any(differs(key, options[key], others[key]) for key in fixed)
 
 
@@ -84,6 +85,7 @@ def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
     before, world_size = DEFAULTS | saved["config"], saved["training"]["world_size"]
     classes = splits.train.classes
     free = FREE_OPTIONS | ({"epochs"} if cfg.epochs > before["epochs"] else set())
+    free |= {"split_seed"} if seed_of_split(cfg) == seed_of_split(Config(**before)) else set()
     step_images_before = before["batch_size"] * before["grad_accum_steps"] * world_size
     if cfg.batch_size * cfg.grad_accum_steps * WORLD_SIZE == step_images_before:
         free |= {"batch_size", "grad_accum_steps"}
@@ -108,6 +110,12 @@ def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
 def restore(run: Run, saved: dict[str, Any]) -> None:
     training = saved["training"]
     run.model.load_state_dict(training["live_model"] or saved["model"])
+    now, before = (
+        [(len(group["params"]), group.get("lr_scale", 1)) for group in groups]
+        for groups in (run.optimizer.param_groups, training["optimizer"]["param_groups"])
+    )
+    if now != before:
+        raise UserError(f"train.py now gives other parameter groups than this run had. {start_afresh(run.folder)}")
     run.optimizer.load_state_dict(training["optimizer"])
     # Fused optimizers assume one layout, and another device may have saved another.
     for parameter, state in run.optimizer.state.items():

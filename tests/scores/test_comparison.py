@@ -56,4 +56,9 @@ def test_the_table_shows_a_collapsed_run_for_what_it_is(trained, data, tmp_path,
     evaluate_script.main(evaluate_script.parse_args([str(trained), str(data), "--against", str(collapsed)]))
     _, first, other = capsys.readouterr().out.splitlines()[:3]
     assert "epoch " in first and "lr: 0.02" in first and "batch_size" not in first
-    assert "head fit" in other and "lr: 5" in other and "could be chance (p = 1.00)" in other
+    assert (
+        "unfinished" not in first + other
+        and "head fit" in other
+        and "lr: 5" in other
+        and "could be chance (p = 1.00)" in other
+    )

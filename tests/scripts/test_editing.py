@@ -29,7 +29,7 @@ from helpers import (
 )
 from listings import write
 from plainfit.errors import UserError
-from plainfit.training import freezing, own_transform
+from plainfit.training import edits, freezing, own_transform
 
 
 def blocks(page):
@@ -176,6 +176,10 @@ def test_a_model_in_the_users_file(data, tmp_path, monkeypatch):
         advice = run(script, f"out {words}", status=1)[1].rpartition("add ")[2]
         assert advice == f"--extra-import '{tmp_path}/my lib/config.py'\n"
         run(script, f"out {words} {advice}")
+    layers = Path("my lib/layers.py").read_text()
+    write("my lib/layers.py", layers.replace("nn.AdaptiveAvgPool2d", "nn.AdaptiveMaxPool2d"))
+    assert "with another 'mynet'" in run("evaluate.py", f"out {data} {advice}", status=1)[1]
+    write("my lib/layers.py", layers, "")
     run("train.py", "--config out/config.yaml --init-checkpoint out --freeze-backbone --output-dir again")
     write("app.py", "import plainfit", "print(plainfit.load('out', extra_import='my lib/config.py').classes)")
     assert "'green'" in run(tmp_path / "app.py", "")[0]
@@ -221,3 +225,28 @@ def test_a_schedule_that_would_be_ignored_is_refused(data, tmp_path, monkeypatch
     )
     with pytest.raises(UserError, match="overwrite your scheduler"):
         train(data, tmp_path)
+
+
+def test_a_rate_that_something_else_has_set_is_not_overwritten():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 0.1)
+    edits.set_rates(optimizer, 0.2), edits.set_rates(optimizer, 0.3)
+    optimizer.param_groups[0]["lr"] /= 10  # as ReduceLROnPlateau does
+    with pytest.raises(UserError, match="overwrite your scheduler"):
+        edits.set_rates(optimizer, 0.3)
+
+
+def test_edits_that_would_be_undone_are_refused(data, plain, tmp_path, monkeypatch, capsys):
+    build = train_script.build_optimizer
+    monkeypatch.setattr(train_script, "build_optimizer", lambda cfg, model, *_: torch.optim.AdamW(model.parameters()))
+    with pytest.raises(UserError, match="other parameter groups"):
+        train(data, shutil.copytree(plain, tmp_path / "resumed"), f"{TINY} --epochs 3")
+    train(data, tmp_path / "decayed", f"{TINY} --layer-decay 0.5")
+    assert "layer_decay has no effect" in capsys.readouterr().err
+
+    def with_another_layer(cfg, model, *rest):
+        model.drop = torch.nn.Tanh()
+        return build(cfg, model, *rest)
+
+    monkeypatch.setattr(train_script, "build_optimizer", with_another_layer)
+    with pytest.raises(UserError, match="has changed the model's layers"):
+        train(data, tmp_path / "changed")

@@ -10,6 +10,7 @@ from sklearn import metrics as sk
 import evaluate as evaluate_script
 from helpers import (
     TINY,
+    draw_set,
     evaluate,
     predict,
     train,
