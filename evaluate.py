@@ -48,7 +48,7 @@ from typing import Any
 
 from plainfit import agreement, ranks, runtime
 from plainfit.data.cache_folder import entry_path
-from plainfit.data.class_maps import with_classes
+from plainfit.data.class_maps import as_one_class, with_classes
 from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.lost_images import refuse_if_many_are_lost
 from plainfit.errors import some
@@ -58,7 +58,9 @@ from plainfit.imaging.images import configure_process
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import checkpoint, choices, classifiers, merging
+from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
+from plainfit.names import OTHER
 from plainfit.pages import report
 from plainfit.scores import comparison, metrics, recall
 from plainfit.scores.label_kinds import AnyScores
@@ -205,6 +207,14 @@ def list_of_lost(args: Config, source: Source) -> Path:
     return Path(args.output_dir, "unreadable.csv") if args.output_dir else entry_path(args, source.version(), ".csv")
 
 
+def in_like_terms(classifier: Classifier, source: Source) -> tuple[Classifier, Source]:
+    """So that the model's classes and the set's can be matched by name."""
+    if traits_of(classifier.name).knows_one_class and classifier.classes[1:] == [OTHER]:
+        return classifier, as_one_class(source, classifier.classes[0])
+    source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
+    return merging.with_merged_classes(classifier, source.merged, source.classes), source
+
+
 def score_other(args: Config, location: str, source: Source) -> comparison.Entrant:
     """`source` is numbered by its own classes."""
     own = classifiers.saved_by_us(updated(args, weights=location, model=None, model_kwargs={}))
@@ -213,8 +223,7 @@ def score_other(args: Config, location: str, source: Source) -> comparison.Entra
         raise UserError(f"of {args.weights} and {location}, only one gives several labels an image")
     trained_with = classifier.trained_with
     classifier, settings = classifiers.prepare(classifier, args, "evaluate")
-    source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
-    classifier = merging.with_merged_classes(classifier, source.merged, source.classes)
+    classifier, source = in_like_terms(classifier, source)
 
     def say(_: str) -> None:
         log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
@@ -240,8 +249,7 @@ def main(args: Config) -> None:
         raise UserError(
             "--target-recall does not work with several labels an image. The table has each label's threshold."
         )
-    source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
-    classifier = merging.with_merged_classes(classifier, source.merged, source.classes)
+    classifier, source = in_like_terms(classifier, source)
     classifier = choices.with_thresholds(classifier, args.threshold)
     source = with_classes(source, classifier.classes)
     refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)

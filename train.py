@@ -57,7 +57,7 @@ from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES
 from plainfit.spans import Spans, trace_window
 from plainfit.splits.splits import Splits, open_splits, reopen_splits
-from plainfit.training import auto, best_model, ending, folds, freezing, pile, resuming, run_folder, views
+from plainfit.training import auto, best_model, ending, folds, freezing, one_class, pile, resuming, run_folder, views
 from plainfit.training.edits import keep_rates_in_proportion, refuse_unoptimized_weights, refusing_changes_to, set_rates
 from plainfit.training.loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
 from plainfit.training.new_head import fit_head
@@ -89,16 +89,19 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
         cfg = resuming.with_stored_options(typed, saved["config"], saved["format_version"])
+        cfg = one_class.with_recipe(cfg) if "one_class" in saved["split"] else cfg
         fingerprints = saved["training"]["progress"]["data"]
         return cfg, reopen_splits(cfg, saved["split"], fingerprints)
-    splits = open_splits(typed, seen=classifiers.trained_on_at_start(typed.init_checkpoint))
+    seen = classifiers.trained_on_at_start(typed.init_checkpoint)
+    splits = open_splits(typed, seen=seen, allows_one_class=one_class.is_allowed(typed))
     classifiers.check_start(typed, splits.train.classes, holds_out=splits.held_out and typed.val_fraction > 0)
     cfg = views.with_pixel_range(classifiers.without_false_pretraining(typed), splits.train)
-    cfg = (
-        auto.choose(cfg, splits.train, device)
-        if cfg.model == "auto"
-        else views.with_crop_mode(cfg, splits.train, device)
-    )
+    if splits.has_one_class:
+        cfg = one_class.with_recipe(cfg)
+    elif cfg.model == "auto":
+        cfg = auto.choose(cfg, splits.train, device)
+    else:
+        cfg = views.with_crop_mode(cfg, splits.train, device)
     by_task = {
         "lr": cfg.lr or default_lr(cfg, len(splits.train)),
         "freeze_bn_stats": freezing.freezes_bn_stats(cfg, len(splits.train)),
@@ -414,9 +417,10 @@ def train(cfg: Config, device: torch.device) -> None:
     with opened_run(cfg, device) as (run, splits, new_head):
         announce_run(run)
         run_folder.begin(run, splits)
+        fit_model = one_class.fit if splits.has_one_class else fit
         if run.cfg.fold == "all":
-            folds.cross_validate(run, splits, opened_run, fit)
-        fit(run, splits, new_head)
+            folds.cross_validate(run, splits, opened_run, fit_model)
+        fit_model(run, splits, new_head)
         ending.finish_training(run, splits)
 
 

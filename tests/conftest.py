@@ -77,3 +77,18 @@ def tiny_siglip(monkeypatch):
     monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate("test_vit3", 32, 1), auto.CANDIDATES[-1]])
     logs.say_once.cache_clear()
     return embed_texts
+
+
+@pytest.fixture
+def tiny_dinov2(monkeypatch):
+    """Two random blocks stand in for DINOv2, and keep each patch's colour."""
+    build = models.build
+
+    def offline(name, kwargs, classes, pretrained=False):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = build(name, kwargs | {"embed_dim": 48, "depth": 2}, classes)
+        torch.nn.init.zeros_(model.pos_embed)
+        return model
+
+    monkeypatch.setattr(models, "build", offline)

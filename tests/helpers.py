@@ -286,3 +286,16 @@ def tracked(folder):
 
 def load(weights, device="cpu", **options):
     return plainfit.load(weights, device, **options)
+
+
+def draw_parts(folder, count, spot=None, seed=0):
+    """Speckled plates of 56 px, perhaps with a small spot of that colour anywhere."""
+    rng = np.random.default_rng([seed, *(spot or [])])
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        pixels = np.array(picture(rng.normal((150, 170, 90), 6), rng, (56, 56)))
+        if spot:
+            top, left = 14 * rng.integers(4, size=2)
+            pixels[top : top + 14, left : left + 14] = spot
+        Image.fromarray(pixels).save(folder / f"{folder.name}{seed}_{number}.png")
+    return folder

@@ -9,7 +9,7 @@ import numpy as np
 from plainfit.data.image_set import Source, label_matrix
 from plainfit.errors import UserError, some, suggestion
 from plainfit.logs import log
-from plainfit.names import loosely
+from plainfit.names import OTHER, loosely
 
 
 def with_classes(
@@ -45,3 +45,11 @@ def with_classes(
         say(f"{source.location}: class_map leaves out {(labels < 0).sum()} images of {some(unknown)}")
         return renumbered.subset(np.flatnonzero(labels >= 0))
     return renumbered
+
+
+def as_one_class(source: Source, name: str) -> Source:
+    """Numbered as `name` and other, which every other class counts as."""
+    is_other = np.array([loosely(own) != loosely(name) for own in source.classes])
+    if others := [own for own, flag in zip(source.classes, is_other, strict=True) if flag and own != OTHER]:
+        log(f"{source.location}: counted as '{OTHER}', since they are not '{name}': {some(others)}")
+    return replace(source, labels=is_other[source.labels].astype(np.int64), classes=[name, OTHER])

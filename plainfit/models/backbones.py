@@ -23,6 +23,7 @@ class Size(NamedTuple):
     handicap: float = 1.0  # on its loss: a slower model gets fewer epochs, and a larger one must earn its size
     needs_side: int = 0  # what enlarging smaller images gains on frozen features, fine-tuning gains too
     needs_gpu: bool = False  # on a CPU, fine-tuning would take too long, or too much of a laptop's memory
+    sees_spots: bool = False  # it gets a second head, which scores each patch
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Backbone:
     name: str  # in timm's registry
     aliases: tuple[str, ...] = ()
     published_as: str | None = None  # the timm model that has its preprocessing, if that is another
+
+    model_kwargs: dict[str, Any] = field(default_factory=dict)  # where timm builds it otherwise than its makers did
+    knows_one_class: bool = False  # and calls all else other
 
     # Its makers' weights, which are used in place of timm's copy
     repository: str | None = None  # on the Hugging Face hub
@@ -78,20 +82,21 @@ GRID_SMALL = with_grid(
     DINOV2_SMALL,
     sizes=(
         Size(126, cost=1),
-        Size(224, cost=3.3, handicap=1.2, needs_side=168, needs_gpu=True),
-        Size(336, cost=8, handicap=1.3, needs_side=280, needs_gpu=True),
+        Size(224, cost=3.3, handicap=1.1, needs_side=168, sees_spots=True),
+        Size(336, cost=8, handicap=1.3, needs_side=280, needs_gpu=True, sees_spots=True),
     ),
 )
 GRID_BASE = with_grid(
     DINOV2_BASE,
     sizes=(
         Size(126, cost=3.7, handicap=1.35, needs_gpu=True),
-        Size(224, cost=12, handicap=1.4, needs_side=168, needs_gpu=True),
+        Size(224, cost=12, handicap=1.4, needs_side=168, needs_gpu=True, sees_spots=True),
     ),
     lr_scale=0.5,
 )
 SIGLIP = Backbone(
     "vit_base_patch16_siglip_224.webli",
+    model_kwargs={"act_layer": "gelu_tanh"},  # timm's exact form moves the features by 1% from the published ones
     repository=siglip.REPOSITORY,
     megabytes=815,
     read_weights=siglip.published_weights,
@@ -99,12 +104,17 @@ SIGLIP = Backbone(
     mixed_precision_features=True,
     usual_temperature=0.8,
     usual_with={"freeze_backbone": True, "head_penalty": 0.1, "multi_label": False},
-    sizes=(Size(224, cost=9, handicap=1.5),),  # the handicap stands for what fine-tuning will gain for the others
+    sizes=(Size(224, cost=9),),
     stays_frozen=True,
     crop_mode="squash",
 )
 BANK = replace(
-    DINOV2_SMALL, name="bank_small_patch14_dinov2", aliases=(), published_as=DINOV2_SMALL.name, makers_config={}
+    DINOV2_SMALL,
+    name="bank_small_patch14_dinov2",
+    aliases=(),
+    published_as=DINOV2_SMALL.name,
+    makers_config={},
+    knows_one_class=True,
 )
 BACKBONES = [DINOV2_SMALL, DINOV2_BASE, GRID_SMALL, GRID_BASE, BANK, SIGLIP]
 

@@ -284,6 +284,8 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
     is_ours = checkpoint.is_ours(start)
     inherited = checkpoint.architecture_in(start, cfg.init_checkpoint)[1] if is_ours else {}
     drops = {key: rate for key, rate in (("drop_rate", cfg.drop), ("drop_path_rate", cfg.drop_path)) if rate}
+    if is_ours and start["model_name"] == architecture:
+        kwargs = {}  # as that model was built, whatever the default is now
     kwargs |= {key: value for key, value in inherited.items() if key not in ("drop_rate", "drop_path_rate")}
     kwargs |= shape_arguments(preprocess, published) | drops | cfg.model_kwargs
     seed_all(cfg.seed)

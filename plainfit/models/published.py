@@ -32,7 +32,7 @@ def published_config(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
             return architecture, published, kwargs
         if hub is None and timm.is_model(identifier):
             found = timm.models.get_pretrained_cfg(identifier)
-            return identifier, found.to_dict() if found else {}, {}
+            return identifier, found.to_dict() if found else {}, dict(traits.model_kwargs)
     except Exception as error:  # an unknown tag, or any of the hub's errors
         raise UserError(f"cannot look up the model '{name}': {root_cause(error)}") from None
     raise UserError(

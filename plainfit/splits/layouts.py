@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plainfit.data.class_maps import with_classes
+from plainfit.data.class_maps import as_one_class, with_classes
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Source
 from plainfit.data.sources import LAYOUT, OTHER_LABELS, how_to_label, open_with_splits, own_table
@@ -18,7 +18,7 @@ from plainfit.errors import UserError, some
 from plainfit.imaging import folders
 from plainfit.imaging.folders import is_table
 from plainfit.logs import log
-from plainfit.names import SPLIT_NAMES, folded, loosely, natural
+from plainfit.names import OTHER, SPLIT_NAMES, folded, loosely, natural, without_numbers
 from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules
 from plainfit.splits import amend, first_format
 from plainfit.tables.class_lists import read_class_map
@@ -26,6 +26,7 @@ from plainfit.tables.class_lists import read_class_map
 TRAIN_NAMES = ["train", "training"]
 VAL_NAMES = ["val", "valid", "validation"]
 TEST_NAMES = ["test", "testing"]
+NO_CLASS = re.compile(r"(all[_ -]?)?(images?|imgs?|photos|pictures|data(set)?|dcim|files|raw)", re.IGNORECASE)
 SPLIT_LIKE = re.compile(r"(?:.*[\W_])?(train|val|test)(?:ing|id|idation)?[\W_]*(?:set|data|images?|imgs?|\d*)")
 
 
@@ -218,7 +219,23 @@ def refuse_splits_as_classes(source: Source) -> None:
         )
 
 
-def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
+def refuse_doubtful_class(train: Source, cfg: Config) -> None:
+    """One folder may also be a wrapper around the classes, or a pile."""
+    (name,) = train.classes
+    if loosely(name) == OTHER or cfg.multi_label:
+        raise UserError(
+            f"a model of one class answers with that or '{OTHER}'. Rename the class, and drop --multi-label."
+        )
+    inner = {os.path.basename(os.path.dirname(path)) for path in train.names} if train.store is None else set()
+    may_be_classes = len(set(map(without_numbers, inner))) > 1 or inner in ({"0", "1"}, {"0", "1", "2"})
+    if not cfg.class_map and os.path.isdir(train.location) and (may_be_classes or NO_CLASS.fullmatch(name)):
+        raise UserError(
+            f"{train.location} has only the folder '{name}', which may be no class. If it holds good parts alone, list "
+            f"it in a --class-map file. {how_to_label(train.location)}"
+        )
+
+
+def open_parts(cfg: Config, reading_rules: int = READING_RULES, allows_one_class: bool = False) -> Parts:
     """All are numbered by the training part's classes. An older run gives the
     `reading_rules` that it began with, and goes on with what those gave it."""
     cfg = completed(cfg, reading_rules=reading_rules)
@@ -237,9 +254,14 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES) -> Parts:
             train.unamended = with_classes(train.unamended, train.classes, drop_others=True, say=lambda _: None)
         if absent := [name for name, count in zip(train.classes, train.counts(), strict=True) if not count]:
             raise UserError(f"{cfg.class_map} lists classes that {train.location} lacks: {some(absent)}")
+    if len(train.classes) == 1 and allows_one_class:
+        refuse_doubtful_class(train, cfg)
+        parts = {name: as_one_class(part, train.classes[0]) for name, part in (parts | {"train": train}).items()}
+        return Parts(parts["train"], parts.get("val"), parts.get("test"))
     if len(train.classes) < 2:
         found = f"only the class '{train.classes[0]}'" if train.classes else "no classes"
-        raise UserError(f"{train.location} has {found}, and two are needed. {how_to_label(train.location)}")
+        hint = "To learn from good parts alone, add --model auto. " * len(train.classes)
+        raise UserError(f"{train.location} has {found}, and two are needed. {hint}{how_to_label(train.location)}")
     others = {name: part for name, part in parts.items() if name != "train"}
     others = {name: with_classes(part, train.classes, bool(cfg.class_map), alike) for name, part in others.items()}
     return Parts(train, others.get("val"), others.get("test"))

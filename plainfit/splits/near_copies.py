@@ -78,7 +78,8 @@ def by_kind(train: Source, near: Groups, equal: Groups) -> Lookalikes:
     for group in near:
         distinct = [place for place in group if place not in repeats]
         labels = Counter(train.label_names(row) for part, row in distinct if part == 0)
-        is_large, is_mixed = len(distinct) > MOST_VERSIONS, len(labels) > 1
+        is_large = len(distinct) > MOST_VERSIONS
+        is_mixed = len(labels) > 1 or (is_large and len(class_sizes) == 1)  # good parts alone look like their defects
         fills_a_class = any(count > WHOLE_CLASS * class_sizes[label] for label, count in labels.items())
         if is_mixed or (is_large and fills_a_class):
             doubtful += labels.total()

@@ -15,6 +15,7 @@ from plainfit.imaging.folders import sorted_as_before
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.moved_paths import relocated
+from plainfit.names import OTHER
 from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules, seed_of_split
 from plainfit.scores.novelty import AGREEMENT
 from plainfit.splits import near_copies, together
@@ -40,18 +41,30 @@ class Splits:
     uncut: Source | None = None  # the training part, with the images that the cut takes out of it
     test_leaks: list[int] = field(default_factory=list)  # rows that a training image gives away
 
+    @property
+    def has_one_class(self) -> bool:
+        return bool(self.stored.get("one_class"))
+
     @cached_property
     def fingerprints(self) -> list[str]:
         return [fingerprint(self.train), fingerprint(self.val)]
 
 
-def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, seen: TrainedOn | None = None) -> Splits:
+def open_splits(
+    cfg: Config,
+    stored: dict | None = None,
+    checks: bool = True,
+    seen: TrainedOn | None = None,
+    allows_one_class: bool = False,
+) -> Splits:
     """Given what a run has `stored` of its split, this gives that split again, even without the slow `checks`.
 
     `seen` is what the model has trained on before this run."""
     stored = stored or {"reading_rules": READING_RULES}
     cfg = completed(cfg, reading_rules=stored["reading_rules"])
-    parts = read_parts(cfg, stored)
+    parts = read_parts(cfg, stored, allows_one_class or "one_class" in stored)
+    if allows_one_class and parts.train.classes[1:] == [OTHER] and not parts.train.counts()[1]:
+        stored = stored | {"one_class": True}
     is_decided = "held_out" in stored or (parts.val is not None and has_old_rules(cfg, 5))
     if is_decided and not checks:
         return apply_split(parts, stored)
@@ -71,9 +84,9 @@ def open_splits(cfg: Config, stored: dict | None = None, checks: bool = True, se
     return splits
 
 
-def read_parts(cfg: Config, stored: dict) -> Parts:
+def read_parts(cfg: Config, stored: dict, allows_one_class: bool) -> Parts:
     with sorted_as_before(stored.get("separator")):
-        parts = open_parts(cfg, stored["reading_rules"])
+        parts = open_parts(cfg, stored["reading_rules"], allows_one_class)
     parts = parts._replace(val=validation_part(parts.val, cfg))
     if WORLD_SIZE > 1:
         found = {name: part for name, part in parts._asdict().items() if part is not None}
@@ -173,6 +186,8 @@ def describe(splits: Splits, origin: str) -> None:
     log(f"{len(train.classes)} classes (training + validation): {some(f'{name} {a} + {b}' for name, a, b in counts)}")
     if val.has_only_guesses and len(val):
         log(AGREEMENT)
+    if splits.has_one_class:  # then validation chooses nothing
+        return
     if 0 < len(val) < FEW_TO_VALIDATE:
         log(
             f"Warning: {len(val)} validation images are too few to choose a model or a temperature: one image is "

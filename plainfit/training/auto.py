@@ -1,10 +1,12 @@
 """--model auto: compare a few pretrained models on a sample of the training images, and choose a recipe for the best.
 
 Each question costs one pass over the sample: which model, which crop, and whether flips and colour changes keep an
-image's class. The models, and what is done with each, are in plainfit/models/backbones.py.
+image's class. A close call between a frozen model and fine-tuning costs a short fine-tuning.
+The models, and what is done with each, are in plainfit/models/backbones.py.
 Validation and test images are never opened.
 """
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from torch import Tensor
 from plainfit import devices, ranks
 from plainfit.data.image_set import Source, sample_rows
 from plainfit.errors import UserError, some
-from plainfit.features import class_names, ridge
+from plainfit.features import class_names, patches, ridge
 from plainfit.features.reader import Change, FeatureReader
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
@@ -26,7 +28,7 @@ from plainfit.models.inference import Settings
 from plainfit.models.models import Classifier
 from plainfit.options import DEFAULTS, Config, chosen_by_user, idle_options, updated
 from plainfit.scores import label_kinds
-from plainfit.training import views
+from plainfit.training import short_tuning, views
 
 SAMPLE_IMAGES = (200, 1000)  # the least and the most; between them, ten a class
 CHANGED_IMAGES = 80  # of the sample are also looked at flipped and grey
@@ -41,6 +43,9 @@ TRANSFORMER_RECIPE = {
     "ema": True,  # in mid-run the live weights score up to 15 points less than their average
 }
 FEW_IMAGES = 500
+# A frozen model that leads by more than this factor in loss, or is this good already, is not caught up with.
+HOPELESS_LEAD, GOOD_ENOUGH = 4, 97
+FURTHER_GAIN = 1.2  # what a whole run of fine-tuning can be trusted to gain beyond the trials, in loss
 SMALLER_STEPS = {"batch_size": 8, "lr": 3e-5}  # few images cannot teach back what large steps undo
 FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "eval_metric": "steady_loss"}
 FROZEN_RECIPE["head_penalty"] = 0.1  # the default suits a head that fine-tuning goes on to sharpen
@@ -62,6 +67,7 @@ class Candidate(NamedTuple):
     cost: float
     handicap: float = 1.0
     needs_side: int = 0
+    sees_spots: bool = False
 
     @property
     def traits(self) -> Backbone:
@@ -71,7 +77,7 @@ class Candidate(NamedTuple):
 def candidates_of(backbones: list[Backbone], needing_gpu: bool) -> list[Candidate]:
     """The cheapest first."""
     found = [
-        Candidate(backbone.name, size.side, size.cost, size.handicap, size.needs_side)
+        Candidate(backbone.name, size.side, size.cost, size.handicap, size.needs_side, size.sees_spots)
         for backbone in backbones
         for size in backbone.sizes
         if size.needs_gpu == needing_gpu
@@ -103,7 +109,7 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     given = {key: value for key, value in chosen_by_user(cfg).items() if key != "model"}
     sample = train.subset(sample_rows(train, int(np.clip(10 * len(train.classes), *SAMPLE_IMAGES)), cfg.seed))
     trials = compare(cfg, given, sample, device)
-    best = min(trials, key=lambda trial: trial.loss * trial.candidate.handicap)
+    best = winner(cfg, trials)
 
     if best.candidate.traits.stays_frozen:
         options = best.options | without_clashes(FROZEN_RECIPE, given)
@@ -115,6 +121,23 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     chosen = updated(cfg, **options | given)
     log_duration(chosen, best, len(train))
     return chosen
+
+
+def winner(cfg: Config, trials: list[Trial]) -> Trial:
+    """A model that stays frozen must also beat what fine-tuning would make of the best other."""
+    ranked = sorted(trials, key=lambda trial: trial.loss * trial.candidate.handicap)
+    leader, tunable = ranked[0], [trial for trial in ranked if not trial.candidate.traits.stays_frozen]
+    if not tunable or leader is tunable[0] or cfg.freeze_backbone:
+        return leader
+    cheapest = min(tunable, key=lambda trial: trial.candidate.cost)
+    if leader.score >= GOOD_ENOUGH:
+        return leader
+    expected = tunable[0].loss
+    if expected >= FURTHER_GAIN * leader.loss and cheapest.loss <= HOPELESS_LEAD * leader.loss:
+        evidence = (cheapest.backbone, cheapest.sample, cheapest.features, cheapest.settings, cfg.seed)
+        expected = cheapest.loss * ranks.on_rank_0(lambda: short_tuning.loss_ratio(*evidence))
+        log(f"  A short fine-tuning takes the loss of {cheapest.candidate.model} to about {expected:.3f}")
+    return tunable[0] if expected < FURTHER_GAIN * leader.loss else leader
 
 
 def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.device) -> list[Trial]:
@@ -142,6 +165,8 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
             break
         own_crop_mode = None if "crop_mode" in given else candidate.traits.crop_mode
         options = {"model": candidate.model, "img_size": given.get("img_size", [candidate.size])}
+        if candidate.sees_spots and len(sample.classes) <= patches.MOST_CLASSES and not cfg.freeze_backbone:
+            options["model_kwargs"] = {"spots": len(sample.classes)}
         by_crop = (
             run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device)
             for crop_mode in ([own_crop_mode] if own_crop_mode else crop_modes)
@@ -157,7 +182,9 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
 
 
 def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
-    return candidate._replace(cost=candidate.cost * img_size[0] * img_size[-1] / candidate.size**2)
+    cost = candidate.cost * img_size[0] * img_size[-1] / candidate.size**2
+    sees_spots = any(size.sees_spots and size.side <= max(img_size) for size in candidate.traits.sizes)
+    return candidate._replace(cost=cost, sees_spots=sees_spots)
 
 
 def usual_shape(sample: Source) -> tuple[float, float]:
@@ -182,12 +209,16 @@ def run_trial(
     classifier.model.reset_classifier(0)  # type: ignore[operator]
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
     settings.dtype = devices.amp_dtype(cfg.amp, device)
-    rows, features = FeatureReader(cfg).read(classifier, sample, settings).readable()
+    if "model_kwargs" in options:
+        rows, features, tokens = patches.read(classifier, sample, settings, FeatureReader(cfg))
+        classifier.model.spots = None  # type: ignore[assignment]  # from here on it gives the whole image's features
+    else:
+        (rows, features), tokens = FeatureReader(cfg).read(classifier, sample, settings).readable(), None
     if not len(rows):
         raise UserError(f"no training image in {sample.location} could be read")
 
     trial = Trial(candidate, options, classifier, settings, sample.subset(rows), features)
-    trial.score, trial.loss = ranks.on_rank_0(lambda: held_out_figures(cfg, trial))
+    trial.score, trial.loss = ranks.on_rank_0(lambda: held_out_figures(cfg, trial, tokens))
     log(
         f"  {candidate.model:33} {options['img_size'][0]:4} {options['crop_mode']:7} {megabytes:8.0f} "
         f"{candidate.cost:14.1f} {trial.score:6.1f} {trial.loss:6.3f}"
@@ -195,13 +226,15 @@ def run_trial(
     return trial
 
 
-def held_out_figures(cfg: Config, trial: Trial) -> tuple[float, float]:
-    """(score, loss)"""
+def held_out_figures(cfg: Config, trial: Trial, tokens: Tensor | None) -> tuple[float, float]:
+    """(score, loss). Given the `tokens` of its patches, a head that sees spots takes part."""
     labels, features = torch.from_numpy(trial.sample.labels), trial.features
     scores, hints = ridge.held_out_scores(trial.sample, features, features), torch.zeros(())
     prior = class_names.prior(cfg, trial.candidate.traits, trial.sample, features)
     if prior is not None:
         hints = (features - features.mean(0)) @ prior.T
+    if tokens is not None:
+        hints = patches.SPOT_SHARE * patches.held_out_spot_logits(trial.sample, tokens)
     losses = ridge.losses_by_trust(scores, labels, hints)
     trust = min(losses, key=losses.__getitem__)
     return label_kinds.quick_score(hints + max(trust, 1e-3) * scores, labels), losses[trust]
@@ -267,6 +300,8 @@ def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: tor
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": given.get("epochs", epochs) / 4}
         options |= SMALLER_STEPS if images <= FEW_IMAGES else {}
         options["lr"] *= candidate.traits.lr_scale
+    if WORLD_SIZE > 1:  # the same total batch, or a small set would get too few steps
+        options["batch_size"] = math.ceil(options.get("batch_size", DEFAULTS["batch_size"]) / WORLD_SIZE)
     return without_clashes(options, given)
 
 

@@ -83,6 +83,7 @@ def save_best(run: Run, scores: AnyScores | None) -> None:
     epoch, step = run.progress.best["epoch"], run.progress.step
     figures = figures_to_choose_by(run.cfg, scores, epoch)
     content = model_record(run, epoch) | {"scores": figures}
+    content |= {"familiar": run.classifier.familiar} if run.classifier.familiar else {}
 
     def write() -> None:
         refuse_if_not_finite(content["model"], step)

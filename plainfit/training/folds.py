@@ -62,14 +62,15 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
     assert fold_of is not None
     folds = [run_fold(run, splits, fold, cut.of_fold(fold), open_run, fit) for fold in range(1, cfg.folds + 1)]
 
-    scores = ranks.on_rank_0(lambda: pooled_scores(run.classifier, whole, folds, fold_of))
+    temperatures = None if splits.has_one_class else TEMPERATURES
+    scores = ranks.on_rank_0(lambda: pooled_scores(run.classifier, whole, folds, fold_of, temperatures))
     label_kinds.calibrate(run.classifier, scores)
     run.best_scores = scores
     ranks.on_rank_0(lambda: write_results(run, whole, folds, scores))
     pooled = label_kinds.in_words(scores.headline())
     if not whole.multi_label:
         pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval(scores.headline()["top1"], scores.count))
-    caveat = run_report.AUTO_SAW_FOLDS if run.progress.by_auto else ""
+    caveat = run_report.AUTO_SAW_FOLDS if run.progress.by_auto and not splits.has_one_class else ""
     caveat += " (agreement with guesses)" if whole.has_only_guesses else ""
     log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")
 
@@ -78,7 +79,8 @@ def run_fold(outer: Run, whole: Splits, fold: int, cut: Cut, open_run: OpenRun, 
     folder = outer.folder / "folds" / str(fold)
     cfg = updated(outer.cfg, fold=fold, output_dir=str(folder), test_path=None)
     assert whole.uncut is not None
-    stored = {"reading_rules": whole.stored["reading_rules"]} | cut.as_stored()
+    stored = {key: value for key, value in whole.stored.items() if key in ("reading_rules", "one_class")}
+    stored |= cut.as_stored()
     splits = replace(apply_split(Parts(whole.uncut, None, None), stored), duplicates=whole.duplicates)
     log(f"Fold {fold} of {cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
     with open_run(cfg, outer.device, splits) as (run, _, new_head):
@@ -98,8 +100,10 @@ def answers_of(run: Run, splits: Splits, held_out: np.ndarray) -> Answers:
     return Answers(held_out[readable], logits)
 
 
-def pooled_scores(classifier: Classifier, whole: Source, folds: list[Answers], fold_of: np.ndarray) -> AnyScores:
-    tally = label_kinds.new_tally(classifier, whole, TEMPERATURES, watched=None)
+def pooled_scores(
+    classifier: Classifier, whole: Source, folds: list[Answers], fold_of: np.ndarray, temperatures: list[float] | None
+) -> AnyScores:
+    tally = label_kinds.new_tally(classifier, whole, temperatures, watched=None)
     pixels = Pixels(whole, classifier.preprocess.evaluation_view)
     for fold in folds:
         for batch in batched(range(len(fold.rows)), 64):

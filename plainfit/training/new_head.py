@@ -11,7 +11,7 @@ import torch
 from plainfit import ranks
 from plainfit.data.cache import Features
 from plainfit.data.image_set import Source, sample_rows
-from plainfit.features import class_names
+from plainfit.features import class_names, patches
 from plainfit.features.head_fit import logistic_regression
 from plainfit.features.reader import FeatureReader
 from plainfit.logs import log
@@ -36,6 +36,11 @@ def fit_head(run: Run, source: Source, known: Features | None) -> bool:
         log(f"No head fit: head_fit_images is too few for {len(source.classes)} classes")
         return False
 
+    spots = getattr(classifier.model, "spots", None)
+    if spots and spots.out_features == len(source.classes) and known is None:
+        fit_both_heads(run, source)
+        return True
+
     chosen = sample_rows(source, cfg.head_fit_images, cfg.seed)
     sample = source.subset(chosen)
     if known is None:
@@ -59,3 +64,28 @@ def fit_head(run: Run, source: Source, known: Features | None) -> bool:
     head.load_state_dict({"weight": weight.view_as(head.weight), "bias": bias})
     run.model.load_state_dict(classifier.model.state_dict())  # with ema, that was the head of the average
     return True
+
+
+def fit_both_heads(run: Run, source: Source) -> None:
+    """The whole-image head and the one that sees spots are fitted apart, and then added."""
+    cfg, classifier = run.cfg, run.classifier
+    sample = source.subset(sample_rows(source, min(cfg.head_fit_images, patches.MOST_IMAGES), cfg.seed))
+    settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
+    found = patches.read(classifier, sample, replace(settings, dtype=run.dtype), FeatureReader(cfg))
+
+    def both_fits() -> dict[str, torch.Tensor]:
+        labels = torch.from_numpy(sample.labels[found.rows])
+        class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
+        weight, bias = logistic_regression(found.whole, labels, class_weights, cfg.head_penalty)
+        spot_weight, spot_bias = patches.fit_spots(found.tokens, labels, class_weights)
+        added = torch.cat([patches.WHOLE_SHARE * weight, patches.SPOT_SHARE * torch.eye(len(bias))], 1)
+        return {
+            "head.weight": added,
+            "head.bias": patches.WHOLE_SHARE * bias,
+            "spots.weight": spot_weight,
+            "spots.bias": spot_bias,
+        }
+
+    fitted = ranks.on_rank_0(both_fits)
+    for model in (classifier.model, run.model):
+        model.load_state_dict(fitted, strict=False)

@@ -13,21 +13,24 @@ import export
 import train as train_script
 from helpers import (
     assert_same_run,
+    draw_parts,
     draw_set,
     evaluate,
     history,
+    load,
     options,
     predict,
     saved,
+    splits_of,
     train,
 )
 from plainfit.errors import UserError
-from plainfit.features import scoring
+from plainfit.features import ridge, scoring
 from plainfit.imaging import images as images_module
 from plainfit.imaging.images import open_file
 from plainfit.models import models
 from plainfit.models.backbones import GRID_SMALL
-from plainfit.training import auto
+from plainfit.training import auto, short_tuning
 
 AUTO = "--model auto --device cpu --amp false --epochs 2"
 
@@ -161,3 +164,70 @@ def test_small_sets_get_more_epochs_and_costly_models_fewer():
         ]
 
     assert epochs(0, 50) > epochs(0, 500) == epochs(0, 50_000) > epochs(2, 500) == auto.FEWEST_EPOCHS
+
+
+def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate(GRID_SMALL.name, 56, 1, sees_spots=True)])
+    for part, seed in (("train", 0), ("test", 1)):
+        (
+            draw_parts(tmp_path / part / "good", 20, seed=seed),
+            draw_parts(tmp_path / part / "stained", 20, (60, 20, 200), seed),
+        )
+    out = train(tmp_path, tmp_path / "out", f"{AUTO} --scale 1 1 --checkpoint-freq 1")
+    first, last = (saved(out, f"checkpoint000{epoch}.pth")["model"] for epoch in (1, 2))
+    assert saved(out)["model_kwargs"]["spots"] == 2 and not first["spots.weight"].equal(last["spots.weight"])
+    assert history(out)[0]["head_fit_top1"] == json.loads((out / "test.json").read_text())["top1"] == 100
+
+    predict(capsys, out, tmp_path / "test", "--embeddings", tmp_path / "x.npz")
+    assert np.load(tmp_path / "x.npz")["features"][:, -2:].argmax(1).tolist() == [0] * 20 + [1] * 20
+    export.main(export.parse_args([str(out), str(tmp_path / "m.onnx")]))
+    assert evaluate(capsys, tmp_path / "m.onnx", tmp_path / "test")["top1"] == 100
+    train(draw_set(tmp_path / "three", 5), tmp_path / "next", f"--init-checkpoint {out} --epochs 1")
+
+
+@pytest.mark.parametrize(
+    ("frozen", "ratio", "is_tuned"),
+    [
+        ((70, 0.9), None, True),
+        ((85, 0.55), None, True),
+        ((98, 0.3), None, False),
+        ((90, 0.1), None, False),
+        ((90, 0.3), 0.5, True),
+        ((90, 0.3), 0.9, False),
+    ],
+)
+def test_fine_tuning_is_tried_only_where_it_can_decide(monkeypatch, frozen, ratio, is_tuned):
+    monkeypatch.setattr(short_tuning, "loss_ratio", lambda *_: ratio or pytest.fail("it is tried"))
+    tunable = auto.Trial(auto.CANDIDATES[0], {}, None, None, None, None, 80, 0.6)
+    siglip = auto.Trial(auto.CANDIDATES[-1], {}, None, None, None, None, *frozen)
+    assert (auto.winner(options(), [tunable, siglip]) is tunable) == is_tuned
+
+
+def test_a_short_fine_tuning_shows_what_frozen_features_lack(tiny_dinov2, sides, monkeypatch):
+    monkeypatch.setattr(short_tuning, "RATE", 1e-2)
+    cfg, chosen = options("--amp false", sides), {"model": "test_vit", "img_size": [32], "crop_mode": "squash"}
+    sample = splits_of(sides, "--val-fraction 0").train
+    sample.groups = np.arange(40) // 2
+    assert all(len(set(pair)) == 1 for pair in ridge.folds_of(sample, 3).reshape(-1, 2))
+    trial = auto.run_trial(cfg, auto.Candidate("test_vit", 32, 1), chosen, sample, torch.device("cpu"))
+    before = [weight.clone() for weight in trial.backbone.model.parameters()]
+    assert short_tuning.loss_ratio(trial.backbone, sample, trial.features, trial.settings, 0) < 0.7
+    assert all(map(torch.equal, before, trial.backbone.model.parameters()))
+
+
+@pytest.mark.parametrize(("processes", "batch_size"), [(1, 8), (3, 3), (16, 1)])
+def test_the_total_batch_stays(monkeypatch, processes, batch_size):
+    monkeypatch.setattr(auto, "WORLD_SIZE", processes)
+    assert auto.recipe(auto.CANDIDATES[0], {}, 100, torch.device("cpu"))["batch_size"] == batch_size
+
+
+def test_a_new_siglip_has_its_published_gelu_and_an_old_one_keeps_its_own(tiny_siglip, data, tmp_path):
+    content = saved(train(data, tmp_path / "new", AUTO), "best.pth")
+    assert content["model_kwargs"].pop("act_layer") == "gelu_tanh"
+    torch.save(content, tmp_path / "old.pth")
+    continued = train(data, tmp_path / "next", f"--init-checkpoint {tmp_path / 'old.pth'} --epochs 1")
+    assert ["GELUTanh" in repr(load(at).model) for at in (tmp_path / "new", tmp_path / "old.pth", continued)] == [
+        1,
+        0,
+        0,
+    ]

@@ -1,0 +1,112 @@
+"""Learn from good parts alone: an image is `other` if some patch of it is far from a bank of good patches."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from plainfit import ranks
+from plainfit.data.cache import Pixels
+from plainfit.data.image_set import sample_rows
+from plainfit.errors import UserError, some
+from plainfit.features import patches, unfamiliar
+from plainfit.features.reader import FeatureReader
+from plainfit.features.scoring import evaluate
+from plainfit.logs import log
+from plainfit.models import dinov2, hub, inference
+from plainfit.models.backbones import BANK
+from plainfit.options import DEFAULTS, SECTIONS, Config, changed, updated
+from plainfit.splits.splits import Splits
+from plainfit.training import best_model, saving
+from plainfit.training.run_state import Run, is_finished
+
+FALSE_ALARMS = 0.05
+FEWEST_GROUPS, MOST_IMAGES = 5, 200
+VIEW = {"img_size": [224], "crop_mode": "squash"}
+RECIPE = {"model": BANK.name, "epochs": 1, "freeze_backbone": True, "no_aug": True, "lr": 1e-3}
+AUGMENTATION = list(DEFAULTS)[list(DEFAULTS).index("scale") : list(DEFAULTS).index("balance") + 1]
+OF_TRAINING = {*SECTIONS["TrainerConfig"], *SECTIONS["ModelConfig"], *AUGMENTATION, "no_aug", "trace_steps"}
+OF_TRAINING -= {"model", "model_kwargs", "freeze_bn_stats", "validation_batch_size"}
+
+
+def is_allowed(cfg: Config) -> bool:
+    return cfg.model in ("auto", BANK.name)  # a run's config.yaml has the second
+
+
+def with_recipe(cfg: Config) -> Config:
+    given = changed(cfg)
+    if idle := sorted(key for key in given.keys() & OF_TRAINING if given[key] != RECIPE.get(key)):
+        log(f"Note: with one class no weights are trained, so these have no effect: {some(idle)}")
+    hub.announce_downloads([BANK.name])
+    unused = {key: DEFAULTS[key] for key in OF_TRAINING}
+    return updated(cfg, **unused | RECIPE | {key: getattr(cfg, key) or value for key, value in VIEW.items()})
+
+
+def fit(run: Run, splits: Splits, _new_head: bool) -> None:
+    """In place of train.py's `fit`. The run has one epoch, which fills the bank. Call this on every rank."""
+    cfg, classifier, progress = run.cfg, run.classifier, run.progress
+    if is_finished(cfg, progress):
+        return
+    if run.own_transform:
+        log("Note: with one class nothing is augmented, so own_transform has no effect")
+    sample = splits.train.subset(sample_rows(splits.train, MOST_IMAGES, cfg.seed))
+    settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
+    found = patches.read(classifier, sample, settings, FeatureReader(cfg))  # in float32, as the model will be used
+    pixels = Pixels(sample, classifier.preprocess.evaluation_view)
+    skipped = {
+        sample.names[row]: pixels.why_unreadable(row)
+        for row in np.setdiff1d(np.arange(len(sample)), found.rows).tolist()
+    }
+    for name, reason in skipped.items():
+        log(f"Skipped {name}: {reason}")
+    if len(sample) < len(splits.train):
+        log(f"The bank is drawn from {len(sample)} of the {len(splits.train)} training images. More add little.")
+    groups = found.rows if sample.groups is None else sample.groups[found.rows]
+    if (count := len(set(groups))) < FEWEST_GROUPS:
+        raise UserError(
+            f"{sample.location} has {count} different parts to train on, and a threshold needs {FEWEST_GROUPS}. "
+            "Add images. If each image does show another part, add --group-column none"
+        )
+    bank, oddness = ranks.on_rank_0(lambda: bank_and_oddness(found.tokens, torch.from_numpy(groups), cfg.seed))
+    set_answers(classifier.model, bank, oddness)
+    classifier.familiar = unfamiliar.among(torch.cat([found.whole, oddness[:, None]], 1), groups)
+
+    val_pixels = Pixels(splits.val, classifier.preprocess.evaluation_view)
+    scores = evaluate(classifier, val_pixels, settings) if len(splits.val) else None
+    progress.step, progress.images_seen = 1, len(found.rows)
+    best_model.record_epoch(run, splits, scores, skipped)
+    ranks.on_rank_0(lambda: saving.save_state(run))
+
+
+def bank_and_oddness(tokens: Tensor, groups: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """Random patches do as well as chosen ones. Each image's oddness is measured without its own group's patches."""
+    order = torch.randperm(tokens.shape[0] * tokens.shape[1], generator=torch.Generator().manual_seed(seed))
+    chosen = order[torch.arange(dinov2.BANK_PATCHES) % len(order)]
+    images, places = chosen // tokens.shape[1], chosen % tokens.shape[1]
+    bank = functional.normalize(tokens[images, places])
+    each = (dinov2.oddness(own[None], bank[groups[images] != group]) for own, group in zip(tokens, groups, strict=True))
+    return bank, torch.cat(list(each))[:, 0]
+
+
+@torch.no_grad()
+def set_answers(model: Any, bank: Tensor, oddness: Tensor) -> None:
+    """`other` gets the probability 50% at the threshold, and FALSE_ALARMS at the usual oddness of a good part."""
+    # A later image exceeds the k-th highest of n with the chance k / (n + 1). Weibull's quantile is made for that.
+    threshold = float(np.quantile(oddness.numpy(), 1 - FALSE_ALARMS, method="weibull")) + 1e-4
+    slope = math.log(1 / FALSE_ALARMS - 1) / max(threshold - float(oddness.median()), 1e-3)
+    model.bank.copy_(bank)
+    model.head.weight.zero_()[1, -1] = slope
+    model.head.bias.zero_()[1] = -slope * threshold
+
+
+def in_words(images: int, splits: Splits) -> str:
+    expected = max(FALSE_ALARMS, 1 / (images + 1))
+    unknown = "It knows nothing yet of how many defects it catches: give some to evaluate.py."
+    has_defects = any(part is not None and part.counts()[1] for part in (splits.val, splits.test))
+    return (
+        f"The threshold is set for about {expected:.0%} false alarms, on {images} good images that were each "
+        f"held out of the bank. {'No defect has played a part in that.' if has_defects else unknown}"
+    )
