@@ -10,7 +10,7 @@ import gc
 from collections.abc import Sequence
 
 from plainfit import arguments, rules
-from plainfit.errors import UserError, explained
+from plainfit.errors import UserError, explained, optional_import
 from plainfit.options import Config, input_files, updated
 
 
@@ -38,7 +38,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 if __name__ == "__main__":
     with explained():
         ARGS = parse_args()
-    gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
+        gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
+        optional_import("timm", "torch torchvision timm")
 
 import json
 import os
@@ -207,10 +208,26 @@ def list_of_lost(args: Config, source: Source) -> Path:
     return Path(args.output_dir, "unreadable.csv") if args.output_dir else entry_path(args, source.version(), ".csv")
 
 
+def watched_class(name: str, classifier: Classifier) -> int:
+    """The promise of --target-recall is for that one threshold, on the model as predict.py runs it."""
+    label = arguments.class_number(name, classifier.classes)
+    if isinstance(classifier.model, merging.Merged):
+        raise UserError(
+            "--target-recall needs the model's own classes, and --amend merges them. Train on the merged ones."
+        )
+    if others := classifier.set_thresholds.keys() - {classifier.classes[label]}:
+        raise UserError(
+            f"the threshold for {some(others)} could take images of {name} away. Choose one threshold alone."
+        )
+    return label
+
+
 def in_like_terms(classifier: Classifier, source: Source) -> tuple[Classifier, Source]:
     """So that the model's classes and the set's can be matched by name."""
-    if traits_of(classifier.name).knows_one_class and classifier.classes[1:] == [OTHER]:
-        return classifier, as_one_class(source, classifier.classes[0])
+    good, *others = classifier.classes
+    has_other = others == [OTHER] or (classifier.is_exported and len(others) == 1 and good != OTHER)  # perhaps renamed
+    if traits_of(classifier.name).knows_one_class and has_other:
+        return classifier, as_one_class(source, good, others[0])
     source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
     return merging.with_merged_classes(classifier, source.merged, source.classes), source
 
@@ -233,7 +250,7 @@ def score_other(args: Config, location: str, source: Source) -> comparison.Entra
     except UserError as error:
         raise UserError(f"--against {location}: {error}") from None
     scores = evaluate_new_images(classifier, known, settings, cache_dir=args.cache_dir)
-    return comparison.entrant(location, trained_with, scores, source.names, known.names)
+    return comparison.entrant(location, trained_with, classifier.set_thresholds, scores, source.names, known.names)
 
 
 def main(args: Config) -> None:
@@ -256,13 +273,14 @@ def main(args: Config) -> None:
     agreement.refuse_differences({"images": fingerprint(source)} if WORLD_SIZE > 1 else {})
     if os.path.basename(args.data) == "val_split.csv" and own and own.trained_with.get("split", {}).get("guesses"):
         source.has_only_guesses = not source.is_corrected
-    watched = arguments.class_number(args.target_recall[0], classifier.classes) if args.target_recall else None
+    watched = watched_class(args.target_recall[0], classifier) if args.target_recall else None
     ranks.on_rank_0(lambda: make_folder(args.output_dir))
     scores = evaluate_new_images(classifier, source, settings, watched=watched, cache_dir=args.cache_dir)
     if scores.novelty.trained_on is None and is_training_part(source, classifier.trained_with):
         scores.novelty.is_training_score = True
     others = [other for other in args.against if os.path.realpath(other) != os.path.realpath(args.weights)]
-    entrants = [comparison.entrant(args.weights, own.trained_with if own else {}, scores, source.names, source.names)]
+    about = own.trained_with if own else {}
+    entrants = [comparison.entrant(args.weights, about, classifier.set_thresholds, scores, source.names, source.names)]
     for other in others:
         if os.path.isdir(other) and not checkpoint.file_of_model(Path(other)).exists():
             log(f"Note: {other} holds no model yet, so it is not compared")
@@ -279,7 +297,7 @@ def main(args: Config) -> None:
     if args.json and (words := novelty_in_words(scores.novelty.as_json(scores))):
         log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
-        scores.target_recall = recall.at_recall(scores, watched, args.target_recall[1])
+        scores.target_recall = recall.at_recall(scores, watched, args.target_recall[1]) | {"flip": args.flip}
     figures = scores.as_json()
     if classifier.set_thresholds:
         figures["thresholds"] = classifier.set_thresholds

@@ -40,6 +40,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 if __name__ == "__main__":
     with explained():
         ARGS = parse_args()
+        optional_import("timm", "torch torchvision timm")
 
 import json
 import logging
@@ -51,7 +52,7 @@ import torch
 from torch import nn
 
 from plainfit import runtime
-from plainfit.files import disown, remove_output, write_output
+from plainfit.files import disown, is_output, remove_output, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.logs import log
 from plainfit.models import classifiers, onnx_model
@@ -146,6 +147,9 @@ def main(args: Config) -> None:
         optional_import(package, onnx_model.PACKAGES)
     if not Path(args.output).parent.is_dir():
         raise UserError(f"the folder of {args.output} does not exist")
+    beside = Path(args.output).with_suffix(".json")
+    if beside.is_file() and is_output(beside, beside.parent) and b'"preprocess"' not in beside.read_bytes():
+        raise UserError(f"the model's description would replace the scores in {beside}. Choose another name.")
     runtime.start("cpu")
     classifier = classifiers.for_inference(args)
     if (size := sum(tensor.nbytes for tensor in classifier.model.state_dict().values())) > MOST_BYTES:
@@ -160,13 +164,13 @@ def main(args: Config) -> None:
         if samples:
             results = int8.quantise(classifier, samples, float_path, final_path)
             needs = mark_oldest_version(final_path)
-            int8.report(results, [float_path, final_path], samples)
+            int8.report(results, [float_path, final_path], samples, list(answers.numbered_thresholds(classifier)))
         output, description = Path(args.output), json.dumps(onnx_model.description(classifier), indent=2)
         disown(input_files(args), output.parent)
-        remove_output(output.with_suffix(".json"))  # so that a stop never leaves another model's beside the file
+        remove_output(beside)  # so that a stop never leaves another model's beside the file
         write_output(output, final_path.read_bytes())
-        write_output(output.with_suffix(".json"), description.encode())
-    print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB) and {output.with_suffix('.json').name}. {needs}")
+        write_output(beside, description.encode())
+    print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB) and {beside.name}. {needs}")
 
 
 if __name__ == "__main__":

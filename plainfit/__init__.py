@@ -17,7 +17,7 @@ def load(weights: str | os.PathLike, device: Any = "auto", **options: Any) -> An
 
     args = arguments.of_load(weights, options)
     if exported.is_onnx(args.weights):
-        return choices.as_asked(exported.load(args.weights, args, str(device)), args)
+        return choices.as_asked(exported.load(args.weights, args, str(device or "auto")), args)
     errors.optional_import("timm", "torch torchvision timm")
     from plainfit.models import classifiers
 

@@ -22,7 +22,9 @@ def relocated(options: dict[str, Any], run_folder: str, data: str | None) -> dic
         if not old.root or os.path.exists(stored):
             return stored
         ends = (Path(*old.parts[first:]) for first in range(1, len(old.parts)))
-        return next((str(anchor / end) for end in ends for anchor in anchors if os.path.exists(anchor / end)), stored)
+        places = (anchor / end for end in ends for anchor in anchors)
+        # A run is named like its data, and is not to be taken for it.
+        return next((str(place) for place in places if place.exists() and not (place / "best.pth").exists()), stored)
 
     old_data = options.get("data") or ""
     old_root, new_root = PureWindowsPath(old_data), Path(data or found_again(old_data)).absolute()

@@ -45,3 +45,8 @@ def test_a_table_of_whole_paths_follows_its_project(tmp_path):
     images = draw_set(tmp_path / "old/photos", 3).glob("*/*")
     write(tmp_path / "old/labels.csv", "path,label", *(f"{path},{path.parent.name}" for path in images))
     assert len(splits_of((tmp_path / "old").rename(tmp_path / "new") / "labels.csv").train) == 6
+
+
+def test_a_run_is_not_taken_for_its_data(tmp_path):
+    write(tmp_path / "runs/photos/best.pth", ""), (tmp_path / "photos").mkdir()
+    assert relocated({"data": "/gone/photos"}, str(tmp_path / "runs/photos"), None)["data"] == str(tmp_path / "photos")

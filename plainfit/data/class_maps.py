@@ -9,7 +9,7 @@ import numpy as np
 from plainfit.data.image_set import Source, label_matrix
 from plainfit.errors import UserError, some, suggestion
 from plainfit.logs import log
-from plainfit.names import OTHER, loosely
+from plainfit.names import GOOD, OTHER, loosely
 
 
 def with_classes(
@@ -47,9 +47,13 @@ def with_classes(
     return renumbered
 
 
-def as_one_class(source: Source, name: str) -> Source:
-    """Numbered as `name` and other, which every other class counts as."""
+def as_one_class(source: Source, name: str, other: str = OTHER) -> Source:
+    """Numbered as `name` and `other`, which every further class counts as."""
     is_other = np.array([loosely(own) != loosely(name) for own in source.classes])
-    if others := [own for own, flag in zip(source.classes, is_other, strict=True) if flag and own != OTHER]:
-        log(f"{source.location}: counted as '{OTHER}', since they are not '{name}': {some(others)}")
-    return replace(source, labels=is_other[source.labels].astype(np.int64), classes=[name, OTHER])
+    if is_other.all() and (alike := list(filter(GOOD.fullmatch, source.classes))):
+        raise UserError(
+            f"{source.location} has '{alike[0]}', and the model's good parts are '{name}'. Rename the class."
+        )
+    if others := [own for own, flag in zip(source.classes, is_other, strict=True) if flag and own != other]:
+        log(f"{source.location}: counted as '{other}', since they are not '{name}': {some(others)}")
+    return replace(source, labels=is_other[source.labels].astype(np.int64), classes=[name, other], has_one_class=True)

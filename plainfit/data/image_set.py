@@ -54,6 +54,7 @@ class Source:
     signatures: np.ndarray | None = None  # once they are known; see trained_on.py
     is_frame: np.ndarray | None = None  # likewise: whether an image is one of many nearly equal ones of its class
     has_only_guesses: bool = False  # its labels are a table of predict.py's
+    has_one_class: bool = False  # the second is `other`, whose images never train
     is_corrected: bool = False  # --amend has brought labels that are no guesses
     merged: dict[str, str] = field(default_factory=dict)  # the classes that --amend has renamed
     unamended: "Source | None" = None  # of a training part: itself, as it was before --amend

@@ -1,14 +1,15 @@
 """What a user may change of a trained model's answers: its classes' names, which of them count, and thresholds."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from plainfit.arguments import class_number
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, read_text, some
 from plainfit.logs import log
-from plainfit.names import loosely
+from plainfit.names import GOOD, loosely
 from plainfit.options import Config
 from plainfit.scores.answers import label_names
 from plainfit.tables.class_lists import read_class_map
@@ -79,15 +80,18 @@ def labels_of(listed: list[str], model: Any, file: str) -> list[int]:
         return list(known.values())
     if len(listed) != len(model.classes):
         raise UserError(
-            f"{file} lists {some((listed[line] for line in new), 3)}, which is not just one of the model's classes "
+            f"{file} lists {some((listed[line] for line in new), 3)}, which fits none or several of the classes "
             f"({some(label_names(model))}). To pick some classes, use those names. "
             f"To rename one, list all {len(model.classes)}."
         )
 
     unnamed = sorted(set(range(len(listed))) - set(known.values()))
     old_names = [loosely(label_names(model)[label]) for label in unnamed]
-    resembled = {line: get_close_matches(loosely(listed[line]), old_names, n=1) for line in new[:100]}
-    is_elsewhere = any(close and close[0] != old_names[new.index(line)] for line, close in resembled.items())
+    hints = (
+        (resembled(loosely(listed[line]), old_names), own) for line, own in zip(new[:100], old_names, strict=False)
+    )
+    numbers = [int(number) for number in re.findall(r"(?m)^\s*(\d+)[.):]? ", read_text(file))]
+    is_elsewhere = any(alike and own not in alike for alike, own in hints) or numbers != sorted(numbers)
     if len(new) > 1 and (is_elsewhere or any(line != label for line, label in known.items())):
         raise UserError(
             f"{file} seems to be in another order than the model's classes, so renaming could swap them. "
@@ -95,3 +99,11 @@ def labels_of(listed: list[str], model: Any, file: str) -> list[int]:
         )
     by_line = known | dict(zip(new, unnamed, strict=True))
     return [by_line[line] for line in range(len(listed))]
+
+
+def resembled(name: str, old_names: list[str]) -> list[str]:
+    """Those that a new name holds, shares a meaning with, or else is nearly spelt like."""
+    words = re.findall(r"[^\W_]+", name)
+    held = [old for old in old_names if old in words or (len(old) > 2 and old in name)]
+    good = [old for old in old_names if GOOD.fullmatch(old) and GOOD.fullmatch(name)]
+    return held or good or get_close_matches(name, old_names, n=1)

@@ -4,6 +4,8 @@ Threads decode, which releases the GIL. On a CPU each also runs the model, on on
 quicker than sharing each convolution, and makes the numbers independent of the core count.
 """
 
+import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -27,6 +29,16 @@ from plainfit.spans import Spans
 from plainfit.threads import batched, in_passing_thread
 
 ONE_POOL = threading.Lock()  # a pool takes every core, so an application's threads take turns
+
+
+def forget_other_threads() -> None:
+    """A forked process has none of them, and would wait for ever for a lock that one of them held."""
+    global ONE_POOL
+    ONE_POOL = threading.Lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=forget_other_threads)
 
 
 class Runnable(Protocol):

@@ -40,6 +40,10 @@ def with_merged_classes(classifier: Classifier, merged: dict[str, str], remainin
             f"--amend merges {some(partly)} but for some images, and a model's answers can only be merged for all. "
             "Relabel the images one by one, in place of the class."
         )
+    if classifier.set_thresholds:
+        raise UserError(
+            "--amend merges classes, and this file's threshold was chosen before that. Score the checkpoint."
+        )
     if classifier.multi_label:
         raise UserError("--amend merges labels that this model gives apart, each by its own threshold. Train it again.")
     log(f"The model's answers are merged as the labels are. Its classes are now {some(members)}.")

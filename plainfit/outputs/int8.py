@@ -159,6 +159,10 @@ def are_equal(answers: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (answers == others).reshape(len(answers), -1).all(1)
 
 
+def has_label(labels: np.ndarray, label: int) -> np.ndarray:
+    return labels[:, label] if labels.ndim == 2 else labels == label
+
+
 def quantise(classifier: Classifier, samples: Samples, float_path: Path, path: Path) -> list[Measured]:
     """Tries slower ways until few answers change. No label is used, so the accuracy that is printed stays honest."""
     exact = measure(float_path, samples.compared)
@@ -185,8 +189,8 @@ def quantise(classifier: Classifier, samples: Samples, float_path: Path, path: P
     return [exact, best]
 
 
-def report(results: list[Measured], paths: list[Path], samples: Samples) -> None:
-    """Prints both files' figures, and refuses one that loses too much."""
+def report(results: list[Measured], paths: list[Path], samples: Samples, thresholded: list[int]) -> None:
+    """Prints both files' figures, and refuses one that loses too much, in all or of a class with a threshold."""
     exact, rounded = results
     counts = np.bincount(exact.parts, minlength=len(samples.compared))
     print(f"On {counts.sum()} images from {some(dict.fromkeys(part.location for part in samples.compared))}:")
@@ -205,5 +209,12 @@ def report(results: list[Measured], paths: list[Path], samples: Samples) -> None
             f"changes {lost:.1f}% of the answers" if exact.labels is None else f"loses {lost:.1f} points of accuracy"
         )
         raise UserError(f"int8 {damage}, which is over the limit of {MOST_LOST_POINTS}. Export without --int8.")
+    for label in thresholded:
+        before, after = (has_label(result.answers, label)[has_label(wanted, label)] for result in results)
+        missed = int(before.sum() - after.sum())
+        if 100 * (missed - 1) > MOST_LOST_POINTS * len(before):  # a threshold lies right beside one of these images
+            raise UserError(
+                f"int8 misses {missed} of the {before.sum()} images that the threshold catches. Drop --int8."
+            )
     if counts.sum() < 2 * ENOUGH_HELD_OUT:
         log(f"Note: {counts.sum()} images can miss a loss of a few points. Add some with --quantization-path DIR.")

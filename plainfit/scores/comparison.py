@@ -18,15 +18,18 @@ UNIMPORTANT |= {"log_interval", "checkpoint_freq", "checkpoint_minutes", "use_ts
 class Entrant:
     model: str  # as the user named it
     trained_with: dict[str, Any]
+    thresholds: dict[str, float]
     scores: AnyScores
     is_right: dict[str, bool]  # for each readable image that it has not trained on
 
 
-def entrant(model: str, trained_with: dict[str, Any], scores: AnyScores, names: Any, scored: Any) -> Entrant:
+def entrant(
+    model: str, trained_with: dict, thresholds: dict[str, float], scores: AnyScores, names: Any, scored: Any
+) -> Entrant:
     """Of all the `names`, those that were not `scored` are of a class that the model lacks, and so count as wrong."""
     right = set(scored) - {mistake.path for mistake in scores.mistakes}
     is_right = {name: name in right for name in names if name not in scores.novelty.seen and name not in scores.skipped}
-    return Entrant(model, trained_with, scores, is_right)
+    return Entrant(model, trained_with, thresholds, scores, is_right)
 
 
 def mcnemar(gained: int, lost: int) -> float:
@@ -79,7 +82,9 @@ def own_options(entrants: list[Entrant]) -> list[str]:
     """For each, its values of the options in which the runs differ."""
     runs = [DEFAULTS | each.trained_with if "model" in each.trained_with else {} for each in entrants]
     keys = [key for key in DEFAULTS if key not in UNIMPORTANT and len({repr(run[key]) for run in runs if run}) > 1]
-    return [", ".join(f"{key}: {run[key]}" for key in keys if run) or "-" for run in runs]
+    differing = ([f"{key}: {run[key]}" for key in keys if run] for run in runs)
+    thresholds = ([f"threshold {name}={p:g}" for name, p in each.thresholds.items()] for each in entrants)
+    return [", ".join(options + own) or "-" for options, own in zip(differing, thresholds, strict=True)]
 
 
 def table_rows(entrants: list[Entrant]) -> list[list[str]]:

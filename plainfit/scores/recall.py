@@ -50,7 +50,7 @@ def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
 
 
 def advice(found: dict[str, Any]) -> str:
-    flag = "predict.py --threshold " + quoted(f"{found['class']}={found['threshold']}")
+    flag = "predict.py --threshold " + quoted(f"{found['class']}={found['threshold']}") + " --flip" * found["flip"]
     promised = f"{math.floor(10 * found['promised_recall'] + 1e-9) / 10:g}%"
     lines = [f"For a recall of {found['target']:g}%: {flag}"]
     if not found["is_reached"]:

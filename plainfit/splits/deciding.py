@@ -12,6 +12,7 @@ from plainfit.data.lost_images import refuse_if_many_are_lost
 from plainfit.data.trained_on import TrainedOn
 from plainfit.errors import UserError
 from plainfit.logs import log
+from plainfit.names import OTHER
 from plainfit.options import Config
 from plainfit.splits import first_format, together
 from plainfit.splits.cut import Cut
@@ -43,6 +44,9 @@ def decide_split(parts: Parts, found: Survey, cfg: Config, seen: TrainedOn) -> d
     others = sum(map(len, parts.present)) - len(train)
     is_given = np.pad(np.zeros(len(train), bool), (0, others), constant_values=True)
     is_unused = giving_away(train, evidence, is_given, may_go=np.ones(len(train), bool))
+    if train.has_one_class and (is_defect := (train.labels == 1) & (sides != cfg.fold) & ~is_unused).any():
+        log(f"Left out {is_defect.sum()} training images that are labelled '{OTHER}'. evaluate.py can score them.")
+        is_unused |= is_defect
 
     def added_rows_giving_away(is_held_out: np.ndarray, fold: int = 0) -> np.ndarray:
         if not is_added.any():

@@ -254,10 +254,16 @@ def open_parts(cfg: Config, reading_rules: int = READING_RULES, allows_one_class
             train.unamended = with_classes(train.unamended, train.classes, drop_others=True, say=lambda _: None)
         if absent := [name for name, count in zip(train.classes, train.counts(), strict=True) if not count]:
             raise UserError(f"{cfg.class_map} lists classes that {train.location} lacks: {some(absent)}")
-    if len(train.classes) == 1 and allows_one_class:
-        refuse_doubtful_class(train, cfg)
-        parts = {name: as_one_class(part, train.classes[0]) for name, part in (parts | {"train": train}).items()}
+    first = train if len(train.classes) == 1 else train.unamended or train
+    if len(first.classes) == 1 and allows_one_class and set(train.classes) <= {*first.classes, OTHER}:
+        refuse_doubtful_class(first, cfg)
+        parts = {name: as_one_class(part, first.classes[0]) for name, part in (parts | {"train": train}).items()}
         return Parts(parts["train"], parts.get("val"), parts.get("test"))
+    if len(first.classes) == 1 < len(train.classes) and allows_one_class:
+        log(
+            "Note: --amend adds a class, so this is an ordinary classifier, which may miss other kinds of defect. "
+            f"For a model of good parts alone, label the defects '{OTHER}'."
+        )
     if len(train.classes) < 2:
         found = f"only the class '{train.classes[0]}'" if train.classes else "no classes"
         hint = "To learn from good parts alone, add --model auto. " * len(train.classes)

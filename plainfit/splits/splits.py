@@ -15,7 +15,6 @@ from plainfit.imaging.folders import sorted_as_before
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.moved_paths import relocated
-from plainfit.names import OTHER
 from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules, seed_of_split
 from plainfit.scores.novelty import AGREEMENT
 from plainfit.splits import near_copies, together
@@ -63,7 +62,7 @@ def open_splits(
     stored = stored or {"reading_rules": READING_RULES}
     cfg = completed(cfg, reading_rules=stored["reading_rules"])
     parts = read_parts(cfg, stored, allows_one_class or "one_class" in stored)
-    if allows_one_class and parts.train.classes[1:] == [OTHER] and not parts.train.counts()[1]:
+    if parts.train.has_one_class:
         stored = stored | {"one_class": True}
     is_decided = "held_out" in stored or (parts.val is not None and has_old_rules(cfg, 5))
     if is_decided and not checks:

@@ -183,7 +183,7 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
 
 def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
     cost = candidate.cost * img_size[0] * img_size[-1] / candidate.size**2
-    sees_spots = any(size.sees_spots and size.side <= max(img_size) for size in candidate.traits.sizes)
+    sees_spots = any(size.sees_spots and size.needs_side <= max(img_size) for size in candidate.traits.sizes)
     return candidate._replace(cost=cost, sees_spots=sees_spots)
 
 
@@ -285,11 +285,15 @@ def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
     changed[rows] = features
     labels = torch.from_numpy(trial.sample.labels[rows])
 
-    def lead_over_guessing(views: Tensor) -> float:
-        losses = ridge.losses_by_trust(ridge.held_out_scores(trial.sample, trial.features, views)[rows], labels)
-        return losses[0] - min(losses.values())
+    def lead_over_guessing(asked: Tensor) -> float:
+        """As a share of the loss of guessing."""
+        losses = ridge.losses_by_trust(ridge.held_out_scores(trial.sample, trial.features, asked)[rows], labels)
+        return 1 - min(losses.values()) / losses[0]
 
-    return ranks.on_rank_0(lambda: lead_over_guessing(changed) / max(lead_over_guessing(trial.features), 1e-6))
+    # A head that has next to no lead cannot show that a change is harmless.
+    return ranks.on_rank_0(
+        lambda: lead_over_guessing(changed) / max(lead_over_guessing(trial.features), views.LEAST_LEAD)
+    )
 
 
 def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: torch.device) -> dict[str, Any]:

@@ -67,8 +67,9 @@ def fit(run: Run, splits: Splits, _new_head: bool) -> None:
     groups = found.rows if sample.groups is None else sample.groups[found.rows]
     if (count := len(set(groups))) < FEWEST_GROUPS:
         raise UserError(
-            f"{sample.location} has {count} different parts to train on, and a threshold needs {FEWEST_GROUPS}. "
-            "Add images. If each image does show another part, add --group-column none"
+            f"this split of {sample.location} leaves {count} different parts to train on, "
+            f"and a threshold needs {FEWEST_GROUPS}. Add images. "
+            "If each image does show another part, add --group-column none"
         )
     bank, oddness = ranks.on_rank_0(lambda: bank_and_oddness(found.tokens, torch.from_numpy(groups), cfg.seed))
     set_answers(classifier.model, bank, oddness)
@@ -103,10 +104,12 @@ def set_answers(model: Any, bank: Tensor, oddness: Tensor) -> None:
 
 
 def in_words(images: int, splits: Splits) -> str:
-    expected = max(FALSE_ALARMS, 1 / (images + 1))
+    parts = images if splits.train.groups is None else min(images, len(set(splits.train.groups)))
+    expected = max(FALSE_ALARMS, 1 / (parts + 1))
+    of_parts = f" of {parts} parts" * (parts < images)
     unknown = "It knows nothing yet of how many defects it catches: give some to evaluate.py."
     has_defects = any(part is not None and part.counts()[1] for part in (splits.val, splits.test))
     return (
-        f"The threshold is set for about {expected:.0%} false alarms, on {images} good images that were each "
+        f"The threshold is set for about {expected:.0%} false alarms, on {images} good images{of_parts} that were each "
         f"held out of the bank. {'No defect has played a part in that.' if has_defects else unknown}"
     )

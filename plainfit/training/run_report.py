@@ -104,7 +104,7 @@ def write_page(outcome: Outcome, final: Final | None) -> None:
         page = report.page(
             f"{outcome.model_name} on {os.path.basename(public_name(outcome.cfg.data))}",
             sections,
-            history=history_from_head_fit(outcome.progress),
+            history=[] if outcome.splits.has_one_class else history_from_head_fit(outcome.progress),
             skipped=outcome.progress.skipped,
             duplicates=outcome.splits.duplicates,
             options=changed(outcome.cfg),
@@ -122,6 +122,11 @@ def headline(outcome: Outcome) -> str:
             return report.headline(outcome.scores, subject)
         pooled = earlier_result(outcome.folder / "folds.json")  # the folds' own runs have been deleted
         return report.pooled_headline(pooled, subject) if "count" in pooled else ""
+    if outcome.scores and outcome.splits.has_one_class:
+        subject = (
+            "A model of good parts alone. Only defects can show how many of them it catches. On the validation split:"
+        )
+        return report.headline(outcome.scores, subject)
     if outcome.scores:
         epoch = progress.best["epoch"] if progress.best else 0
         return report.headline(outcome.scores, f"The best model, from {origin(epoch)}, on the validation split:")

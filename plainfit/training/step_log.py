@@ -32,7 +32,8 @@ def announce_options(cfg: Config) -> None:
 
 def announce_run(run: Run) -> None:
     if is_finished(run.cfg, run.progress):
-        log(f"{run.folder} is finished. Raise --epochs (or --patience, if it stopped early) to extend it.")
+        advice = " Raise --epochs (or --patience, if it stopped early) to extend it."
+        log(f"{run.folder} is finished.{'' if 'one_class' in run.split else advice}")
         return
     precision = str(run.dtype or torch.float32).removeprefix("torch.")
     log(f"Model: {run.classifier.name}, {run.parameter_count:,} parameters, input {run.cfg.img_size}")

@@ -38,6 +38,7 @@ def test_a_list_renames_and_never_swaps(trained, file, data, tmp_path, capsys, l
     [
         ("rot blue grün", "another order"),
         ("reds greens blues", "another order"),
+        ("is_a_red_thing is_a_green_thing is_a_blue_thing", "another order"),
         ("red pink", "pink"),
         ("red", "one class"),
     ],

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from helpers import TINY, load, run_export, train
+from helpers import TINY, listed, load, run_export, train
 from plainfit.errors import UserError
 from plainfit.outputs import int8
 
@@ -37,3 +37,12 @@ def test_a_transformers_answer_does_not_depend_on_its_batch(data, tmp_path, caps
     paths, model = sorted(data.glob("val/*/*")), load(file)
     together, alone = model.probabilities(paths), np.vstack([model.probabilities([path]) for path in paths])
     assert np.abs(together - alone).max() < 1e-6 < np.abs(together - load(out).probabilities(paths)).max() < 0.02
+
+
+def test_fewer_false_alarms_do_not_make_up_for_missed_defects(trained):
+    labels, flagged = np.arange(500) < 20, np.arange(500) < 60
+    results = [
+        int8.Measured(1 * answers, 1 * labels, np.zeros(500, int), 1.0) for answers in (flagged, flagged & False)
+    ]
+    with pytest.raises(UserError, match="misses 20 of the 20"):
+        int8.report(results, [trained / "best.pth"] * 2, int8.Samples(None, [listed(1 * labels)]), thresholded=[1])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from helpers import TINY, evaluate, load, predict, run_export, train
+from listings import write
 from plainfit.errors import UserError
 from plainfit.scores import recall
 
@@ -60,3 +61,13 @@ def test_a_set_threshold_is_not_fitted_again(data, tmp_path, capsys):
     out = train(data, tmp_path / "out", f"{TINY} --multi-label")
     red = evaluate(capsys, out, data, "--threshold", "red=0")["per_class"]["red"]
     assert (red["recall"], red["precision"], red["threshold"]) == (100, pytest.approx(100 / 3), 0)
+
+
+def test_no_promise_is_made_for_answers_that_cannot_be_shipped(trained, data, tmp_path, capsys):
+    merge = write(tmp_path / "m.csv", "path,label", "green/,red")
+    for flags, cause in ((["--amend", merge], "merges them"), (["--threshold", "blue=0.1"], "one threshold alone")):
+        with pytest.raises(UserError, match=cause):
+            evaluate(capsys, trained, data, "--target-recall", "red=50", *flags)
+    assert "--flip" in recall.advice(
+        evaluate(capsys, trained, data, "--target-recall", "red=50", "--flip")["target_recall"]
+    )

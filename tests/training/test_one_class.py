@@ -101,3 +101,18 @@ def test_a_folder_that_may_be_no_class_needs_confirming(folders):
     train("set", "out", f"{AUTO} --class-map {write('x.txt', folders[0].split('/')[0])}")
     with pytest.raises(UserError, match="add --model auto"):
         train("parts", "other")
+
+
+def test_images_that_are_marked_other_never_train(capsys):
+    write("x.csv", "path,label", *(f"parts/good/good0_{number}.png,other" for number in range(20)))
+    best = saved(train("parts", Path("out"), f"{AUTO} --amend x.csv"), "best.pth")
+    scores = evaluate(capsys, "out", "parts", "--amend", "x.csv")
+    assert best["model_name"].startswith("bank") and scores["per_class"]["other"]["support"] == 20
+
+
+def test_few_parts_promise_less_and_a_misnamed_class_is_no_defect(capsys):
+    train("parts", "out", f"{AUTO} --val-fraction 0 --group-pattern '(\\d)\\.png'")
+    assert "about 9% false alarms, on 50 good images of 10 parts" in capsys.readouterr().err
+    Path("later/Good").rename("later/OK")
+    with pytest.raises(UserError, match="has 'OK'"):
+        evaluate(capsys, "out", "later")
