@@ -91,7 +91,9 @@ def open_session(path: str) -> Any:
     if not os.path.exists(path):
         raise UserError(f"{path} does not exist")
     refuse_lfs_pointer(Path(path))
-    onnxruntime = optional_import("onnxruntime", "onnxruntime")
+    optional_import("onnxruntime", "onnxruntime")
+    import onnxruntime  # a statement too, so that PyInstaller finds the package
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # each core runs batches of its own, and a fork finds no pool of threads
     options.log_severity_level = 4
