@@ -88,7 +88,7 @@ def track(run: Run, figures: dict[str, float]) -> None:
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
-        cfg = resuming.with_stored_options(typed, saved["config"], saved["format_version"])
+        cfg = resuming.with_stored_options(typed, saved["config"], saved["split"]["reading_rules"])
         cfg = one_class.with_recipe(cfg) if "one_class" in saved["split"] else cfg
         fingerprints = saved["training"]["progress"]["data"]
         return cfg, reopen_splits(cfg, saved["split"], fingerprints)

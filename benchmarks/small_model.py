@@ -5,6 +5,7 @@
 A SET has train/ and test/, with folders that are named for their classes in English. No training label is used.
 """
 
+import csv
 import random
 import re
 import sys
@@ -15,6 +16,14 @@ from timing import absolute, timed
 PILE, TEST = 200, 150
 STUDENT = "--model auto --freeze-backbone false --img-size 168 --val-fraction 0"
 TEST_SCORE = r"(?:Test set +)?top-1:? ([\d.]+)%"
+
+
+def accuracy(model: Path, test: Path) -> float:
+    """By predict.py, since a student lacks any class that its teacher never guessed."""
+    table = model.with_suffix(".csv")
+    timed(f"predict.py {model} {test} -o {table}")
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    return 100 * sum(Path(row["path"]).parent.name == row["label"] for row in rows) / len(rows)
 
 
 def compare(data: Path, work: Path) -> None:
@@ -32,7 +41,7 @@ def compare(data: Path, work: Path) -> None:
     timed(f"train.py --data {work}/guesses.csv {STUDENT} --output-dir {work}/student --cache-dir {work}/cache")
     table = timed(f"export.py {work}/student {work}/small.onnx --int8").text
     rows = "; ".join(" ".join(row.split()) for row in re.findall(r"(?m)^(?:float32|int8) +[\d.]+ +\d+.*", table))
-    student = timed(f"evaluate.py {work}/small.onnx {work}/test").last(TEST_SCORE)
+    student = accuracy(work / "small.onnx", work / "test")
     print(f"{data.name}: teacher {training.last(TEST_SCORE):.1f}%, student in int8 {student:.1f}%", flush=True)
     print(f"  MB, img/s and agreement: {rows}. Labelling the pile took {labelling.duration}.", flush=True)
 

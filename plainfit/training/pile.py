@@ -27,7 +27,7 @@ from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
 from plainfit.moved_paths import relocated
 from plainfit.names import LEAVE_OUT, NO_LABEL, SET_APART, SPLIT_NAMES, loosely
-from plainfit.options import DEFAULTS, Config, updated
+from plainfit.options import DEFAULTS, READING_RULES, Config, updated
 from plainfit.splits.layouts import open_for_evaluation
 from plainfit.splits.splits import Splits
 from plainfit.tables import label_tables
@@ -143,7 +143,7 @@ def with_stored_options(cfg: Config) -> Config:
         return None
 
     options = ranks.on_rank_0(stored)
-    return resuming.with_stored_options(cfg, options, checkpoint.FORMAT_VERSION) if options else cfg
+    return resuming.with_stored_options(cfg, options, READING_RULES) if options else cfg
 
 
 def with_amendment_as_data(cfg: Config) -> Config:

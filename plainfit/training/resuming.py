@@ -33,15 +33,16 @@ FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column"
 FREE_OPTIONS |= set(PATH_OPTIONS)
 
 
-def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_version: int) -> Config:
-    """What the run resolved at its start, under what this command gives. No default of today plays a part."""
+def with_stored_options(cfg: Config, stored_options: dict[str, Any], reading_rules: int) -> Config:
+    """What the run resolved at its start, under what this command gives. No default of today plays a part.
+    The command is read by the rules that the run began with, which outlast the format of its checkpoint."""
     given = chosen_by_user(cfg)
     kept = {
         key: stored
         for key, stored in relocated(stored_options, cfg.output_dir, cfg.data).items()
-        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, format_version))
+        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, reading_rules))
     }
-    if format_version < 4:  # of a flag that was given twice, only the second counted
+    if reading_rules < 4:  # of a flag that was given twice, only the second counted
         kept |= {key: last_given(given[key], stored_options.get(key, [])) for key in OPEN_LISTS if key in given}
     for key in kept.keys() & PATH_OPTIONS:
         paths = kept[key] if isinstance(kept[key], list) else [kept[key] or ""]
@@ -51,11 +52,11 @@ def with_stored_options(cfg: Config, stored_options: dict[str, Any], format_vers
     return updated(cfg, **kept)
 
 
-def stands_for(key: str, given: Any, stored: Any, format_version: int) -> bool:
+def stands_for(key: str, given: Any, stored: Any, reading_rules: int) -> bool:
     """Whether `stored` is what `given` was resolved to."""
     if key in ("model", "freeze_bn_stats"):
         return given == "auto"
-    if key == "group_column" and format_version < 5:  # there, none was a spelling of null
+    if key == "group_column" and reading_rules < 5:  # there, none was a spelling of null
         return given == NO_GROUPS and stored is None
     if key in ("img_size", "mean", "std"):  # one number stands for all
         return len(given) == 1 and set(stored) == set(given)
