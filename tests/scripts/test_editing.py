@@ -1,6 +1,7 @@
 """The docs' code, as it stands there: each edit is applied to a copy of the scripts, and run."""
 
 import json
+import random
 import re
 import shutil
 import textwrap
@@ -201,6 +202,14 @@ def test_a_transform_is_never_passed_over(data, trained, tmp_path, monkeypatch, 
     monkeypatch.setattr(own_transform.OwnTransform, "__call__", lambda *given: calls.append(given[2]) or apply(*given))
     train(data, tmp_path, f"--init-checkpoint {trained} --epochs 1 --workers 0 {flags}")
     assert len(set(calls)) == 45 + own_transform.TRIAL_SEEDS
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1).item()])
+def test_each_image_has_draws_of_its_own(data, tmp_path, monkeypatch, draw):
+    draws = []
+    monkeypatch.setattr(train_script, "own_transform", lambda cfg: lambda image: draws.append(draw()) or image)
+    train(data, tmp_path, f"{TINY} --epochs 1 --workers 0")
+    assert len(set(draws)) == 45 + own_transform.TRIAL_SEEDS
 
 
 @pytest.mark.parametrize(
