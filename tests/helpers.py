@@ -244,7 +244,7 @@ def assert_same_history(one, other, but_for=()):
 
 
 def held_out_names(folder):
-    return [row.split("/")[-1] for row in (folder / "val_split.csv").read_text().splitlines()]
+    return [Path(row).name for row in (folder / "val_split.csv").read_text().splitlines()]
 
 
 def apply_edit(folder, page, heading):

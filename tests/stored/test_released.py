@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def test_a_stopped_run_resumes_with_its_own_split(old, tmp_path, by_config):
     train("data", stopped, flags)
     assert_same_history(stopped, tmp_path / "whole")
     listed, expected = ((folder / "val_split.csv").read_text().splitlines() for folder in (stopped, tmp_path / "whole"))
-    assert [row.split("/")[-1] for row in listed] == [row.split("/")[-1] for row in expected]
+    assert [Path(row).name for row in listed] == [Path(row).name for row in expected]
     assert not list(stopped.glob("*.bak")) and "Most confident mistakes" in (stopped / "report.html").read_text()
     assert "<section" not in str(saved(stopped)["training"]["progress"])
     assert len(history(train("data", stopped, f"{flags} --epochs 3"))) == 3  # now from format 2
