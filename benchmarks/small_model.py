@@ -7,23 +7,24 @@ A SET has train/ and test/, with folders that are named for their classes in Eng
 
 import csv
 import random
-import re
 import sys
 from pathlib import Path
 
 from timing import absolute, timed
 
 PILE, TEST = 200, 150
-STUDENT = "--model auto --freeze-backbone false --img-size 168 --val-fraction 0"
-TEST_SCORE = r"(?:Test set +)?top-1:? ([\d.]+)%"
+STUDENT = "--model auto --freeze-backbone false --img-size 154 --val-fraction 0"
 
 
-def accuracy(model: Path, test: Path) -> float:
-    """By predict.py, since a student lacks any class that its teacher never guessed."""
+def describe(model: Path, test: Path) -> str:
+    """Scored from predict.py's rows, since a student lacks any class that its teacher never guessed."""
     table = model.with_suffix(".csv")
-    timed(f"predict.py {model} {test} -o {table}")
+    start_up = timed(f"predict.py {model} {next(test.glob('*/*'))}")
+    labelling = timed(f"predict.py {model} {test} -o {table}")
     rows = list(csv.DictReader(table.read_text().splitlines()))
-    return 100 * sum(Path(row["path"]).parent.name == row["label"] for row in rows) / len(rows)
+    right = sum(Path(row["path"]).parent.name == row["label"] for row in rows)
+    rate = (len(rows) - 1) / (labelling.seconds - start_up.seconds)
+    return f"{right / len(rows):.1%}, {model.stat().st_size / 1e6:.0f} MB, {rate:.1f} img/s"
 
 
 def compare(data: Path, work: Path) -> None:
@@ -35,15 +36,15 @@ def compare(data: Path, work: Path) -> None:
             (folder / f"{number}.jpg").symlink_to(photo)
     (work / "classes.txt").write_text("\n".join(sorted(folder.name for folder in data.glob("train/*"))))
 
-    names = f"--data {work}/pile --class-map {work}/classes.txt --model auto --test-path {work}/test"
-    training = timed(f"train.py {names} --output-dir {work}/teacher --cache-dir {work}/cache")
-    labelling = timed(f"predict.py {work}/teacher {work}/pile -o {work}/guesses.csv")
-    timed(f"train.py --data {work}/guesses.csv {STUDENT} --output-dir {work}/student --cache-dir {work}/cache")
-    table = timed(f"export.py {work}/student {work}/small.onnx --int8").text
-    rows = "; ".join(" ".join(row.split()) for row in re.findall(r"(?m)^(?:float32|int8) +[\d.]+ +\d+.*", table))
-    student = accuracy(work / "small.onnx", work / "test")
-    print(f"{data.name}: teacher {training.last(TEST_SCORE):.1f}%, student in int8 {student:.1f}%", flush=True)
-    print(f"  MB, img/s and agreement: {rows}. Labelling the pile took {labelling.duration}.", flush=True)
+    cache = f"--cache-dir {work}/cache"
+    timed(
+        f"train.py --data {work}/pile --class-map {work}/classes.txt --model auto --output-dir {work}/teacher {cache}"
+    )
+    timed(f"predict.py {work}/teacher {work}/pile -o {work}/guesses.csv")
+    timed(f"train.py --data {work}/guesses.csv {STUDENT} --output-dir {work}/student {cache}")
+    for name, flags in (("teacher", ""), ("student", "--int8")):
+        timed(f"export.py {work}/{name} {work}/{name}.onnx {flags}")
+        print(f"{data.name}, {name}: {describe(work / f'{name}.onnx', work / 'test')}", flush=True)
 
 
 if __name__ == "__main__":
