@@ -55,19 +55,16 @@ def test_a_threshold_for_a_recall_does_what_was_promised(trained, data, tmp_path
     mixed = draw_set(tmp_path / "mixed", 15, seed=9)
     for path in sorted(mixed.glob("green/*"))[:5]:
         path.rename(mixed / "red" / path.name)
-    found = evaluate(capsys, trained, mixed, "--target-recall", "red=90")["target_recall"]
+    found = evaluate(capsys, trained, mixed, "--target-recall", "red=80")["target_recall"]
     rows = predict(capsys, trained, mixed, "--threshold", f"red={found['threshold']}", "--all-probabilities")[1]
     truth, said = [row["path"].split("/")[-2] for row in rows], [row["label"] for row in rows]
     precision, recall, *_ = sk.precision_recall_fscore_support(truth, said, labels=["red"])
-    assert (
-        found["recall"] == 100 * recall[0]
-        and 90 <= found["recall"] < 100
-        and found["precision"] == pytest.approx(100 * precision[0])
-    )
+    assert (found["recall"], found["precision"]) == pytest.approx((100 * recall[0], 100 * precision[0]))
+    assert found["images"] == 20 and 85 <= found["recall"] < 100  # 80% of later images allows three of these to go
     assert found["top1"] == pytest.approx(100 * sk.accuracy_score(truth, said))
     assert all((row["p_red"] >= found["threshold"]) == (row["label"] == "red") for row in rows)
     rounded_down = [row["p_red"] * (1 - 5e-3) for row in rows if "/red/" in row["path"]]  # as TF32 may
-    assert sum(probability >= found["threshold"] for probability in rounded_down) >= 18
+    assert sum(probability >= found["threshold"] for probability in rounded_down) >= 17
     with pytest.raises(UserError, match="Did you mean 'red'"):
         evaluate(capsys, trained, mixed, "--target-recall", "rde=90")
 

@@ -48,7 +48,7 @@ def test_no_split_parts_a_group_or_a_copy():
         copies = [rows.tolist() for rows in np.array_split(rng.permutation(count)[: rng.integers(count + 1)], 9)]
         sides = []
         for folds, fold in [(0, 1), (3, 1), (3, 2), (3, 3)]:
-            cfg = SimpleNamespace(seed=seed, val_fraction=0.2, folds=folds, fold=fold)
+            cfg = SimpleNamespace(seed=seed, split_seed=None, val_fraction=0.2, folds=folds, fold=fold)
             try:
                 held_out = held_out_of(listed(labels, groups), cfg, copies)
             except UserError as refusal:
@@ -64,7 +64,7 @@ def test_no_split_parts_a_group_or_a_copy():
 
 
 def test_groups_are_stratified_and_rare_labels_reach_both_sides():
-    rng, cfg = np.random.default_rng(0), SimpleNamespace(seed=0, val_fraction=0.2, folds=0)
+    rng, cfg = np.random.default_rng(0), SimpleNamespace(seed=0, split_seed=None, val_fraction=0.2, folds=0)
     groups = rng.integers(300, size=2000)
     labels = np.digitize(groups, [200, 280])
     held_out = held_out_of(listed(labels, groups), cfg, [])
@@ -149,7 +149,7 @@ def test_class_folders_alone_get_a_recorded_stratified_split(tmp_path, capsys):
 
 
 def held_out_names(source, **options):
-    cfg = SimpleNamespace(**{"seed": 0, "val_fraction": 0.2, "folds": 0, "fold": 1} | options)
+    cfg = SimpleNamespace(**{"seed": 0, "split_seed": None, "val_fraction": 0.2, "folds": 0, "fold": 1} | options)
     return {source.names[row] for row in np.flatnonzero(held_out_of(source, cfg, []))}
 
 
@@ -180,7 +180,7 @@ def test_a_fixed_view_is_split_like_any_set(tmp_path, count):
 
 
 def test_a_blank_joins_no_groups_and_a_huge_group_is_named(capsys):
-    cfg, labels = SimpleNamespace(seed=0, val_fraction=0.2, folds=5, fold=1), np.arange(400) % 2
+    cfg, labels = SimpleNamespace(seed=0, split_seed=None, val_fraction=0.2, folds=5, fold=1), np.arange(400) % 2
     blanks = [list(range(0, 360, 20))]
     assert held_out_of(listed(labels, np.arange(400) // 20), cfg, blanks).sum() == 80
     held_out_of(listed(labels, np.arange(400).clip(max=40) // 10), cfg, [])
@@ -222,10 +222,8 @@ def test_a_model_of_too_many_images_cannot_tell(data, tmp_path, capsys, monkeypa
 def test_a_stored_split_is_not_applied_to_changed_images(tmp_path):
     data = draw_set(tmp_path / "data", 5)
     out = train(data, tmp_path / "out", f"{TINY} --epochs 1 --test-path {draw_set(tmp_path / 'test', 1, seed=2)}")
-    assert (
-        len(int8.calibration_and_comparison(export.parse_args([str(out), "x.onnx", "--int8"]), checkpoint.load(out))[0])
-        == 12
-    )
+    samples = int8.samples_for(export.parse_args([str(out), "x.onnx", "--int8"]), checkpoint.load(out))
+    assert len(samples.calibration) == 12
     draw_set(data, 1, seed=1, colours={"blue": (0, 0, 200)})
     with pytest.raises(UserError, match=r"--quantization-path.*have changed since the run"):
         export.main(export.parse_args([str(out), str(tmp_path / "x.onnx"), "--int8"]))

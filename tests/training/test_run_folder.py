@@ -37,7 +37,7 @@ from helpers import (
 )
 from plainfit.errors import UserError
 from plainfit.files import Writer
-from plainfit.imaging import preprocess
+from plainfit.imaging import tensors
 from plainfit.models import checkpoint
 from plainfit.options import DEFAULTS
 from plainfit.pages import report
@@ -118,11 +118,11 @@ def test_a_hand_written_config_is_kept(data, tmp_path, capsys):
 
 
 def test_a_run_moves_to_a_device_with_another_layout(data, plain, tmp_path, monkeypatch):
-    assert preprocess.memory_format(torch.device("mps")) == torch.contiguous_format
+    assert tensors.memory_format(torch.device("mps")) == torch.contiguous_format
     whole = train(data, tmp_path / "whole", f"{TINY} --checkpoint-freq 1")
     (tmp_path / "moved").mkdir()
     shutil.copy(whole / "checkpoint0001.pth", tmp_path / "moved/checkpoint.pth")
-    for module in (preprocess, train_script, train_script.models):
+    for module in (tensors, train_script, train_script.models):
         monkeypatch.setattr(module, "memory_format", lambda _: torch.contiguous_format)
     moved = saved(train(data, tmp_path / "moved"))
     assert all(state["exp_avg"].is_contiguous() for state in moved["training"]["optimizer"]["state"].values())
