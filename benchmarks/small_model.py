@@ -13,7 +13,7 @@ from pathlib import Path
 from timing import absolute, timed
 
 PILE, TEST = 200, 150
-STUDENT = "--model auto --freeze-backbone false --img-size 154 --val-fraction 0"
+STUDENT = "--model auto --freeze-backbone false --img-size 168 --val-fraction 0"
 
 
 def describe(model: Path, test: Path) -> str:

@@ -34,6 +34,7 @@ FEWEST_CALIBRATION_IMAGES, MOST_CALIBRATION_IMAGES = 128, 512  # between these, 
 MOST_PERCENTILE_IMAGES = 32  # that method holds every activation of every image
 MOST_COMPARED_IMAGES, ENOUGH_HELD_OUT = 500, 100
 MOST_LOST_POINTS = 2
+MOST_CHANGED_SHARE = 0.1  # without labels; a model that is unsure of everything cannot judge its own loss
 
 
 def at_most(source: Source, count: int, seed: int) -> Source:
@@ -46,6 +47,7 @@ class Samples(NamedTuple):
 
 
 class Measured(NamedTuple):
+    probabilities: np.ndarray
     answers: np.ndarray
     labels: np.ndarray | None
     parts: np.ndarray  # for each readable image, which of the compared sets it is from
@@ -138,20 +140,21 @@ def measure(path: Path, compared: list[Source]) -> Measured:
     """With the file's thresholds. The speed includes decoding."""
     classifier, began = onnx_model.load(str(path)), time.perf_counter()
     settings = inference.default_settings(classifier, torch.device("cpu"))
-    decided, labels, parts = [], [], []
+    found, labels, parts = [], [], []
     for number, source in enumerate(compared):
         pixels = Pixels(source, classifier.preprocess.evaluation_view)
         rows, logits = scoring.outputs_of(classifier, pixels, settings, "Comparing")
         if len(rows):
-            decided.append(answers.decided(answers.calibrated(logits.numpy(), classifier), classifier))
+            found.append(answers.calibrated(logits.numpy(), classifier))
             parts += [number] * len(rows)
             if set(source.classes) <= set(classifier.classes) and source.multi_label == classifier.multi_label:
                 labels.append(with_classes(source, classifier.classes).labels[rows])
     if not parts:
         raise UserError(f"{compared[0].location} holds no readable images to compare the two files on")
     speed = len(parts) / (time.perf_counter() - began)
-    known = np.concatenate(labels) if len(labels) == len(decided) and not compared[0].has_only_guesses else None
-    return Measured(np.concatenate(decided), known, np.array(parts), speed)
+    known = np.concatenate(labels) if len(labels) == len(found) and not compared[0].has_only_guesses else None
+    probabilities = np.concatenate(found)
+    return Measured(probabilities, answers.decided(probabilities, classifier), known, np.array(parts), speed)
 
 
 def are_equal(answers: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -189,6 +192,16 @@ def quantise(classifier: Classifier, samples: Samples, float_path: Path, path: P
     return [exact, best]
 
 
+def chance_of_being_right(given: np.ndarray, exact: Measured, has_thresholds: bool) -> np.ndarray:
+    """Without labels the float model judges, so that swapping two answers of equal probability loses nothing.
+    A threshold is meant to overrule the probabilities, and then every change counts."""
+    if exact.labels is not None:
+        return are_equal(given, exact.labels)
+    if has_thresholds or given.ndim == 2:
+        return are_equal(given, exact.answers)
+    return exact.probabilities[np.arange(len(given)), given]
+
+
 def report(results: list[Measured], paths: list[Path], samples: Samples, thresholded: list[int]) -> None:
     """Prints both files' figures, and refuses one that loses too much, in all or of a class with a threshold."""
     exact, rounded = results
@@ -200,15 +213,17 @@ def report(results: list[Measured], paths: list[Path], samples: Samples, thresho
         same = 100 * are_equal(result.answers, exact.answers).mean()
         print(f"{name:8} {path.stat().st_size / 1e6:8.1f} {result.images_per_s:7.0f} {right:>10}   {same:.2f}")
 
-    wanted = exact.answers if exact.labels is None else exact.labels
-    losses = 100.0 * are_equal(exact.answers, wanted) - 100.0 * are_equal(rounded.answers, wanted)
+    before, after = (100.0 * chance_of_being_right(result.answers, exact, bool(thresholded)) for result in results)
+    losses = before - after
     # Training images are easy, and must not hide what enough held-out ones show.
     lost = max(losses.mean(), losses[: counts[0]].mean() if counts[0] >= ENOUGH_HELD_OUT else 0)
     if lost > MOST_LOST_POINTS:
-        damage = (
-            f"changes {lost:.1f}% of the answers" if exact.labels is None else f"loses {lost:.1f} points of accuracy"
-        )
+        damage = f"loses {lost:.1f} points of accuracy" + ", as judged by the float model" * (exact.labels is None)
         raise UserError(f"int8 {damage}, which is over the limit of {MOST_LOST_POINTS}. Export without --int8.")
+    changed = 1 - are_equal(rounded.answers, exact.answers).mean()
+    if exact.labels is None and changed > MOST_CHANGED_SHARE:
+        raise UserError(f"int8 changes {changed:.0%} of the answers, and no label shows that to be safe. Drop --int8.")
+    wanted = exact.answers if exact.labels is None else exact.labels
     for label in thresholded:
         before, after = (has_label(result.answers, label)[has_label(wanted, label)] for result in results)
         missed = int(before.sum() - after.sum())
