@@ -28,9 +28,9 @@ def show(work: str, ours: Timed, theirs: Timed, note: str = "") -> None:
 
 
 def our_training(flags: str, work: Path) -> Timed:
-    """Always with an empty cache, so that building it counts."""
-    scratch = tempfile.mkdtemp(dir=work)
-    return timed(f"train.py --device cpu --output-dir {scratch}/run --cache-dir {scratch}/cache {flags}")
+    """The first run in a work folder finds the cache empty, so that decoding and the search for groups count."""
+    out = tempfile.mkdtemp(dir=work)
+    return timed(f"train.py --device cpu --output-dir {out} --cache-dir {work}/cache {flags}")
 
 
 def loaders(args: argparse.Namespace, work: Path) -> None:
@@ -95,10 +95,12 @@ def training(args: argparse.Namespace, work: Path) -> None:
     peer += " --color-jitter 0 --train-interpolation bilinear"  # our defaults
     for amp, flags in [("false", ""), ("auto", f"--opt-kwargs fused=True {BF16}")]:
         our_flags = f"{same} --data {work}/data --pretrained false --warmup-epochs 0 --amp {amp}"
-        ours = our_training(our_flags, work)
+        runs = Path(tempfile.mkdtemp(dir=work))
+        ours, later = our_training(our_flags, runs), our_training(our_flags, runs)
         theirs = timed(f"{peer} {flags}", args.timm)
         note = f"Top-1 {ours.last(OUR_TOP1)} and {theirs.last(TIMM_TOP1)}"
         show(f"Same training, amp {amp}, against --channels-last {flags}", ours, theirs, note)
+        show("Likewise, a later run on the same set", later, theirs)
         out = tempfile.mkdtemp(dir=work)
         minimal = timed(f"train.py --device cpu --output-dir {out} {our_flags}", ROOT / "minimal")
         show("Likewise, minimal/train.py", minimal, theirs, f"Top-1 {minimal.last(OUR_TOP1)}")
