@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from helpers import (
     EVENTFUL,
     TINY,
     assert_same_run,
+    draw_set,
     evaluate,
     history,
     load,
@@ -26,6 +26,7 @@ from helpers import (
     train,
 )
 from minimal_jobs import MINIMAL, run_minimal
+from plainfit.errors import UserError
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.models import checkpoint, explain, inference, models
 from plainfit.models.backbones import GRID_SMALL
@@ -98,14 +99,14 @@ def test_nccl_with_synced_batchnorm(data, tmp_path):
 @on_cuda
 def test_a_step_makes_no_host_sync(data, tmp_path, monkeypatch, request):
     request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
-    learning_rate, steps = train_script.learning_rate, []
+    set_rates, steps = train_script.set_rates, []
 
     def watching_steps_3_and_4(*arguments):
         steps.append(None)
         torch.cuda.set_sync_debug_mode("error" if len(steps) in (2, 3) else "default")
-        return learning_rate(*arguments)
+        return set_rates(*arguments)
 
-    monkeypatch.setattr(train_script, "learning_rate", watching_steps_3_and_4)
+    monkeypatch.setattr(train_script, "set_rates", watching_steps_3_and_4)
     train(data, tmp_path, f"{ON_GPU} --epochs 1 --amp auto --ema --mixup 1 --cutmix 1 --mixup-mode elem --reprob 1")
     assert len(steps) == 6
 
@@ -187,18 +188,20 @@ def test_features_leave_pinned_memory(trained, data, capsys):
     assert not result.logits.is_pinned()
 
 
-@on_cuda
-def test_a_round_with_the_audit_folds_and_python(trained, data, tmp_path, capsys):
-    root = shutil.copytree(data / "train", tmp_path / "set")
-    wrong = (root / "red/red0_0.png").rename(root / "blue/wrong.png")
+@on_both
+def test_a_round_with_the_audit_folds_and_python(trained, data, tmp_path, capsys, device):
+    root = draw_set(tmp_path / "set", 15, seed=7)
+    wrong = min(root.glob("red/*")).rename(root / "blue/wrong.png")
     capsys.readouterr()
-    audit.main(audit.parse_args([str(root), "--model", str(trained), "--device", "cuda", "--json"]))
+    audit.main(audit.parse_args([str(root), "--model", str(trained), "--device", device, "--json"]))
     assert json.loads(capsys.readouterr().out)["suspect_labels"][0]["path"] == str(wrong)
     (tmp_path / "x.csv").write_text(f"path,label\n{wrong},red\n")
-    flags = f"--init-checkpoint {trained} --freeze-backbone --no-aug --epochs 1 --device cuda --folds 2 --fold all"
+    flags = f"--init-checkpoint {trained} --freeze-backbone --no-aug --epochs 1 --device {device} --folds 2 --fold all"
+    with pytest.raises(UserError, match="has trained on 45 of the 45 images"):
+        train(data / "train", tmp_path / "leaky", flags)
     out = train(root, tmp_path / "out", f"{flags} --amend {tmp_path / 'x.csv'}")
-    assert {"top1": 100, "trained_on": 45}.items() <= json.loads((out / "folds.json").read_text()).items()
-    assert load(out, "cuda").predict([wrong] * 2, unfamiliar=True)[0][::2] == ("red", False)
+    assert {"top1": 100, "count": 45, "trained_on": 0}.items() <= json.loads((out / "folds.json").read_text()).items()
+    assert load(out, device).predict([wrong] * 2, unfamiliar=True)[0][::2] == ("red", False)
 
 
 def test_the_benchmark_runs_at_toy_size_and_goes_on_past_a_failure(data, tmp_path):
