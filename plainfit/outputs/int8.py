@@ -213,12 +213,14 @@ def report(results: list[Measured], paths: list[Path], samples: Samples, thresho
         same = 100 * are_equal(result.answers, exact.answers).mean()
         print(f"{name:8} {path.stat().st_size / 1e6:8.1f} {result.images_per_s:7.0f} {right:>10}   {same:.2f}")
 
-    before, after = (100.0 * chance_of_being_right(result.answers, exact, bool(thresholded)) for result in results)
-    losses = before - after
+    float_points = 100.0 * chance_of_being_right(exact.answers, exact, bool(thresholded))
+    int8_points = 100.0 * chance_of_being_right(rounded.answers, exact, bool(thresholded))
+    losses = float_points - int8_points
     # Training images are easy, and must not hide what enough held-out ones show.
     lost = max(losses.mean(), losses[: counts[0]].mean() if counts[0] >= ENOUGH_HELD_OUT else 0)
     if lost > MOST_LOST_POINTS:
-        damage = f"loses {lost:.1f} points of accuracy" + ", as judged by the float model" * (exact.labels is None)
+        judge = ", as judged by the float model" if exact.labels is None else ""
+        damage = f"loses {lost:.1f} points of accuracy{judge}"
         raise UserError(f"int8 {damage}, which is over the limit of {MOST_LOST_POINTS}. Export without --int8.")
     changed = 1 - are_equal(rounded.answers, exact.answers).mean()
     if exact.labels is None and changed > MOST_CHANGED_SHARE:

@@ -21,11 +21,6 @@ from plainfit.scores.multi_label_metrics import MultiLabelScores, MultiLabelTall
 AnyScores = Scores | MultiLabelScores
 
 
-def memberships(labels: np.ndarray) -> tuple[np.ndarray, ...]:
-    """(row, class) of every label that an image has, as two arrays."""
-    return np.nonzero(labels) if labels.ndim == 2 else (np.arange(len(labels)), labels)
-
-
 def strata(labels: np.ndarray) -> np.ndarray:
     """One number for each image, to sample by: its class, or its rarest label."""
     if labels.ndim == 1:

@@ -32,10 +32,14 @@ from plainfit.splits.splits import open_splits
 from plainfit.splits.together import Clue, Trust, sharing
 
 
+def split_options(**changes):
+    return SimpleNamespace(**{"seed": 0, "split_seed": None, "val_fraction": 0.2, "folds": 0, "fold": 1} | changes)
+
+
 def held_out_of(source, cfg, copies=()):
     evidence = [] if source.groups is None else [Clue("groups", sharing(source.groups.tolist()), Trust.CERTAIN)]
     evidence.append(Clue("copies", list(copies), Trust.CERTAIN, is_picture=True))
-    return cutting.choose_sides(source, cfg, evidence, np.empty(0, int)) == getattr(cfg, "fold", 1)
+    return cutting.choose_sides(source, cfg, evidence, np.empty(0, int)) == cfg.fold
 
 
 def test_no_split_parts_a_group_or_a_copy():
@@ -48,7 +52,7 @@ def test_no_split_parts_a_group_or_a_copy():
         copies = [rows.tolist() for rows in np.array_split(rng.permutation(count)[: rng.integers(count + 1)], 9)]
         sides = []
         for folds, fold in [(0, 1), (3, 1), (3, 2), (3, 3)]:
-            cfg = SimpleNamespace(seed=seed, split_seed=None, val_fraction=0.2, folds=folds, fold=fold)
+            cfg = split_options(seed=seed, folds=folds, fold=fold)
             try:
                 held_out = held_out_of(listed(labels, groups), cfg, copies)
             except UserError as refusal:
@@ -64,7 +68,7 @@ def test_no_split_parts_a_group_or_a_copy():
 
 
 def test_groups_are_stratified_and_rare_labels_reach_both_sides():
-    rng, cfg = np.random.default_rng(0), SimpleNamespace(seed=0, split_seed=None, val_fraction=0.2, folds=0)
+    rng, cfg = np.random.default_rng(0), split_options()
     groups = rng.integers(300, size=2000)
     labels = np.digitize(groups, [200, 280])
     held_out = held_out_of(listed(labels, groups), cfg, [])
@@ -149,7 +153,7 @@ def test_class_folders_alone_get_a_recorded_stratified_split(tmp_path, capsys):
 
 
 def held_out_names(source, **options):
-    cfg = SimpleNamespace(**{"seed": 0, "split_seed": None, "val_fraction": 0.2, "folds": 0, "fold": 1} | options)
+    cfg = split_options(**options)
     return {source.names[row] for row in np.flatnonzero(held_out_of(source, cfg, []))}
 
 
@@ -180,7 +184,7 @@ def test_a_fixed_view_is_split_like_any_set(tmp_path, count):
 
 
 def test_a_blank_joins_no_groups_and_a_huge_group_is_named(capsys):
-    cfg, labels = SimpleNamespace(seed=0, split_seed=None, val_fraction=0.2, folds=5, fold=1), np.arange(400) % 2
+    cfg, labels = split_options(folds=5), np.arange(400) % 2
     blanks = [list(range(0, 360, 20))]
     assert held_out_of(listed(labels, np.arange(400) // 20), cfg, blanks).sum() == 80
     held_out_of(listed(labels, np.arange(400).clip(max=40) // 10), cfg, [])

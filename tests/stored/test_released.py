@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -36,8 +35,7 @@ def test_a_stopped_run_resumes_with_its_own_split(old, tmp_path, by_config):
     assert saved(stopped)["format_version"] == 1 and saved(stopped)["training"]["progress"]["position"] > 0
     train("data", stopped, flags)
     assert_same_history(stopped, tmp_path / "whole")
-    listed, expected = ((folder / "val_split.csv").read_text().splitlines() for folder in (stopped, tmp_path / "whole"))
-    assert [Path(row).name for row in listed] == [Path(row).name for row in expected]
+    assert held_out_names(stopped) == held_out_names(tmp_path / "whole")
     assert not list(stopped.glob("*.bak")) and "Most confident mistakes" in (stopped / "report.html").read_text()
     assert "<section" not in str(saved(stopped)["training"]["progress"])
     assert len(history(train("data", stopped, f"{flags} --epochs 3"))) == 3  # now from format 2
