@@ -108,12 +108,17 @@ def test_a_split_of_format_2_is_not_applied_to_changed_images(format_2, tmp_path
         unfamiliar.main(["stopped", "--data", "data", "--device", "cpu"])
 
 
-@pytest.fixture
-def format_4(tmp_path, monkeypatch):
-    """Each kind of run's data and flags."""
-    shutil.unpack_archive(ROOT / "tests/stored/format_4.zip", tmp_path)
+KINDS = [(4, kind) for kind in ("plain", "amended", "folds", "pile")]
+KINDS += [(5, kind) for kind in ("plain", "given", "amended", "folds", "shards", "one_class")]
+
+
+@pytest.fixture(params=KINDS, ids=lambda stored: "format_{}_{}".format(*stored))
+def stored_run(request, tmp_path, monkeypatch):
+    """(the kind of run, its data, its flags)"""
+    version, kind = request.param
+    shutil.unpack_archive(ROOT / f"tests/stored/format_{version}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
-    return json.loads((tmp_path / "about.json").read_text())
+    return kind, *json.loads((tmp_path / "about.json").read_text())[kind]
 
 
 def assert_same_figures(one, other, name):
@@ -122,9 +127,9 @@ def assert_same_figures(one, other, name):
     assert found["loss"] == pytest.approx(expected["loss"], rel=2e-3, abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["plain", "amended", "folds", "pile"])
-def test_a_stopped_run_of_format_4_ends_as_the_unbroken_one_did(format_4, tmp_path, kind):
-    (data, flags), stopped, whole = format_4[kind], tmp_path / f"{kind}_stopped", tmp_path / f"{kind}_whole"
+def test_a_stopped_run_ends_as_the_unbroken_one_did(stored_run, tmp_path):
+    kind, data, flags = stored_run
+    stopped, whole = tmp_path / f"{kind}_stopped", tmp_path / f"{kind}_whole"
     train(data, stopped, flags)
     assert_same_figures(stopped, whole, "test.json")
     assert (stopped / "report.html").exists() and not list(stopped.rglob("*.bak"))
@@ -133,16 +138,16 @@ def test_a_stopped_run_of_format_4_ends_as_the_unbroken_one_did(format_4, tmp_pa
         assert held_out_names(stopped / "folds/2") == held_out_names(whole / "folds/2")
         assert_same_history(stopped / "folds/2", whole / "folds/2")
     elif kind != "pile":
-        assert held_out_names(stopped) == held_out_names(whole)
+        assert kind == "given" or held_out_names(stopped) == held_out_names(whole)
         assert_same_history(stopped, whole)
 
 
-@pytest.mark.parametrize("kind", ["plain", "amended", "folds", "pile"])
-def test_a_finished_run_of_format_4_stays_finished_and_predicts(format_4, tmp_path, capsys, kind):
-    (data, flags), whole = format_4[kind], tmp_path / f"{kind}_whole"
+def test_a_finished_run_stays_finished_and_predicts(stored_run, tmp_path, capsys):
+    kind, data, flags = stored_run
+    whole, test = tmp_path / f"{kind}_whole", {"given": "given/test", "one_class": "later"}.get(kind, "test")
     before, expected = contents(whole), json.loads((whole / "test.json").read_text())
     train(data, whole, flags)
     assert "is finished" in capsys.readouterr().err
     assert all(contents(whole)[name] == before[name] for name in ("best.pth", "test.json"))
-    assert evaluate(capsys, whole, "test")["loss"] == pytest.approx(expected["loss"], rel=2e-3, abs=1e-4)
-    assert len(predict(capsys, whole, "test", "--unfamiliar")[1]) == 6
+    assert evaluate(capsys, whole, test)["loss"] == pytest.approx(expected["loss"], rel=2e-3, abs=1e-4)
+    assert len(predict(capsys, whole, test, "--unfamiliar")[1]) == expected["count"]
