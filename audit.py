@@ -45,6 +45,8 @@ from plainfit import runtime
 from plainfit.audit import checks
 from plainfit.audit.findings import as_json, summary, write_tables
 from plainfit.audit.page import page
+from plainfit.data import layouts
+from plainfit.data.image_table import USED
 from plainfit.errors import quoted
 from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
@@ -53,7 +55,6 @@ from plainfit.logs import log
 from plainfit.models import classifiers, extra_import, models
 from plainfit.models.models import Classifier
 from plainfit.privacy import public_name
-from plainfit.splits import layouts
 from plainfit.training import pile
 
 MOST_IMAGES = 200_000
@@ -72,8 +73,8 @@ def main(args: Config) -> None:
     device = runtime.start(args.device)
     if WORLD_SIZE > 1:
         raise UserError("audit.py uses all cores from one process. Run it without torchrun.")
-    parts = {"train": pile.open_pile(args)} if pile.is_pile(args) else layouts.every_part(args)
-    if (count := sum(map(len, parts.values()))) > MOST_IMAGES:
+    table = pile.open_pile(args) if pile.is_pile(args) else layouts.read_for_audit(args)
+    if (count := len(table.rows(*USED))) > MOST_IMAGES:
         raise UserError(
             f"{count:,} images is over the audit's limit of {MOST_IMAGES:,}. "
             "Audit some classes at a time with --class-map, or leave files out with --exclude."
@@ -82,7 +83,7 @@ def main(args: Config) -> None:
     backbone = given_backbone(args.model) if args.model else None
     if args.output_dir:
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-    findings = checks.check_pixels(parts)
+    findings = checks.check_pixels(table, args)
     checks.check_features(findings, backbone, device, args)
     print(json.dumps(as_json(findings)) if args.json else "\n".join(summary(findings)))
     if args.output_dir:

@@ -22,7 +22,7 @@ BaseConfig:
   preview: null  # save one augmented batch as this picture file, and exit
 
 DatasetConfig:
-  data: null  # a folder, a CSV file, tar shards ('train-{000..099}.tar') or torch/<name>
+  data: null  # a folder, a CSV file (also a run's images.csv), tar shards ('train-{000..099}.tar') or torch/<name>
   train_split: null  # the training part, inside data or as a path; null finds train/
   val_split: null  # the validation part, inside data or as a path; null finds val/, valid/ or validation/
   val_fraction: 0.2  # share of each class held out when there is no validation part; 0 trains on everything
@@ -40,6 +40,7 @@ DatasetConfig:
   amend: []  # tables or class folders laid over data, in order: corrected labels and further images
   group_column: null  # table column of the patient or the like, whose images stay on one side; null guesses, none does not
   group_pattern: null  # likewise, by the first group of a regular expression, searched in the path below data
+  find_copies: true  # search the pixels for copies and series, which must not leak; false suits published benchmarks
   data_root: data  # where torch/<name> sets are stored
   data_download: false  # download a torch/<name> set that is not there yet
   workers: null  # loader processes for each training process; null chooses
@@ -97,7 +98,7 @@ ModelConfig:
   sync_bn: false  # share BatchNorm statistics between CUDA processes
 
 TrainerConfig:
-  epochs: 10  # raise it to extend a finished run
+  epochs: 10  # raise it to extend a finished run; 0 only writes images.csv and fills the cache
   batch_size: 32  # for each process
   grad_accum_steps: 1  # batches summed into one optimizer step
   validation_batch_size: null  # null is 8 on a CPU (more for small images) and 64 on a GPU

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from plainfit import arguments, rules
 from plainfit.errors import UserError, explained, optional_import
-from plainfit.options import Config, input_files, updated
+from plainfit.options import Config, completed, input_files, updated
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -49,11 +49,13 @@ from typing import Any
 
 from plainfit import agreement, ranks, runtime
 from plainfit.data.cache_folder import entry_path
-from plainfit.data.class_maps import as_one_class, with_classes
+from plainfit.data.class_maps import as_one_class, in_classes, with_classes
 from plainfit.data.image_set import Source, fingerprint
+from plainfit.data.image_table import TEST, ImageTable
+from plainfit.data.layouts import TRAIN_NAMES, read_for_evaluation
 from plainfit.data.lost_images import refuse_if_many_are_lost
 from plainfit.errors import some
-from plainfit.features.new_images import evaluate_new_images
+from plainfit.features.known_features import evaluate_set
 from plainfit.files import disown, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import RANK, WORLD_SIZE
@@ -66,22 +68,27 @@ from plainfit.pages import report
 from plainfit.scores import comparison, metrics, recall
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.novelty import AGREEMENT, novelty_in_words
-from plainfit.splits.duplicates import identical_images, report_duplicates
-from plainfit.splits.layouts import TRAIN_NAMES, open_for_evaluation
+from plainfit.similarity.search import sharing
+from plainfit.splits.new_images import standing_before
 from plainfit.tables.class_lists import read_class_map
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 from plainfit.training.views import refuse_other_range
 
 COLUMNS = ["precision", "recall", "f1", "support", "specificity", "auc", "recall_interval"]
 COLUMNS += ["average_precision", "threshold"]
+CHECKED = "Within this set, only identical files were looked for. audit.py checks for more."
 TITLES = {"support": "images", "recall_interval": "recall, 95% interval", "average_precision": "average precision"}
 
 
-def open_set(args: Config, own: Classifier | None) -> Source:
+def grouping_of(run: dict[str, Any]) -> dict[str, Any]:
+    return {key: run.get(key) for key in ("group_column", "group_pattern")}
+
+
+def open_set(args: Config, own: Classifier | None) -> ImageTable:
     """A table is read with the run's column names. Its image folder and label pattern serve if nothing else does,
     since a test table's ids may well fit the training images too."""
     run = own.trained_with if own else {}
-    args = updated(args, multi_label=own.multi_label if own else args.multi_label)
+    args = updated(args, multi_label=own.multi_label if own else args.multi_label, **grouping_of(run))
 
     def inherited(*keys: str) -> dict[str, Any]:
         return {key: run[key] for key in keys if run.get(key) and not getattr(args, key)}
@@ -94,15 +101,15 @@ def open_set(args: Config, own: Classifier | None) -> Source:
         if options in attempts[:number]:
             continue
         try:
-            source = open_for_evaluation(args.data, updated(args, **options))
+            table = read_for_evaluation(args.data, updated(args, **options))
         except UserError as problem:
             problems.append(problem)
             continue
         if options:
             log(f"As in the run: {', '.join(f'{key} {value}' for key, value in options.items())}")
         if args.class_map:
-            return with_classes(source, read_class_map(args.class_map, source.classes), drop_others=True)
-        return source
+            table = in_classes(table, read_class_map(args.class_map, table.classes), drop_others=True)
+        return table.take(table.rows(TEST))
     raise problems[0]
 
 
@@ -135,7 +142,7 @@ def as_table(scores: AnyScores) -> str:
     lines = aligned(rows, text_columns=[0])
     lines.append(f"\n{scores.count} images" + (f", and {len(scores.skipped)} skipped" if scores.skipped else ""))
     lines += summary(scores)
-    if words := novelty_in_words(scores.novelty.as_json(scores)):
+    if words := novelty_in_words(scores.as_json()):
         lines.append(words)
     return "\n".join(lines)
 
@@ -167,14 +174,14 @@ def confusion_rows(scores: metrics.Scores) -> list[list]:
 
 
 def write_outputs(
-    folder: Path, scores: AnyScores, title: str, options: dict, duplicates: list[list[str]], heat_maps: Sequence
+    folder: Path, scores: AnyScores, title: str, options: dict, copies: list[tuple[str, str]], heat_maps: Sequence
 ) -> None:
     mistakes: list[list] = [["path", "label", "predicted", "probability"]]
     mistakes += [
         [safe_path(wrong.path), safe_text(wrong.label), safe_text(wrong.predicted), f"{wrong.probability:.6f}"]
         for wrong in scores.mistakes
     ]
-    page = report.page(title, report.scores_sections(scores, heat_maps), scores.skipped, options, (), duplicates)
+    page = report.page(title, report.scores_sections(scores, heat_maps), scores.skipped, options, (), copies, CHECKED)
     if isinstance(scores, metrics.Scores):
         write_output(folder / "confusion.csv", csv_bytes(confusion_rows(scores)))
     write_output(folder / "mistakes.csv", csv_bytes(mistakes))
@@ -191,10 +198,12 @@ def make_folder(output_dir: str | None) -> None:
 def write_folder(args: Config, classifier: Classifier, source: Source, scores: AnyScores) -> None:
     defaults = vars(parse_args(["MODEL", "DIR"]))
     options = {key: value for key, value in vars(args).items() if value != defaults[key]}
-    duplicates = report_duplicates([source], identical_images([source]))
+    identical = sharing((content, row) for row, content in enumerate(source.content_hashes.tolist()) if content)
+    conflicts = [rows for rows in identical if len(set(map(source.label_names, rows))) > 1]
+    copies = [(" = ".join(source.names[row] for row in rows[:4]), "one file under two labels") for rows in conflicts]
     heat_maps = report.heat_maps_of_mistakes(classifier, scores)
     disown(input_files(args), Path(args.output_dir))
-    write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, duplicates, heat_maps)
+    write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, copies, heat_maps)
     log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 
 
@@ -222,60 +231,60 @@ def watched_class(name: str, classifier: Classifier) -> int:
     return label
 
 
-def in_like_terms(classifier: Classifier, source: Source) -> tuple[Classifier, Source]:
-    """So that the model's classes and the set's can be matched by name."""
-    good, *others = classifier.classes
+def in_like_terms(args: Config, location: str, classifier: Classifier, table: ImageTable) -> tuple[Classifier, Source]:
+    """So that the model's classes and the set's can be matched by name. Each image gets its standing."""
+    run, (good, *others) = classifier.trained_with, classifier.classes
     has_other = others == [OTHER] or (classifier.is_exported and len(others) == 1 and good != OTHER)  # perhaps renamed
-    if traits_of(classifier.name).knows_one_class and has_other:
-        return classifier, as_one_class(source, good, others[0])
+    knows_one_class = traits_of(classifier.name).knows_one_class and has_other
+    table = as_one_class(table, good, others[0]) if knows_one_class else table
+    cfg, file = completed(args, **grouping_of(run)), str(checkpoint.file_of_model(Path(location)))
+    standing, knows_leaks = ranks.on_rank_0(lambda: standing_before(table, classifier.trained_on, file, run, cfg))
+    source = replace(table.source(table.rows(TEST)), standing=standing, knows_leaks=knows_leaks)
+    if knows_one_class:
+        return classifier, source
     source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
-    return merging.with_merged_classes(classifier, source.merged, source.classes), source
+    return merging.with_merged_classes(classifier, table.merged, source.classes), source
 
 
-def score_other(args: Config, location: str, source: Source) -> comparison.Entrant:
-    """`source` is numbered by its own classes."""
+def score_other(args: Config, location: str, table: ImageTable) -> comparison.Entrant:
     own = classifiers.saved_by_us(updated(args, weights=location, model=None, model_kwargs={}))
-    classifier = own or classifiers.from_elsewhere(updated(args, weights=location), source.classes)
-    if classifier.multi_label != source.multi_label:
+    classifier = own or classifiers.from_elsewhere(updated(args, weights=location), table.classes)
+    if classifier.multi_label != table.multi_label:
         raise UserError(f"of {args.weights} and {location}, only one gives several labels an image")
     trained_with = classifier.trained_with
     classifier, settings = classifiers.prepare(classifier, args, "evaluate")
-    classifier, source = in_like_terms(classifier, source)
-
-    def say(_: str) -> None:
-        log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
-
+    classifier, source = in_like_terms(args, location, classifier, table)
     try:
-        known = with_classes(source, classifier.classes, drop_others=not source.multi_label, say=say)
+        known = with_classes(source, classifier.classes, drop_others=not source.multi_label)
     except UserError as error:
         raise UserError(f"--against {location}: {error}") from None
-    scores = evaluate_new_images(classifier, known, settings, cache_dir=args.cache_dir)
+    if len(known) < len(source):
+        log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
+    scores = evaluate_set(classifier, known, settings, cache_dir=args.cache_dir)
     return comparison.entrant(location, trained_with, classifier.set_thresholds, scores, source.names, known.names)
 
 
 def main(args: Config) -> None:
     configure_process()
     own = classifiers.saved_by_us(args)
-    source = as_listed = open_set(args, own)
-    classifier, settings = classifiers.prepare(
-        own or classifiers.from_elsewhere(args, source.classes), args, "evaluate"
-    )
+    table = open_set(args, own)
+    classifier, settings = classifiers.prepare(own or classifiers.from_elsewhere(args, table.classes), args, "evaluate")
     if args.multi_label and not classifier.multi_label:
         raise UserError(f"{args.weights} gives one label an image. Drop --multi-label, or train a model with it.")
     if args.target_recall and classifier.multi_label:
         raise UserError(
             "--target-recall does not work with several labels an image. The table has each label's threshold."
         )
-    classifier, source = in_like_terms(classifier, source)
+    agreement.refuse_differences({"images": fingerprint(table.source(table.rows(TEST)))} if WORLD_SIZE > 1 else {})
+    classifier, source = in_like_terms(args, args.weights, classifier, table)
     classifier = choices.with_thresholds(classifier, args.threshold)
     source = with_classes(source, classifier.classes)
     refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)
-    agreement.refuse_differences({"images": fingerprint(source)} if WORLD_SIZE > 1 else {})
     if os.path.basename(args.data) == "val_split.csv" and own and own.trained_with.get("split", {}).get("guesses"):
-        source.has_only_guesses = not source.is_corrected
+        source.has_only_guesses = not table.is_corrected
     watched = watched_class(args.target_recall[0], classifier) if args.target_recall else None
     ranks.on_rank_0(lambda: make_folder(args.output_dir))
-    scores = evaluate_new_images(classifier, source, settings, watched=watched, cache_dir=args.cache_dir)
+    scores = evaluate_set(classifier, source, settings, watched=watched, cache_dir=args.cache_dir)
     if scores.novelty.trained_on is None and is_training_part(source, classifier.trained_with):
         scores.novelty.is_training_score = True
     others = [other for other in args.against if os.path.realpath(other) != os.path.realpath(args.weights)]
@@ -285,7 +294,7 @@ def main(args: Config) -> None:
         if os.path.isdir(other) and not checkpoint.file_of_model(Path(other)).exists():
             log(f"Note: {other} holds no model yet, so it is not compared")
         else:
-            entrants.append(score_other(args, other, as_listed))
+            entrants.append(score_other(args, other, table))
     runtime.finish()
     if RANK != 0:
         return
@@ -294,7 +303,7 @@ def main(args: Config) -> None:
     lost = {row: scores.skipped[name] for row, name in enumerate(source.names) if name in scores.skipped}
     if lost:
         refuse_if_many_are_lost(source, lost, list_of_lost(args, source))
-    if args.json and (words := novelty_in_words(scores.novelty.as_json(scores))):
+    if args.json and (words := novelty_in_words(scores.as_json())):
         log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
         scores.target_recall = recall.at_recall(scores, watched, args.target_recall[1]) | {"flip": args.flip}

@@ -49,6 +49,7 @@ from plainfit.imaging.images import configure_process
 from plainfit.imaging.tensors import memory_format, normalized
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
+from plainfit.migration import old_checkpoints, old_outputs
 from plainfit.models import checkpoint, classifiers, extra_import, heads, inference, models
 from plainfit.models.backbones import traits_of
 from plainfit.ranks import on_rank_0
@@ -56,12 +57,25 @@ from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES
 from plainfit.spans import Spans, trace_window
-from plainfit.splits.splits import Splits, open_splits, reopen_splits
-from plainfit.training import auto, best_model, ending, folds, freezing, one_class, pile, resuming, run_folder, views
+from plainfit.splits.splits import Splits
+from plainfit.training import (
+    auto,
+    best_model,
+    ending,
+    folds,
+    freezing,
+    one_class,
+    pile,
+    resuming,
+    run_folder,
+    run_table,
+    views,
+)
 from plainfit.training.edits import keep_rates_in_proportion, refuse_unoptimized_weights, refusing_changes_to, set_rates
 from plainfit.training.loaders import Batch, FeatureLoader, TrainLoader, epoch_length, open_inputs
 from plainfit.training.new_head import fit_head
 from plainfit.training.own_transform import checked
+from plainfit.training.preparing import prepare
 from plainfit.training.preview import save_preview
 from plainfit.training.run_report import write_report
 from plainfit.training.run_state import Progress, Run, Window, is_finished, is_log_due
@@ -88,12 +102,10 @@ def track(run: Run, figures: dict[str, float]) -> None:
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
     if saved:
-        cfg = resuming.with_stored_options(typed, saved["config"], saved["split"]["reading_rules"])
-        cfg = one_class.with_recipe(cfg) if "one_class" in saved["split"] else cfg
-        fingerprints = saved["training"]["progress"]["data"]
-        return cfg, reopen_splits(cfg, saved["split"], fingerprints)
-    seen = classifiers.trained_on_at_start(typed.init_checkpoint)
-    splits = open_splits(typed, seen=seen, allows_one_class=one_class.is_allowed(typed))
+        cfg = resuming.with_stored_options(old_checkpoints.as_first_meant(typed, saved), saved["config"])
+        cfg = one_class.with_recipe(cfg) if saved["split"]["one_class"] else cfg
+        return cfg, run_table.for_resume(cfg, saved["split"], saved["fingerprints"])
+    splits = run_table.for_new_run(typed, one_class.is_allowed(typed))
     classifiers.check_start(typed, splits.train.classes, holds_out=splits.held_out and typed.val_fraction > 0)
     cfg = views.with_pixel_range(classifiers.without_false_pretraining(typed), splits.train)
     if splits.has_one_class:
@@ -396,19 +408,26 @@ def opened_run(typed: Config, device: torch.device, fold: Splits | None = None) 
         if saved:
             agreement.refuse_other_options(cfg)  # again, since what one machine leaves out now has the run's value
             resuming.refuse_changes(cfg, saved, splits)
-            on_rank_0(partial(run_folder.adopt_old_outputs, folder, splits, saved))
+            on_rank_0(partial(old_outputs.adopt, folder, saved, partial(run_table.listing_of, splits.val)))
         if saved and saved["training"]["progress"]["step"]:
             classifier, new_head = checkpoint.restore(saved, folder), False
         else:
             classifier, new_head = classifiers.for_training(cfg, splits.train.classes)
         classifiers.refuse_other_models(classifier)
         best_model.set_usual_temperature(classifier, cfg)
-        classifier.trained_on = classifier.trained_on.and_also(splits.train, splits.val)  # no later score counts these
+        if saved:
+            classifier.trained_on = checkpoint.trained_on_in(saved)
+        else:  # a fold's model is passed on to nobody, and needs no signatures
+            classifier.trained_on = run_table.remembering(
+                classifier.trained_on, splits, cfg, cfg.find_copies and not fold
+            )
+        progress = Progress(splits.fingerprints, skipped=splits.table.unreadable(), by_auto=typed.model == "auto")
         with refusing_changes_to(classifier, cfg):
-            run = build_run(cfg, classifier, Progress(splits.fingerprints, by_auto=typed.model == "auto"), device)
-        run.split = splits.stored
+            run = build_run(cfg, classifier, progress, device)
+        run.split = splits.record
         if saved:
             resuming.restore(run, saved)
+            on_rank_0(partial(run_folder.bring_up_to_date, run, splits, saved["split"], save_state))
         del saved  # a second copy of all the weights
         yield run, splits, new_head
 
@@ -426,7 +445,7 @@ def train(cfg: Config, device: torch.device) -> None:
 
 def main(typed: Config) -> None:
     configure_process()
-    learning_rate(updated(typed, lr=1), 0, 1)  # refuses an unknown sched before any work is done
+    learning_rate(updated(typed, lr=1, epochs=1), 0, 1)  # refuses an unknown sched before any work is done
     extra_import.import_files(typed.ExtraImport)
     device = runtime.start(typed.device, typed.deterministic)
     announce_options(typed)
@@ -434,6 +453,8 @@ def main(typed: Config) -> None:
     cfg = pile.with_amendment_as_data(pile.with_stored_options(typed))
     if not typed.amend and pile.starts_from_names(cfg):
         pile.train(cfg, device)
+    elif not (cfg.epochs or cfg.preview):
+        prepare(cfg, device, resolve)
     elif cfg.preview:
         save_preview(*resolve(cfg, None, device), own_transform)
     else:

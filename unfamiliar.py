@@ -17,8 +17,7 @@ from plainfit.imaging import images
 from plainfit.logs import log
 from plainfit.models import checkpoint, extra_import, models
 from plainfit.options import Config, completed
-from plainfit.splits.splits import splits_of_run
-from plainfit.training import run_folder
+from plainfit.training import run_table
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,8 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = runtime.start(args.device)
     classifier, content = checkpoint.load(args.weights), checkpoint.read(args.weights)
     try:
-        fingerprints = run_folder.fingerprints_of_run(args.weights)
-        splits = splits_of_run(classifier.trained_with, args.weights, fingerprints, args.data, checks=True)
+        splits = run_table.for_model(args.weights, classifier.trained_with, args.data)
     except UserError as error:
         raise UserError(f"this needs the model's training images: give --data ({error})") from None
     reader = FeatureReader(completed(Config(), data=splits.train.location))

@@ -35,10 +35,11 @@ import audit
 from plainfit import devices, runtime
 from plainfit.audit import checks as audit_checks
 from plainfit.audit.features import default_backbone, held_out_scores, suspect_rows
-from plainfit.data.image_set import Source
-from plainfit.data.thumbnails import read_thumbnails
+from plainfit.audit.findings import Findings
+from plainfit.data import layouts
+from plainfit.data.image_table import TEST, TRAIN, USED, ImageTable
 from plainfit.imaging import images
-from plainfit.splits import layouts
+from plainfit.options import updated
 
 TRIALS = 20
 
@@ -61,15 +62,19 @@ EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
 }
 
 
-def parts_of(data: Path, *flags: str) -> dict[str, Source]:
-    return layouts.every_part(audit.parse_args([str(data), *flags]))
+def parts_of(data: Path, *flags: str) -> ImageTable:
+    return layouts.read_for_audit(audit.parse_args([str(data), *flags]))
 
 
-def leaks_by_finder(parts: dict[str, Source]) -> dict[str, dict[str, set[str]]]:
+def check_pixels(table: ImageTable) -> Findings:
+    return audit_checks.check_pixels(table, updated(audit.parse_args([table.location(TRAIN)]), cache=False))
+
+
+def leaks_by_finder(parts: ImageTable) -> dict[str, dict[str, set[str]]]:
     """For us and the peer, each path outside training that has copies in it, with those."""
-    train, paths = set(parts["train"].names), [name for part in parts.values() for name in part.names]
+    train, paths = set(parts.path[parts.rows(TRAIN)]), list(parts.path[parts.rows(*USED)])
     began = time.process_time()
-    found = audit_checks.check_pixels(parts)
+    found = check_pixels(parts)
     print(f"plainfit: {1000 * (time.process_time() - began) / len(paths):.1f} CPU-ms an image")
     groups = {"plainfit": [list(map(found.path, group)) for group in found.copies]}
     if find_spec("cleanvision"):
@@ -89,8 +94,8 @@ def mri(data: Path) -> None:
         return hashlib.sha1(images.decode(path).tobytes()).digest()
 
     parts = parts_of(data)
-    seen = set(map(digest, parts["train"].names))
-    identical = {path for path in parts["test"].names if digest(path) in seen}
+    seen = set(map(digest, parts.path[parts.rows(TRAIN)]))
+    identical = {path for path in parts.path[parts.rows(TEST)] if digest(path) in seen}
     for finder, leaks in leaks_by_finder(parts).items():
         print(f"{finder}: {len(leaks)} leaks, with {len(identical & leaks.keys())} of {len(identical)} identical ones")
 
@@ -114,7 +119,7 @@ def look_alikes(*sets: Path) -> None:
     for data in sets:
         parts = parts_of(data)
         for finder, leaks in leaks_by_finder(parts).items():
-            print(f"{data.name}, {finder}: {len(leaks)} of {len(parts['test'])} test images flagged")
+            print(f"{data.name}, {finder}: {len(leaks)} of {len(parts.rows(TEST))} test images flagged")
             for path, copies in sorted(leaks.items()) if finder == "plainfit" else []:
                 print(f"  {path} = {' = '.join(sorted(copies))}")
 
@@ -137,17 +142,16 @@ def flips(*sets: Path) -> None:
     """The features are read once, and the labels flipped afresh in each trial."""
     device = runtime.start("cpu")
     for data in sets:
-        parts = list(parts_of(data).values())
-        thumbnails = read_thumbnails(parts)
-        usual_side = int(thumbnails.sizes.amin(1).median())
-        finders = {"plainfit": (default_backbone(len(thumbnails.places), usual_side), our_ranking)}
+        found = check_pixels(parts_of(data))
+        table, usual_side = found.table, int(np.median(found.sizes.min(1)))
+        finders = {"plainfit": (default_backbone(len(found.readable), usual_side), our_ranking)}
         if find_spec("cleanlab"):
             finders["cleanlab on ResNet-18"] = audit.given_backbone("resnet18.a1_in1k"), cleanlab_ranking
         for finder, (backbone, ranking) in finders.items():
             places, vectors = audit_checks.read_features(
-                parts, thumbnails.places, backbone, device, audit.parse_args([str(data)])
+                table, found.readable, backbone, device, audit.parse_args([str(data)])
             )
-            true, classes, shares = audit_checks.column(parts, places, "labels"), len(parts[0].classes), []
+            true, classes, shares = audit_checks.kinds_of(table, places), len(table.classes), []
             for seed in range(TRIALS):
                 rng, labels = np.random.default_rng([seed, 1]), true.copy()
                 flipped = rng.choice(len(true), round(len(true) / 20), replace=False)
@@ -178,14 +182,15 @@ def compare_with_cifair(leaks: list[str], cifair: Path, test_labels: Path) -> No
 
 
 def cifar(data: Path, cifair: Path, test_labels: Path) -> None:
-    compare_with_cifair(whole_audit(data)["leaks"], cifair, test_labels)
+    found = whole_audit(data)
+    compare_with_cifair(found["leaks"] + found["lookalikes"], cifair, test_labels)
 
 
 def cifar_copies(data: Path, cifair: Path, test_labels: Path) -> None:
     device, parts, began = runtime.start("cpu"), parts_of(data), time.process_time()
-    found = audit_checks.check_pixels(parts)
+    found = check_pixels(parts)
     print(f"{time.process_time() - began:.0f} CPU-seconds, {devices.peak_memory_mib(device)} MiB")
-    compare_with_cifair(list(map(found.path, found.leaks)), cifair, test_labels)
+    compare_with_cifair(list(map(found.path, found.leaks + found.lookalikes)), cifair, test_labels)
 
 
 def tenfold(data: Path) -> None:

@@ -12,9 +12,10 @@ from itertools import pairwise
 
 import config
 from plainfit import runtime
-from plainfit.data.thumbnails import read_thumbnails
-from plainfit.splits.layouts import open_parts
-from plainfit.splits.splits import open_splits
+from plainfit.data.image_table import USED
+from plainfit.data.layouts import read_for_training
+from plainfit.similarity.thumbnails import read_thumbnails
+from plainfit.training.run_table import for_new_run
 
 if __name__ == "__main__":
     runtime.start("cpu")
@@ -22,10 +23,11 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as cache:
             cfg = config.parse(["--data", data, "--cache-dir", cache])
             began = time.process_time()
-            images = len(read_thumbnails(open_parts(cfg).present).places)
+            table = read_for_training(cfg)
+            images = sum(len(read_thumbnails(table.images(table.rows(split))).grey) for split in USED)
             marks = [began, time.process_time()]
             for _ in range(2):
-                open_splits(cfg)
+                for_new_run(cfg)
                 marks.append(time.process_time())
         decoding, first, again = (1000 * (end - start) / images for start, end in pairwise(marks))
         print(

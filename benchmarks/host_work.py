@@ -53,8 +53,8 @@ def erasing(data: str) -> None:
     import torch
 
     import config
+    from plainfit.data.layouts import read_for_evaluation
     from plainfit.models.published import resolve_preprocess
-    from plainfit.splits.layouts import open_for_evaluation
     from plainfit.training import loaders
 
     times = []
@@ -62,8 +62,9 @@ def erasing(data: str) -> None:
         cfg = config.parse(
             f"--data {data}/train --batch-size 512 --epoch-repeats 8 --reprob {probability} --workers 0".split()
         )
+        table = read_for_evaluation(cfg.data, cfg)
         loader = loaders.TrainLoader(
-            cfg, open_for_evaluation(cfg.data, cfg), resolve_preprocess(vars(cfg), {}), torch.device("cpu")
+            cfg, table.source(table.rows("test")), resolve_preprocess(vars(cfg), {}), torch.device("cpu")
         )
         batch = next(loader.batches(1))
         inputs = normalized(batch.pixels, loader.preprocess.mean, loader.preprocess.std)

@@ -13,14 +13,15 @@ import torch
 def ours(data: str, size: int, batch_size: int, cache_dir: str) -> tuple[Callable[[int], Iterable], int]:
     import config
     from plainfit import runtime
+    from plainfit.data.layouts import read_for_evaluation
     from plainfit.models.published import resolve_preprocess
-    from plainfit.splits.layouts import open_for_evaluation
     from plainfit.training.loaders import TrainLoader
 
     cache = ["--cache", "false"] if cache_dir == "none" else ["--cache-dir", cache_dir]
     flags = f"--scale 0.08 1 --workers 0 --img-size {size} --batch-size {batch_size}".split()
     cfg = config.parse(["--data", data, *flags, *cache])
-    source = open_for_evaluation(data, cfg)
+    table = read_for_evaluation(data, cfg)
+    source = table.source(table.rows("test"))
     return TrainLoader(cfg, source, resolve_preprocess(vars(cfg), {}), runtime.start("cpu")).batches, len(source)
 
 

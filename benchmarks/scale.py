@@ -39,10 +39,11 @@ def private_mib() -> float:
 
 def list_and_read(folder: str) -> None:
     import config
-    from plainfit.splits.layouts import open_for_evaluation
+    from plainfit.data.layouts import read_for_evaluation
 
     began = time.perf_counter()
-    source = open_for_evaluation(folder, config.parse(["--data", folder]))
+    table = read_for_evaluation(folder, config.parse(["--data", folder]))
+    source = table.source(table.rows("test"))
     print(f"Listed {len(source)} files in {time.perf_counter() - began:.0f} s")
     print(f"A spawned worker is sent {len(pickle.dumps(source)) / 2**20:.0f} MiB", flush=True)
 

@@ -10,6 +10,7 @@ scale: [1.0, 1.0]  # no random crop: the images are only shifted and flipped
 ratio: [1.0, 1.0]
 translate: 1
 hflip: 0.5
+find_copies: false  # as in published results, every test image counts
 val_fraction: 0.02  # the test images are scored once, at the end
 
 epochs: 5

@@ -5,6 +5,7 @@
 #   python evaluate.py runs/imagenet imagenet/val --img-size 224
 model: resnet50
 pretrained: false
+find_copies: false  # as in the paper, every validation image counts
 img_size: 160
 crop_pct: 0.95
 crop_mode: center

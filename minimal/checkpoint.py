@@ -53,16 +53,14 @@ def probe(model: Any, about_model: dict[str, Any]) -> torch.Tensor:
     return model.eval()(inputs.to(next(model.parameters()).device)).detach().cpu()
 
 
-def content_hash(path: Path) -> int:
-    return int.from_bytes(hashlib.sha1(path.read_bytes()).digest()[:7], "big") if os.access(path, os.R_OK) else 0
-
-
 def describe_setup(cfg: Config, classes: list[str], train: list, val: list) -> tuple[dict, dict]:
     """(the images that evaluate.py must leave out, what a resume must not change)"""
-    hashes = [content_hash(path) for path, _ in train + val] if len(train) <= MOST_REMEMBERED else []
+    hashes = [loaders.content_hash(path) for path, _ in train + val] if len(train) <= MOST_REMEMBERED else []
     files = hashlib.sha1(ascii([hashes, [(path.name, label) for path, label in train + val]]).encode()).hexdigest()[:8]
     setup = {"classes": classes, "images": [len(train), len(val)], "a checksum of images and labels": files}
-    setup |= {key: getattr(cfg, key) for key in [*DEFAULTS, "follows_links"] if key not in LOCAL_OPTIONS}
+    setup |= {
+        key: getattr(cfg, key) for key in [*DEFAULTS, "follows_links", "joins_copies"] if key not in LOCAL_OPTIONS
+    }
     known = hashes[: len(train)] if cfg.follows_links else []  # an older run's images may have changed unnoticed
     return {"contents": torch.tensor(known, dtype=torch.int64), "is_complete": bool(known)}, setup
 
@@ -79,6 +77,7 @@ def earlier_state(cfg: Config) -> dict[str, Any] | None:
         val_folder = loaders.find_part(cfg.data, loaders.VAL_NAMES + loaders.TEST_NAMES)
         cfg.val_split = val_folder.name if val_folder and loaders.find_part(cfg.data, loaders.TRAIN_NAMES) else None
         cfg.follows_links = False
+    cfg.joins_copies = False  # unless the run says otherwise, it began before identical files were kept together
     vars(cfg).update({key: value for key, value in saved["setup"].items() if key in cfg and key not in cfg.given})
     return saved
 

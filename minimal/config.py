@@ -86,7 +86,8 @@ def parse(description: str | None = None) -> Config:
     from_file = read_file(Path(file)) if (file := flags.pop("config")) else {}
     from_flags = {key: read_value(key, words) for key, words in flags.items() if words is not None}
 
-    cfg = Config(**DEFAULTS | from_file | from_flags, given={*from_file, *from_flags}, follows_links=True)
+    cfg = Config(**DEFAULTS | from_file | from_flags, given={*from_file, *from_flags})
+    cfg.follows_links = cfg.joins_copies = True  # a resumed run may have begun without
     if not cfg.data:
         fail("no data was given. Pass --data DIR, with one folder of images for each class.")
     cfg.data = Path(cfg.data).expanduser()

@@ -43,7 +43,7 @@ def main() -> None:
     folder = loaders.find_part(args.data, loaders.VAL_NAMES + loaders.TEST_NAMES) or args.data
     samples = loaders.labelled(loaders.images_by_class(folder), saved["classes"])
     known = set(saved.get("trained_on", {}).get("contents", torch.empty(0)).tolist())
-    new = [(path, label) for path, label in samples if checkpoint.content_hash(path) not in known]
+    new = [(path, label) for path, label in samples if loaders.content_hash(path) not in known]
     if not known:
         log("This model cannot tell which images it has trained on. If any are here, the score is too high.")
     elif len(new) < len(samples):

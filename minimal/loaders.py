@@ -1,5 +1,6 @@
 """Class folders to batches on the device. A batch depends on the seed and the epoch, and never on the workers."""
 
+import hashlib
 import math
 import os
 import random
@@ -72,6 +73,22 @@ def labelled(images: dict[str, list[Path]], classes: list[str]) -> list[Sample]:
     return [(path, classes.index(name)) for name, paths in images.items() for path in paths]
 
 
+def content_hash(path: Path) -> int:
+    return int.from_bytes(hashlib.sha1(path.read_bytes()).digest()[:7], "big") if os.access(path, os.R_OK) else 0
+
+
+def hold_out(images: dict[str, list[Path]], seed: int, joins_copies: bool) -> tuple[dict, dict]:
+    """(training, validation), with a fifth of each class in the second. Identical files stay on one side."""
+    train, val, generator, is_held_out = {}, {}, random.Random(seed), dict[int | Path, bool]()
+    for name, paths in images.items():
+        generator.shuffle(paths)
+        content = {path: (joins_copies and content_hash(path)) or path for path in paths}
+        new = [key for key in dict.fromkeys(content.values()) if key not in is_held_out]
+        is_held_out |= {key: place < round(HELD_OUT_SHARE * len(new)) for place, key in enumerate(new)}
+        train[name], val[name] = ([path for path in paths if is_held_out[content[path]] == side] for side in (0, 1))
+    return train, val
+
+
 def split(cfg: Config) -> tuple[list[Sample], list[Sample], list[str]]:
     """(training, validation, classes). Without a validation folder, a fifth of each class is held out."""
     data, val_split, train_folder = cfg.data, cfg.val_split, find_part(cfg.data, TRAIN_NAMES)
@@ -87,11 +104,7 @@ def split(cfg: Config) -> tuple[list[Sample], list[Sample], list[str]]:
     if train_folder and val_folder:
         val = images_by_class(val_folder, cfg.follows_links)
     else:
-        val, generator = {}, random.Random(cfg.seed)
-        for name, paths in train.items():
-            generator.shuffle(paths)
-            held_out = round(HELD_OUT_SHARE * len(paths))
-            val[name], train[name] = paths[:held_out], paths[held_out:]
+        train, val = hold_out(train, cfg.seed, cfg.joins_copies)
     classes = sorted(train, key=natural_key)
     if len(classes) < 2 or not any(val.values()):
         fail(f"{data} needs at least two classes, and enough images to validate on some")

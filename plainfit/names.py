@@ -8,11 +8,12 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 # What one patient or the like is called, in a column's or folder's name. An earlier word covers the later ones.
 SUBJECTS = ["patient", "participant", "subject", "person", "case", "study", "specimen", "slide", "lesion", "video"]
 SUBJECT = re.compile(rf"({'|'.join(SUBJECTS)}|group(?=id))(id|no|nr|num|number|code|name|key|(instance)?uid)?")
+NAMED_GROUP = "group"  # the kind of a subject that the user has named
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -71,3 +72,28 @@ def without_numbers(name: str) -> str:
 
 def without_leading_zeros(name: str) -> str:
     return re.sub(r"^0+(?=\d+$)", "", name)
+
+
+def subject_name(kind: str, cell: str) -> str:
+    """As "patient 7". It stays text in a spreadsheet, which would turn the id 007 into 7."""
+    return "" if MISSING.fullmatch(cell) else f"{kind} {without_leading_zeros(loosely(cell))}"
+
+
+class Spellings:
+    """Gives a label the spelling of the class that it means. A spreadsheet turns 007 into 7, and true into TRUE."""
+
+    def __init__(self, classes: Collection[str]) -> None:
+        self.exact = set(classes)
+        keys = Counter(map(self.key, classes))
+        self.by_key = {self.key(name): name for name in classes if keys[self.key(name)] == 1}
+
+    @staticmethod
+    def key(label: str) -> str:
+        return without_leading_zeros(loosely(label))
+
+    def among_classes(self, label: str) -> str:
+        return label if label in self.exact else self.by_key.get(self.key(label), label)
+
+    def __call__(self, label: str) -> str:
+        """A new class keeps its first spelling."""
+        return label if label in self.exact else self.by_key.setdefault(self.key(label), composed(label))

@@ -44,7 +44,6 @@ SECTIONS = {name: keys for name, keys in yaml.load(DEFAULT_TEXT, ValueLoader).it
 DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
 HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraImport", "ExtraPath", "ExtraEnv"]}
 NO_GROUPS = "none"  # as group_column, it turns the guessing of groups off
-READING_RULES = 5  # the version of the rules that find a set's parts and labels; a run keeps its own
 OPEN_LISTS = ("exclude", "amend")  # of any length, so such a flag given twice adds up
 NO_RESUME = (
     "there is no option resume, because the same command resumes a run by itself. Drop it, and name the run's folder "
@@ -55,14 +54,14 @@ NULLS = ("", "~", "null", "none")
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["output_dir", "preview", "class_map", "image_dir", "data_root", "cache_dir"], path),
     **dict.fromkeys(["data", "train_split", "val_split", "test_path", "init_checkpoint"], path),
-    **dict.fromkeys(["epochs", "batch_size", "validation_batch_size", "grad_accum_steps", "log_interval"], count),
+    **dict.fromkeys(["batch_size", "validation_batch_size", "grad_accum_steps", "log_interval"], count),
     **dict.fromkeys(["hflip", "vflip", "reprob", "mixup_prob", "mixup_switch_prob", "bce_target_thresh"], share),
     **dict.fromkeys(["smoothing", "drop", "drop_path", "momentum", "ema_decay"], number(float, 0, 0.999999)),
     **dict.fromkeys(["lr", "clip_grad", "decay_epochs", "checkpoint_minutes", "head_penalty"], positive),
     **dict.fromkeys(["crop_pct", "layer_decay", "decay_rate"], positive_share),
     **dict.fromkeys(["cache", "freeze_bn_stats"], choice("auto", True, False)),
     **dict.fromkeys(["checkpoint_freq", "translate", "aug_repeats", "aug_splits", "epoch_repeats"], number(int)),
-    **dict.fromkeys(["head_fit_images", "patience"], number(int)),
+    **dict.fromkeys(["epochs", "head_fit_images", "patience"], number(int)),
     **dict.fromkeys(["color_jitter", "mixup", "cutmix", "weight_decay", "warmup_epochs", "min_lr"], number(float)),
     "folds": number(int, 0, 100),
     "fold": fold_number,
@@ -157,11 +156,6 @@ def mixes(cfg: Config) -> bool:
     return bool(cfg.mixup or cfg.cutmix or cfg.cutmix_minmax) and not cfg.no_aug
 
 
-def has_old_rules(cfg: Config, before: int = 3) -> bool:
-    """An older run goes on with the images and labels that it began with, even where those were misread."""
-    return getattr(cfg, "reading_rules", READING_RULES) < before
-
-
 def named_group_column(cfg: Config) -> str | None:
     return None if cfg.group_column == NO_GROUPS else cfg.group_column
 
@@ -171,7 +165,7 @@ def seed_of_split(cfg: Config) -> int:
 
 
 def guesses_groups(cfg: Config) -> bool:
-    return cfg.group_column != NO_GROUPS and not has_old_rules(cfg, 5)
+    return cfg.group_column != NO_GROUPS
 
 
 def check_combinations(cfg: Config) -> None:

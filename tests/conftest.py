@@ -47,8 +47,12 @@ def unbroken(data, tmp_path_factory):
 
 
 @pytest.fixture
-def in_folder_with_images(tmp_path, monkeypatch):
+def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def in_folder_with_images(in_own_folder):
     touch(*(f"images/{i}.jpg" for i, _ in ROWS))
 
 

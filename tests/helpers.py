@@ -1,5 +1,6 @@
 """Generated images, and ways to run the real scripts: in this process, or as a user would."""
 
+import csv
 import json
 import os
 import re
@@ -26,8 +27,8 @@ import train as train_script
 from forking import run_forked
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Names, Source
-from plainfit.data.sources import open_with_splits
-from plainfit.splits.splits import open_splits
+from plainfit.data.sources import open_images
+from plainfit.training import run_table
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -198,12 +199,19 @@ def listed(labels, groups=None):
 
 
 def open_source(location, cfg):
-    with Exclusion(cfg) as exclusion:
-        return open_with_splits(location, cfg, exclusion, training=False)[0]
+    with Exclusion(cfg.exclude) as exclusion:
+        table = open_images(location, cfg, exclusion, training=False)
+    return table.source(np.flatnonzero(table.split != "none"))
 
 
 def splits_of(data, flags=""):
-    return open_splits(options(flags, data))
+    cfg = options(flags, data)
+    return run_table.for_new_run(cfg, allows_one_class=cfg.model == "auto")
+
+
+def rows_of(file):
+    with open(file, newline="", encoding="utf-8") as lines:
+        return list(csv.DictReader(lines))
 
 
 def scene(seed, size=(160, 120)):

@@ -4,12 +4,14 @@ import io
 import os
 import tarfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from helpers import options
-from plainfit.options import READING_RULES
-from plainfit.splits import layouts
+from plainfit.data import layouts
+from plainfit.migration import old_runs
+from plainfit.options import updated
 
 NAMES = ["blue", "green", "red"]
 ROWS = [(i, NAMES[i % 3]) for i in range(6)]
@@ -31,8 +33,25 @@ def table(header, row, name="x.csv"):
     return write(name, *([header] if header else []), *(row(i, label) for i, label in ROWS))
 
 
-def parts(data, flags="", version=READING_RULES):
-    return layouts.open_parts(options(flags, data), version)
+class Parts(NamedTuple):
+    train: object
+    val: object
+    test: object
+
+
+def parts(data, flags="", version=None):
+    """As the set comes, or as a run of an earlier format read it."""
+    cfg = options(flags, data)
+    if version:
+        found = old_runs.read_set(updated(cfg, only_warns=True), {"reading_rules": version}, os.sep)
+    else:
+        found = layouts.read_for_training(cfg)
+    return Parts(*(found.source(rows) if len(rows := found.rows(split)) else None for split in Parts._fields))
+
+
+def to_evaluate(data, cfg):
+    found = layouts.read_for_evaluation(str(data), cfg)
+    return found.source(found.rows("test"))
 
 
 def labelled(source):

@@ -3,18 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plainfit.data.image_set import Source
-from plainfit.data.thumbnails import Place
+from plainfit.data.image_table import TRAIN, USED, ImageTable
 from plainfit.errors import some
 from plainfit.files import write_output
-from plainfit.names import NO_LABEL
-from plainfit.scores import label_kinds
+from plainfit.names import JOINER, NO_LABEL
 from plainfit.scores.metrics import interval
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 
@@ -22,28 +21,23 @@ SPLITS = {"train": "training", "val": "validation", "test": "test"}
 
 
 class Suspect(NamedTuple):
-    place: Place
+    row: int
     suggested: str
     score: float
 
 
-def is_training(place: Place) -> bool:
-    part, _ = place
-    return part == 0
-
-
 @dataclass
 class Findings:
-    """Groups are in rising order, and part 0 is for training: if a group has training images, they come first."""
+    """Images are given by their rows in the table. If a group has training images, they come first."""
 
-    parts: dict[str, Source]
-    readable: list[Place]
+    table: ImageTable
+    readable: list[int]
     sizes: np.ndarray  # (width, height) of each readable image
-    skipped: dict[Place, str]
-    copies: list[list[Place]]
-    conflicts: list[list[Place]]
-    straddling: list[list[Place]]  # groups of the user's, such as patients, that are in two splits
-    odd: dict[Place, str]
+    skipped: dict[int, str]
+    copies: list[list[int]]
+    conflicts: list[list[int]]
+    straddling: list[list[int]]  # groups of the user's, such as patients, that are in two splits
+    odd: dict[int, str]
     suspects: list[Suspect] = field(default_factory=list)
     estimate: dict[str, Any] | None = None
     features_from: str | None = None
@@ -52,56 +46,62 @@ class Findings:
 
     @property
     def has_labels(self) -> bool:
-        return self.parts["train"].classes != [NO_LABEL]
+        return self.table.classes != [NO_LABEL]
 
     @property
-    def leaking(self) -> list[list[Place]]:
-        return [group for group in self.copies if is_training(group[0]) and not is_training(group[-1])]
+    def leaking(self) -> list[list[int]]:
+        """Groups of copies, also of edited ones."""
+        return [group for group in self.copies if self.split(group[0]) == TRAIN != self.split(group[-1])]
 
     @property
-    def leaks(self) -> list[Place]:
-        return sorted(place for group in self.leaking for place in group if not is_training(place))
+    def leaks(self) -> list[int]:
+        return np.flatnonzero(self.table.leak != "").tolist()
 
-    def split(self, place: Place) -> str:
-        return list(self.parts)[place[0]]
+    @property
+    def lookalikes(self) -> list[int]:
+        return np.flatnonzero(self.table.lookalike != "").tolist()
 
-    def source(self, place: Place) -> Source:
-        return self.parts[self.split(place)]
+    @cached_property
+    def counts(self) -> dict[str, np.ndarray]:
+        """For each part, its images of each class."""
+        sizes = {split: self.table.class_sizes(rows) for split in USED if len(rows := self.table.rows(split))}
+        return {split: np.array([own[name] for name in self.table.classes], int) for split, own in sizes.items()}
 
-    def path(self, place: Place) -> str:
-        return self.source(place).names[place[1]]
+    def split(self, row: int) -> str:
+        return self.table.split[row]
 
-    def whole_path(self, place: Place) -> str:
-        return self.source(place).whole_path(place[1])
+    def path(self, row: int) -> str:
+        return self.table.path[row]
 
-    def label(self, place: Place) -> str:
-        return label_kinds.as_text(self.source(place).labels[place[1]], self.source(place).classes)
+    def label(self, row: int) -> str:
+        return JOINER.join(name for name in self.table.classes if name in self.table.label[row])
 
 
-def to_leave_out(found: Findings) -> dict[Place, str]:
+def to_leave_out(found: Findings) -> dict[int, str]:
     """Of a leak the training side goes, so that scores stay comparable. A suspect label may well be right."""
-    reasons = {place: "has a copy outside training" for group in found.leaking for place in group if is_training(place)}
+    reasons = {row: "has a copy outside training" for row in chain(*found.leaking) if found.split(row) == TRAIN}
     reasons |= dict.fromkeys(chain(*found.conflicts), "has a copy under another label")
-    reasons |= found.odd | {place: f"unreadable: {reason}" for place, reason in found.skipped.items()}
+    reasons |= found.odd | {row: f"unreadable: {reason}" for row, reason in found.skipped.items()}
     return dict(sorted(reasons.items()))
 
 
 def as_json(found: Findings) -> dict[str, Any]:
-    def paths(places: Sequence[Place]) -> list[str]:
-        return [found.path(place) for place in places]
+    def paths(rows: Sequence[int]) -> list[str]:
+        return [found.path(row) for row in rows]
 
     return {
         "counts": {
-            name: dict(zip(part.classes, part.counts().tolist(), strict=True)) for name, part in found.parts.items()
+            split: dict(zip(found.table.classes, own.tolist(), strict=True)) for split, own in found.counts.items()
         },
         "sizes": spread_of_sizes(found.sizes),
         "copies": list(map(paths, found.copies)),
         "leaks": paths(found.leaks),
+        "lookalikes": paths(found.lookalikes),
         "conflicts": list(map(paths, found.conflicts)),
         "straddling_groups": list(map(paths, found.straddling)),
         "suspect_labels": [
-            {"path": found.path(place), "label": found.label(place), "suggested": suggested, "score": score}
-            for place, suggested, score in found.suspects
+            {"path": found.path(row), "label": found.label(row), "suggested": suggested, "score": score}
+            for row, suggested, score in found.suspects
         ],
         "odd_ones": paths(sorted(found.odd)),
         "skipped": paths(sorted(found.skipped)),
@@ -123,16 +123,16 @@ def counted(count: int, noun: str) -> str:
 
 
 def describe_set(found: Findings) -> list[str]:
-    train = found.parts["train"]
-    totals = np.sum([part.counts() for part in found.parts.values()], axis=0)
-    splits = ", ".join(f"{len(part):,} {SPLITS[name]}" for name, part in found.parts.items())
-    lines = [f"Images: {splits if len(found.parts) > 1 else f'{len(train):,}, not yet split'}."]
+    classes, totals = found.table.classes, np.sum(list(found.counts.values()), axis=0)
+    sizes = {name: f"{len(found.table.rows(name)):,}" for name in found.counts}
+    splits = ", ".join(f"{size} {SPLITS[name]}" for name, size in sizes.items())
+    lines = [f"Images: {splits if len(sizes) > 1 else f'{sizes[TRAIN]}, not yet split'}."]
     if len(totals) and found.has_labels:
-        largest, smallest = (f"{train.classes[at]} ({totals[at]:,})" for at in (totals.argmax(), totals.argmin()))
+        largest, smallest = (f"{classes[at]} ({totals[at]:,})" for at in (totals.argmax(), totals.argmin()))
         balance = f"from {largest} down to {smallest}" if np.ptp(totals) else f"with {totals[0]:,} images each"
         lines.append(f"Classes: {len(totals):,}, {balance}.")
-    for name, part in found.parts.items():
-        if absent := [label for label, count in zip(part.classes, part.counts(), strict=True) if not count]:
+    for name, counts in found.counts.items():
+        if absent := [label for label, count in zip(classes, counts, strict=True) if not count]:
             lines.append(f"No {SPLITS[name]} images of: {some(absent)}.")
     spans = {
         name: f"{least:g}" if least == most else f"{least:g} to {most:g} (median {median:g})"
@@ -147,14 +147,17 @@ def summary(found: Findings) -> list[str]:
     def add(title: str, any_found: object, text: str) -> None:
         lines.append(f"{title}: {text if any_found else 'none found'}.")
 
+    def shares(rows: list[int]) -> str:
+        counts = Counter(map(found.split, rows)).items()
+        return " and ".join(f"{count:,} of {len(found.table.rows(name)):,} {SPLITS[name]}" for name, count in counts)
+
     add("Copies", found.copies, f"{sum(map(len, found.copies)):,} images in {counted(len(found.copies), 'group')}")
-    if len(found.parts) > 1:
-        leaked = Counter(map(found.split, found.leaks))
-        shares = " and ".join(
-            f"{count:,} of {len(found.parts[name]):,} {SPLITS[name]}" for name, count in leaked.items()
+    if len(found.counts) > 1:
+        add("Leaks", found.leaks, f"{shares(found.leaks)} images are proven to belong with training images")
+        add(
+            "Look-alikes", found.lookalikes, f"{shares(found.lookalikes)} images may belong with images of another part"
         )
-        add("Leaks", leaked, f"{shares} images have a copy in training, so a score on them is too high")
-    if len(found.parts) > 1 and found.parts["train"].groups is not None:
+    if len(found.counts) > 1 and any(found.table.subject):
         add("Groups in two splits", found.straddling, f"{len(found.straddling):,}")
     if found.has_labels:
         add("Conflicts", found.conflicts, f"{counted(len(found.conflicts), 'group')} of copies with different labels")
@@ -175,15 +178,15 @@ def summary(found: Findings) -> list[str]:
             "with copies counted once; fine-tuning usually does better."
         )
         if len(by_split := estimate["top1_by_split"]) > 1:
-            shares = ", ".join(f"{SPLITS[name]} {top1:.1f}%" for name, top1 in by_split.items())
-            lines.append(f"By split, without leaks: {shares}. A wide gap means that the splits differ in kind.")
+            scores = ", ".join(f"{SPLITS[name]} {top1:.1f}%" for name, top1 in by_split.items())
+            lines.append(f"By split, without leaks: {scores}. A wide gap means that the splits differ in kind.")
     lines += [f"Note: {note}" for note in found.notes]
     return lines + ([f"Not checked: {found.not_checked}"] if found.not_checked else [])
 
 
 def write_tables(folder: Path, found: Findings) -> None:
-    def cells(place: Place) -> list[str]:
-        return [safe_path(found.whole_path(place)), found.split(place), safe_text(found.label(place))]
+    def cells(row: int) -> list[str]:
+        return [safe_path(found.table.whole_path(row)), found.split(row), safe_text(found.label(row))]
 
     leaks, conflicts = set(found.leaks), set(chain(*found.conflicts))
     tables: dict[str, list[list]] = {
@@ -192,12 +195,12 @@ def write_tables(folder: Path, found: Findings) -> None:
         "suspect_labels.csv": [["path", "in_split", "label", "suggested", "score"]],
         "straddling_groups.csv": [["path", "in_split", "label", "group"]],
     }
-    tables["exclude.csv"] += [[*cells(place), safe_text(reason)] for place, reason in to_leave_out(found).items()]
+    tables["exclude.csv"] += [[*cells(row), safe_text(reason)] for row, reason in to_leave_out(found).items()]
     for number, group in enumerate(found.copies, 1):
         tables["copies.csv"] += [[*cells(at), number, int(at in leaks), int(at in conflicts)] for at in group]
-    for place, suggested, score in found.suspects:
-        tables["suspect_labels.csv"].append([*cells(place), safe_text(suggested), f"{score:.6f}"])
+    for row, suggested, score in found.suspects:
+        tables["suspect_labels.csv"].append([*cells(row), safe_text(suggested), f"{score:.6f}"])
     for number, group in enumerate(found.straddling, 1):
-        tables["straddling_groups.csv"] += [[*cells(place), number] for place in group]
+        tables["straddling_groups.csv"] += [[*cells(row), number] for row in group]
     for name, rows in tables.items():
         write_output(folder / name, csv_bytes(rows))

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from plainfit.audit.findings import SPLITS, Findings, summary
-from plainfit.data.thumbnails import Place
 from plainfit.pages import decisions
 from plainfit.pages.elements import section, table
 
@@ -23,16 +22,16 @@ NEXT_STEP = "Then train with --amend corrections.csv"
 class Gallery(NamedTuple):
     title: str
     note: str
-    groups: list[list[Place]]
+    groups: list[list[int]]
     has_choices: bool = False
 
 
 def galleries_of(found: Findings) -> list[Gallery]:
     shown_above = {group[0] for group in found.leaking + found.conflicts}
     other_copies = [group for group in found.copies if group[0] not in shown_above]
-    by_reason = [[place for place in found.odd if found.odd[place] == why] for why in sorted(set(found.odd.values()))]
+    by_reason = [[row for row in found.odd if found.odd[row] == why] for why in sorted(set(found.odd.values()))]
     return [
-        Gallery("Suspect labels", "The most suspect first.", [[suspect.place] for suspect in found.suspects], True),
+        Gallery("Suspect labels", "The most suspect first.", [[suspect.row] for suspect in found.suspects], True),
         Gallery("Conflicts", "Copies under different labels.", found.conflicts, True),
         Gallery(
             "Odd ones",
@@ -46,20 +45,20 @@ def galleries_of(found: Findings) -> list[Gallery]:
     ]
 
 
-def in_turn(kinds: list[list[Place]]) -> list[Place]:
+def in_turn(kinds: list[list[int]]) -> list[int]:
     """One of each kind first, so that the few that are shown make the point."""
-    return [place for turn in zip_longest(*kinds) for place in turn if place]
+    return [row for turn in zip_longest(*kinds) for row in turn if row is not None]
 
 
-def shown_of(found: Findings, gallery: Gallery) -> list[list[Place]]:
+def shown_of(found: Findings, gallery: Gallery) -> list[list[int]]:
     most, most_of_group = (
         (MOST_TO_DECIDE, MOST_TO_DECIDE_OF_GROUP) if gallery.has_choices else (MOST_SHOWN, MOST_OF_GROUP)
     )
     shown = []
     for group in gallery.groups[:most]:
-        kinds: dict[tuple, list[Place]] = {}
-        for place in group:
-            kinds.setdefault((found.split(place), found.label(place)), []).append(place)
+        kinds: dict[tuple, list[int]] = {}
+        for row in group:
+            kinds.setdefault((found.split(row), found.label(row)), []).append(row)
         shown.append(in_turn(list(kinds.values()))[:most_of_group])
     return shown
 
@@ -67,19 +66,23 @@ def shown_of(found: Findings, gallery: Gallery) -> list[list[Place]]:
 def page(found: Findings, title: str, folder: Path) -> bytes:
     galleries = galleries_of(found)
     shown = [shown_of(found, gallery) for gallery in galleries]
-    places = sorted({place for groups in shown for group in groups for place in group})  # as shards are read
-    pictures = {place: decisions.thumbnail(found.source(place).read(place[1]), folder) for place in places}
-    suggestions = {suspect.place: suspect.suggested for suspect in found.suspects}
+    rows = sorted({row for groups in shown for group in groups for row in group})  # as shards are read
+    pictures = {row: decisions.thumbnail(found.table.read(row), folder) for row in rows}
+    suggestions = {suspect.row: suspect.suggested for suspect in found.suspects}
 
     lines = "".join(f"<li>{escape(line)}</li>" for line in summary(found))
     sections = [section("Summary", f'<ul class="summary">{lines}</ul>')]
     has_choices = any(gallery.has_choices and gallery.groups for gallery in galleries)
     if has_choices:
-        train = found.parts["train"]
         columns = ["path", "label", "in_split", "escaped"]
         sections.append(
             decisions.bar(
-                "corrections.csv", columns, train.classes, train.multi_label, folder / "audit.html", NEXT_STEP
+                "corrections.csv",
+                columns,
+                found.table.classes,
+                found.table.multi_label,
+                folder / "audit.html",
+                NEXT_STEP,
             )
         )
     for gallery, groups in zip(galleries, shown, strict=True):
@@ -92,27 +95,31 @@ def page(found: Findings, title: str, folder: Path) -> bytes:
             note += f" The first {len(groups):,} of {len(gallery.groups):,}; the CSV files have all."
         if boxes:
             sections.append(section(gallery.title, f'<div class="findings">{"".join(boxes)}</div>', note))
-    if unreadable := [(found.path(place), reason) for place, reason in found.skipped.items()]:
+    if unreadable := [(found.path(row), reason) for row, reason in found.skipped.items()]:
         sections.append(section("Unreadable files", table(["File", "Problem"], unreadable, "text")))
     return decisions.page(title, "".join(sections) + balance_and_sizes(found), has_choices, CSS)
 
 
-def figure(found: Findings, place: Place, thumbnail: str, suggested: str | None, has_choices: bool) -> str:
-    path, label = found.whole_path(place), found.label(place)
-    split = f"{SPLITS[found.split(place)]}: " if len(found.parts) > 1 else ""
-    remark = found.odd.get(place) or (f"looks like {suggested}" if suggested else "")
+def figure(found: Findings, row: int, thumbnail: str, suggested: str | None, has_choices: bool) -> str:
+    path, label = found.table.whole_path(row), found.label(row)
+    split = f"{SPLITS[found.split(row)]}: " if len(found.counts) > 1 else ""
+    remark = found.odd.get(row) or (f"looks like {suggested}" if suggested else "")
     content = thumbnail + decisions.caption(path, label if found.has_labels else "", remark, prefix=split)
     if not has_choices:
         return f'<figure title="{escape(path)}">{content}</figure>'
-    return decisions.figure(path, content, label, suggested, found.split(place))
+    return decisions.figure(path, content, label, suggested, found.split(row))
 
 
 def balance_and_sizes(found: Findings) -> str:
-    counts = np.array([part.counts() for part in found.parts.values()]).T
-    total = sum(map(len, found.parts.values()))
-    rows = zip(found.parts["train"].classes, counts.tolist(), strict=True)
+    counts = np.array(list(found.counts.values())).T
+    total = len(found.table)
+    rows = zip(found.table.classes, counts.tolist(), strict=True)
     classes = sorted(((name, *row, 100 * sum(row) / total) for name, row in rows), key=itemgetter(-1), reverse=True)
-    header = ["Class", *(SPLITS[name].capitalize() if len(found.parts) > 1 else "Images" for name in found.parts), "%"]
+    header = [
+        "Class",
+        *(SPLITS[name].capitalize() if len(found.counts) > 1 else "Images" for name in found.counts),
+        "%",
+    ]
     commonest = Counter(map(tuple, found.sizes.tolist())).most_common(10)
     sizes = [(f"{width} x {height}", count, 100 * count / len(found.sizes)) for (width, height), count in commonest]
     balance = section("Classes", table(header, classes)) if found.has_labels else ""

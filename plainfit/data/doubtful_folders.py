@@ -10,17 +10,21 @@ from pathlib import Path
 
 import numpy as np
 
-from plainfit.data.image_set import Source
+from plainfit.data.image_table import ImageTable, Labels
 from plainfit.doubts import doubt
-from plainfit.errors import UnreadableImage, quoted, some
+from plainfit.errors import UnreadableImage, UserError, quoted, some
+from plainfit.imaging import folders
 from plainfit.imaging.images import decode
-from plainfit.names import without_numbers
-from plainfit.options import Config
+from plainfit.names import loosely, without_numbers
+from plainfit.options import Config, input_files
+from plainfit.tables import label_tables
+from plainfit.tables.table_paths import find_images
 
 MASK_WORD = re.compile(r"[-_. ]?(?<![a-z])(masks?|seg|segmentations?|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)
 CONFIRM = "If these are your classes, list them in a --class-map file."
 MOST_COMPARED = 20_000  # files, for namesakes
 MOST_MASK_TONES = 32
+MOST_TABLES = 20
 UNLABELLED = re.compile(
     r"(no[ _-]?(label|class)|to[ _-]?(sort|label)|un(labell?ed|sorted|classified|annotated))"
     r"[ _-]?(images|photos|data)?",
@@ -28,9 +32,8 @@ UNLABELLED = re.compile(
 )
 
 
-def check(source: Source, cfg: Config, training: bool) -> None:
-    root = source.location
-    if masks := likely_masks(zip(source.names, source.labels.tolist(), strict=True)):
+def check(root: str, found: ImageTable, cfg: Config, training: bool) -> None:
+    if masks := likely_masks(zip(found.path, found.label, strict=True)):
         pattern, mask, photo = masks
         is_in_doubt = not has_few_tones(mask)  # then only its name speaks for it
         if not (is_in_doubt and cfg.class_map):
@@ -42,18 +45,53 @@ def check(source: Source, cfg: Config, training: bool) -> None:
             )
     if not training or cfg.class_map:  # which says what is a class
         return
-    if "images" in map(str.lower, source.classes) and (others := list(filter(MASK_WORD.fullmatch, source.classes))):
+    if "images" in map(str.lower, found.classes) and (others := list(filter(MASK_WORD.fullmatch, found.classes))):
         doubt(cfg, f"{root} has images/ beside {others[0]}/, as for segmentation, and no class folders. {CONFIRM}")
-    for name in filter(UNLABELLED.fullmatch, source.classes):
+    for name in filter(UNLABELLED.fullmatch, found.classes):
         doubt(
             cfg,
             f"{root}: the images in {name}/ seem to have no label. {CONFIRM} Otherwise add --exclude {quoted(name)}",
         )
-    if not cfg.label_pattern and (finding := nested_folders(root, source.names, bool(cfg.group_pattern))):
+    if not cfg.label_pattern and (finding := nested_folders(root, found.path, bool(cfg.group_pattern))):
         doubt(cfg, finding)
+    for file in [] if cfg.label_pattern else tables_beside(root, cfg):
+        if finding := contradiction(file, found, cfg):
+            doubt(
+                cfg,
+                f"the folders in {root} would be its classes, but {file} labels their images otherwise: {finding}. To "
+                f"train on the table, give it as --data, or as --amend if it only corrects some. {CONFIRM}",
+            )
 
 
-def likely_masks(labelled_paths: Iterable[tuple[str, int]]) -> tuple[str, str, str] | None:
+def tables_beside(root: str, cfg: Config) -> list[str]:
+    """Those that have a column of labels, and that the command has not been given."""
+    tables, given = [entry.path for entry in folders.visible(root) if folders.is_table(entry.path)], input_files(cfg)
+    others = (file for file in tables[:MOST_TABLES] if Path(file).resolve() not in given)
+    return [file for file in others if label_tables.holds_labels(file, cfg, by_name=True)]
+
+
+def contradiction(file: str, found: ImageTable, cfg: Config) -> str | None:
+    """A table may call the classes by other names, such as numbers, as long as each folder has one of its own."""
+    try:
+        table = label_tables.open_table(file, cfg)
+        paths = find_images(file, label_tables.image_cells(table), cfg.image_dir)[0]
+        cells = table.column(label_tables.choose_columns(table, cfg).labels[0])
+    except UserError:  # it is of other images
+        return None
+    folder_of = {os.path.normpath(path): loosely(label) for path, (label,) in zip(found.path, found.label, strict=True)}
+    examples = {
+        (folder_of.get(path), loosely(cell)): (path, cell) for path, cell in zip(paths, cells, strict=True) if cell
+    }
+    pairs = [(folder, label) for folder, label in examples if folder is not None]
+    labels_of_folder, folders_of_label = (Counter(pair[side] for pair in pairs) for side in (0, 1))
+    for folder, label in pairs:
+        is_shared = labels_of_folder[folder] > 1 or folders_of_label[label] > 1
+        if label != folder and (is_shared or label in map(loosely, found.classes)):
+            return "{} is '{}' there".format(*examples[folder, label])
+    return None
+
+
+def likely_masks(labelled_paths: Iterable[tuple[str, Labels]]) -> tuple[str, str, str] | None:
     """(a pattern for them, one of them, its photo), if many images have a namesake in their class: 1.png beside
     1.jpg, 1_mask.png, or masks/1.png."""
     namesakes = defaultdict(list)

@@ -11,16 +11,14 @@ from plainfit.imaging.folders import is_table
 from plainfit.imaging.images import is_image
 from plainfit.logs import log
 from plainfit.names import folded
-from plainfit.options import Config, has_old_rules
 from plainfit.tables import label_tables, table_cells
 
 
 class Exclusion:
     """Use it in a `with` block around all parts of a set. At its end it says what was left out."""
 
-    def __init__(self, cfg: Config) -> None:
-        self.entries, is_exact = list(cfg.exclude), has_old_rules(cfg, 4)
-        self.spelt: Callable[[str], str] = str if is_exact else folded  # older runs compared names as they stood
+    def __init__(self, entries: list[str], spelt: Callable[[str], str] = folded) -> None:
+        self.entries, self.spelt = list(entries), spelt
         self.listed: dict[str, str] = {}  # a real path, or the end of a path, to the entry that gives it
         self.patterns: list[tuple[str, re.Pattern, bool]] = []  # entry, expression, whether it is for whole paths
         self.left_out: set[str] = set()

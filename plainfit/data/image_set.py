@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,8 @@ from plainfit.errors import UserError
 from plainfit.imaging.images import Encoded
 from plainfit.names import JOINER, composed, natural
 from plainfit.scores import label_kinds
+from plainfit.scores.novelty import Standing
+from plainfit.tables.table_paths import file_stamp
 
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
@@ -49,15 +51,10 @@ class Source:
     classes: list[str]
     stamps: np.ndarray  # (size, modification time) of a file; (size, hash) of an image in `store`
     store: np.ndarray | shards.Shards | None = None  # holds the images when they are not files
-    groups: np.ndarray | None = None  # equal for the images of one patient or the like, also between sources
-    guessed_column: str | None = None  # where `groups` come from, if the user named none
-    signatures: np.ndarray | None = None  # once they are known; see trained_on.py
-    is_frame: np.ndarray | None = None  # likewise: whether an image is one of many nearly equal ones of its class
+    groups: np.ndarray | None = None  # equal for images that belong together
+    standing: np.ndarray | None = None  # of each image before a model, as a `Standing`; None if all are new to it
+    knows_leaks: bool = True  # otherwise images that stand as new may not be
     has_only_guesses: bool = False  # its labels are a table of predict.py's
-    has_one_class: bool = False  # the second is `other`, whose images never train
-    is_corrected: bool = False  # --amend has brought labels that are no guesses
-    merged: dict[str, str] = field(default_factory=dict)  # the classes that --amend has renamed
-    unamended: "Source | None" = None  # of a training part: itself, as it was before --amend
 
     @property
     def multi_label(self) -> bool:
@@ -82,9 +79,13 @@ class Source:
         if store is not None:
             store = store.subset(rows) if isinstance(store, shards.Shards) else store[rows]
         names = Names(self.names[row] for row in rows)
-        columns = {key: getattr(self, key) for key in ("labels", "stamps", "groups", "signatures", "is_frame")}
+        columns = {key: getattr(self, key) for key in ("labels", "stamps", "groups", "standing")}
         kept = {key: column[rows] for key, column in columns.items() if column is not None}
         return replace(self, names=names, store=store, **kept)
+
+    def counted(self) -> "Source":
+        """Without the images that a score leaves out."""
+        return self if self.standing is None else self.subset(np.flatnonzero(self.standing < Standing.LEAK))
 
     def counts(self) -> np.ndarray:
         return self.labels.sum(0) if self.multi_label else np.bincount(self.labels, minlength=len(self.classes))
@@ -98,10 +99,10 @@ class Source:
         where = os.fsencode(os.path.abspath(self.location))
         return hashlib.sha1(where + self.names.buffer + self.stamps.tobytes()).hexdigest()
 
-    def content_hash(self, row: int, most_bytes: int = -1) -> int | None:
+    def content_hash(self, row: int) -> int | None:
         if self.store is not None:
             return int(self.stamps[row, 1])
-        return file_hash(self.names[row], most_bytes)
+        return file_hash(self.names[row])
 
     @cached_property
     def content_hashes(self) -> np.ndarray:
@@ -117,10 +118,10 @@ class Source:
         return drawn_lots(zip(names, self.stamps[:, 0].tolist(), strict=True), seed)
 
 
-def file_hash(path: str, most_bytes: int = -1) -> int | None:
+def file_hash(path: str) -> int | None:
     if os.path.isfile(path):  # reading a pipe would hang
         with suppress(OSError), open(path, "rb") as file:
-            return shards.content_stamp(file.read(most_bytes))[1]
+            return shards.content_stamp(file.read())[1]
     return None  # it is named when it is decoded
 
 
@@ -128,13 +129,10 @@ def drawn_lots(keys: Iterable[object], seed: int) -> np.ndarray:
     return np.array([shards.content_stamp(ascii((seed, key)).encode())[1] for key in keys], np.int64)
 
 
-def numbered(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    classes = sorted({composed(label) for label in set(labels)}, key=natural)
+def checked_classes(classes: list[str]) -> list[str]:
     if len(classes) > MAX_CLASSES:
         raise UserError(f"{len(classes)} classes is over the limit of {MAX_CLASSES}. Is this the right label column?")
-    number = {name: i for i, name in enumerate(classes)}
-    number |= {label: number[composed(label)] for label in set(labels)}
-    return np.array([number[label] for label in labels], np.int64), classes
+    return classes
 
 
 def label_matrix(images: int, classes: int) -> np.ndarray:
@@ -146,30 +144,25 @@ def label_matrix(images: int, classes: int) -> np.ndarray:
     return np.zeros((images, classes), bool)
 
 
-def numbered_lists(lists: Sequence[Sequence[str]]) -> tuple[np.ndarray, list[str]]:
-    numbers, classes = numbered([label for labels in lists for label in labels])
+def label_array(lists: Sequence[Sequence[str]] | np.ndarray, classes: list[str], multi_label: bool) -> np.ndarray:
+    """`Source.labels`, from the names of each image's labels."""
+    number = {name: i for i, name in enumerate(classes)}
+    numbers = np.array([number[name] for labels in lists for name in labels], np.int64)
+    if not multi_label:
+        return numbers
     if joined := [name for name in classes if JOINER in name]:
         raise UserError(f"the label '{joined[0]}' holds '{JOINER}', which parts the labels of an image. Rename it.")
     matrix = label_matrix(len(lists), len(classes))
     matrix[np.repeat(np.arange(len(lists)), [len(labels) for labels in lists]), numbers] = True
-    return matrix, classes
+    return matrix
 
 
 def from_files(location: str, labelled_paths: Iterable[tuple[str, str]]) -> Source:
-    labels, stamps = [], array("q")
-
-    def paths() -> Iterator[str]:
-        for path, label in labelled_paths:
-            labels.append(str(label))
-            try:
-                status = os.stat(path)
-                stamps.extend((status.st_size, status.st_mtime_ns))
-            except OSError:
-                stamps.extend((0, 0))
-            yield path
-
-    names = Names(paths())
-    return Source(location, names, *numbered(labels), np.array(stamps, np.int64).reshape(-1, 2))
+    listed = [(path, composed(label)) for path, label in labelled_paths]
+    classes = sorted({label for _, label in listed}, key=natural)
+    labels = label_array([(label,) for _, label in listed], classes, multi_label=False)
+    stamps = np.array([file_stamp(path) for path, _ in listed], np.int64).reshape(-1, 2)
+    return Source(location, Names(path for path, _ in listed), labels, classes, stamps)
 
 
 def fingerprint(source: Source) -> str:

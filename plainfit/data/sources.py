@@ -1,12 +1,12 @@
-"""Open a folder, a table, tar shards or a torchvision set as a `Source`.
+"""Read a folder, a table, tar shards or a torchvision set into an `ImageTable`.
 
-For a source of your own, add a branch to `open_with_splits` that gives `from_files` its (path, class name) pairs.
+For a source of your own, add a branch to `open_images` that gives `from_pairs` its (path, class name) pairs.
 """
 
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
-from plainfit.data import doubtful_folders, shards
+from plainfit.data import doubtful_folders, shards, table_file
 from plainfit.data.cache_folder import download_lock, remembered
 from plainfit.data.exclusion import Exclusion
-from plainfit.data.image_set import Names, Source, from_files, label_matrix, numbered, numbered_lists
+from plainfit.data.image_table import NONE, TRAIN, USED, ImageTable
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UserError, quoted, some, suggestion
 from plainfit.files import RECORD, lie_as_sorted
@@ -25,11 +25,13 @@ from plainfit.imaging import folders
 from plainfit.imaging.folders import STORED_IMAGE, is_table, label_in_name
 from plainfit.imaging.images import is_image
 from plainfit.logs import log
-from plainfit.names import LEAVE_OUT, SET_APART, composed, loosely, without_leading_zeros
-from plainfit.options import Config, has_old_rules, named_group_column
+from plainfit.names import JOINER, LEAVE_OUT, NAMED_GROUP, SET_APART, composed, subject_name
+from plainfit.options import Config, named_group_column
 from plainfit.privacy import public_name
 from plainfit.tables import label_tables
+from plainfit.tables.table_paths import find_images
 
+Excluded = Callable[[str], bool] | None
 LAYOUT = "Expected one folder of images for each class (DIR/cat/1.jpg, DIR/dog/2.jpg), or train/ and val/ with those."
 OTHER_LABELS = "For labels in file names, give --label-pattern, such as '^([a-z]+)' for cat.1.jpg. Or name a table."
 TORCHVISION_SETS = {
@@ -41,53 +43,49 @@ TORCHVISION_SETS = {
 }
 
 
-def open_with_splits(
-    location: str, cfg: Config, exclusion: Exclusion, training: bool
-) -> tuple[Source, list[str] | None]:
-    """The source, and each row's split if a table has a column for that."""
-    if named_group_column(cfg) and cfg.group_pattern:
-        raise UserError("give --group-column or --group-pattern, not both")
+def open_images(location: str, cfg: Config, exclusion: Exclusion, training: bool) -> ImageTable:
+    """A row's split is empty, unless a table has a column for that, or the image is not used."""
     below = folders.path_below([cfg.data, cfg.image_dir, location])
     excluded = (lambda path: exclusion.leaves_out(path, below(path))) if cfg.exclude else None
-    splits = groups = None
-    if location.startswith("torch/") and not os.path.exists(location):
-        source = filtered(from_torchvision(location, cfg, training), cfg, excluded)
+    if is_torchvision(location):
+        found = filtered(from_torchvision(location, cfg, training), cfg, excluded)
     elif shards.is_shards(location):
-        source = filtered(from_shards(location, cfg), cfg, excluded)
+        found = filtered(from_shards(location, cfg), cfg, excluded)
     elif table := location if is_table(location) else own_table(location, cfg):
         try:
-            source, splits, groups = from_table(table, cfg, excluded, training)
+            found = from_table(table, cfg, excluded, training)
         except UserError as error:
             raise UserError(conversion_advice(table) or str(error)) from None
-        source.location = location
-        if table != location:
-            note_unlisted(source, table, excluded)
+        found = found if table == location else with_unlisted(found, location, table, excluded)
     elif os.path.isdir(location):
-        source = from_folder(location, cfg, excluded, training)
+        found = from_folder(location, cfg, excluded, training)
     else:
         problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
         raise UserError(conversion_advice(location) or f"{location} {problem}. {LAYOUT}")
-    if not len(source):
+
+    used = np.flatnonzero(found.split != NONE)
+    if not len(used):
         advice = "Check --exclude." if exclusion.left_out else how_to_label(location)
         raise UserError(f"{location} holds no labelled images. {advice}")
-    if source.store is None and not source.stamps.any():
-        raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(source.names[0])}")
-    if cfg.multi_label and not source.multi_label:
-        matrix = label_matrix(len(source), len(source.classes))
-        matrix[np.arange(len(source)), source.labels] = True
-        source.labels = matrix
-    try:
-        if cfg.group_pattern:
-            groups = [group_in_path(composed(below(name)), cfg.group_pattern) for name in source.names]
-        if named_group_column(cfg) and not groups:
-            raise UserError(f"--group-column needs a table, and {location} is none. Use --group-pattern for paths.")
-    except UserError:
-        if training:  # the other parts need not name any
-            raise
-    if groups:
-        number = {name: group_number(name) for name in set(groups)}
-        source.groups = np.array([number[name] for name in groups], np.int64)
-    return source, splits
+    if found.store[used[0]] is None and not (found.size | found.version)[used].any():
+        raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(found.path[used[0]])}")
+    if cfg.group_pattern and not found.is_decided.any():
+        subjects = [
+            subject_in(composed(below(path)), cfg.group_pattern, must_be_there=training) for path in found.path[used]
+        ]
+        found = found.changed(used, subject=subjects)
+    if training and named_group_column(cfg) and not any(found.subject):  # the other parts need not name any
+        raise UserError(f"--group-column needs a table, and {location} is none. Use --group-pattern for paths.")
+    return replace(found, multi_label=cfg.multi_label, locations=found.locations or {TRAIN: location})
+
+
+def is_torchvision(location: str) -> bool:
+    return location.startswith("torch/") and not os.path.exists(location)
+
+
+def from_pairs(labelled_paths: Iterable[tuple[str, str]]) -> ImageTable:
+    pairs = list(labelled_paths)
+    return ImageTable.of((path for path, _ in pairs), ((str(label),) for _, label in pairs))
 
 
 def how_to_label(location: str) -> str:
@@ -98,23 +96,18 @@ def how_to_label(location: str) -> str:
     return " ".join(filter(None, [conversion_advice(location), LAYOUT, OTHER_LABELS, from_names]))
 
 
-def group_number(name: str) -> int:
-    """A spreadsheet turns patient 007 into 7."""
-    return shards.content_stamp(os.fsencode(without_leading_zeros(loosely(name))))[1]
-
-
-def group_in_path(path: str, pattern: str) -> str:
+def subject_in(path: str, pattern: str, must_be_there: bool = False) -> str:
     found = re.search(pattern, path)
-    if not found or not found[1]:
+    if must_be_there and not (found and found[1]):
         raise UserError(f"--group-pattern '{pattern}' finds no group in {path}. Mend it, or --exclude such files.")
-    return found[1]
+    return subject_name(NAMED_GROUP, found[1]) if found and found[1] else ""
 
 
-def filtered(source: Source, cfg: Config, excluded: Callable[[str], bool] | None) -> Source:
+def filtered(found: ImageTable, cfg: Config, excluded: Excluded) -> ImageTable:
     """For images that are not files, whose names are known only once they are listed."""
     if cfg.label_pattern:
-        raise UserError(f"--label-pattern is for files, and {source.location} carries its own labels. Drop it.")
-    return source.subset(np.flatnonzero([not excluded(name) for name in source.names])) if excluded else source
+        raise UserError(f"--label-pattern is for files, and {found.location(TRAIN)} carries its own labels. Drop it.")
+    return found.take(np.flatnonzero([not excluded(path) for path in found.path])) if excluded else found
 
 
 def own_table(folder: str, cfg: Config) -> str | None:
@@ -131,83 +124,112 @@ def own_table(folder: str, cfg: Config) -> str | None:
     return label_tables.table_of_folder(folder, tables, has_classes, cfg)
 
 
-def note_unlisted(source: Source, table: str, excluded: Callable[[str], bool] | None) -> None:
-    listed = set(map(os.path.abspath, source.names))
-    found = (os.path.normpath(path) for path in folders.walk(source.location, Counter()))
-    if unlisted := [
-        path for path in found if os.path.abspath(path) not in listed and not (excluded and excluded(path))
-    ]:
-        log(f"{source.location}: left out {len(unlisted)} images that {table} does not list: {some(unlisted, 3)}")
+def with_unlisted(found: ImageTable, folder: str, table: str, excluded: Excluded) -> ImageTable:
+    listed = set(map(os.path.abspath, found.path))
+    paths = (os.path.normpath(path) for path in folders.walk(folder, Counter()))
+    unlisted = [path for path in paths if os.path.abspath(path) not in listed and not (excluded and excluded(path))]
+    if unlisted:
+        log(f"{folder}: left out {len(unlisted)} images that {table} does not list: {some(unlisted, 3)}")
+    return found.followed_by(ImageTable.of_unused(dict.fromkeys(unlisted, f"not listed in {os.path.basename(table)}")))
 
 
-def from_folder(root: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool) -> Source:
+def from_folder(root: str, cfg: Config, excluded: Excluded, training: bool) -> ImageTable:
     passed_over: Counter[str] = Counter()
     if cfg.label_pattern:
-        found: Iterator[tuple[str, str]] = ((path, "") for path in folders.walk(root, passed_over))
+        pairs, unused = [(path, "") for path in folders.walk(root, passed_over)], dict[str, str]()
     else:
-        set_apart = SET_APART if has_old_rules(cfg, 4) else (*SET_APART, LEAVE_OUT)
-        found = class_folder_images(root, () if has_old_rules(cfg) else set_apart, not has_old_rules(cfg, 5))
-    kept = ((path, label) for path, label in found if not (excluded and excluded(path)))
-    spelt = str if has_old_rules(cfg, 4) else composed
-    source = from_files(root, ((path, label or label_in_name(spelt(path), cfg.label_pattern)) for path, label in kept))
+        pairs, unused = class_folder_images(root, (*SET_APART, LEAVE_OUT))
+    kept = ((path, label) for path, label in pairs if not (excluded and excluded(path)))
+    found = from_pairs((path, label or label_in_name(composed(path), cfg.label_pattern)) for path, label in kept)
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
-    doubtful_folders.check(source, cfg, training)
-    is_sorted = len(source) and os.path.exists(os.path.join(os.path.dirname(source.names[0]), RECORD))
-    source.has_only_guesses = bool(is_sorted) and all(lie_as_sorted([*map(Path, source.names)]))
-    return source
+    doubtful_folders.check(root, found, cfg, training)
+    if len(found) and os.path.exists(os.path.join(os.path.dirname(found.path[0]), RECORD)):
+        found.is_guess[:] = lie_as_sorted([*map(Path, found.path)])
+    return found.followed_by(ImageTable.of_unused(unused))
 
 
-def from_table(
-    file: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool
-) -> tuple[Source, list[str], list[str]]:
-    """The source, and each row's split and group, if the table has those."""
-    rows, guessed_column = label_tables.read_rows(file, cfg, excluded, training)
-    labels, classes = (numbered_lists if cfg.multi_label else numbered)([row.label for row in rows])
-    stamps = np.array([row.stamp for row in rows if row.stamp is not None], np.int64).reshape(-1, 2)
-    source = Source(file, Names(row.path for row in rows), labels, classes, stamps, guessed_column=guessed_column)
-    source.has_only_guesses = all(row.is_guess for row in rows)
+def from_table(file: str, cfg: Config, excluded: Excluded, training: bool) -> ImageTable:
+    if table_file.is_image_table(file):
+        return from_image_table(file, cfg, excluded)
+    rows, unused = label_tables.rows_of(label_tables.open_table(file, cfg), cfg, excluded, training)
     if 0 < (guesses := sum(row.is_guess for row in rows)) < len(rows):
         log(f"Note: {guesses} of these {len(rows)} labels are unchecked guesses. On those, a score measures agreement.")
-    if len(stamps) < len(rows):
-        source = with_store(source, cfg)
-    splits = [row.split for row in rows if row.split is not None]
-    return source, splits, [row.group for row in rows if row.group is not None]
+    return from_rows(rows, file, cfg).followed_by(ImageTable.of_unused(unused))
 
 
-def with_store(listed: Source, cfg: Config) -> Source:
-    """For a run's val_split.csv that names the samples of shards, or of a torchvision set."""
-    places = [found for name in listed.names if (found := STORED_IMAGE.match(name))]
+def from_rows(rows: list[label_tables.Row], file: str, cfg: Config) -> ImageTable:
+    found = ImageTable.of(
+        (row.path for row in rows),
+        (row.label if cfg.multi_label else (row.label,) for row in rows),
+        [row.stamp or (0, 0) for row in rows],
+        split=[row.split or "" for row in rows],
+        subject=[row.subject or "" for row in rows],
+        is_guess=[row.is_guess for row in rows],
+    )
+    found = with_stores(found, np.flatnonzero([row.stamp is None for row in rows]), file, cfg)
+    return found.changed(found.split == NONE, note="its split is none")
+
+
+def from_image_table(file: str, cfg: Config, excluded: Excluded) -> ImageTable:
+    table = table_file.read(file, cfg.multi_label)
+    if not (cfg.multi_label or cfg.class_map) and (lists := [name for name in table.classes if JOINER in name]):
+        raise UserError(
+            f"{file}: '{lists[0]}' is several labels. Add --multi-label true, or list it in a --class-map file."
+        )
+    table = with_images(table, table.rows(*USED), file, cfg)
+    return table.take(np.flatnonzero([not excluded(path) for path in table.path])) if excluded else table
+
+
+def with_images(table: ImageTable, rows: np.ndarray, file: str, cfg: Config) -> ImageTable:
+    """Finds what these rows of an images.csv name: files, which may have moved, or the samples of a store."""
+    is_stored = np.array(
+        [bool(STORED_IMAGE.match(path)) and not os.path.exists(path) for path in table.path[rows]], bool
+    )
+    files = rows[~is_stored]
+    paths, stamps, _ = find_images(file, [path.replace(os.sep, "/") for path in table.path[files]], cfg.image_dir)
+    size, version = np.array(stamps, np.int64).reshape(-1, 2).T
+    return with_stores(table.moved(files, paths).changed(files, size=size, version=version), rows[is_stored], file, cfg)
+
+
+def with_stores(listed: ImageTable, rows: np.ndarray, file: str, cfg: Config) -> ImageTable:
+    """For a table whose `rows` name the samples of shards, or of a torchvision set."""
+    if not len(rows):
+        return listed
+    places = [found for path in listed.path[rows] if (found := STORED_IMAGE.match(path))]
     if places[0][1]:
-        whole = from_torchvision(places[0][1], cfg, training=places[0][2] == "train")
+        halves = [from_torchvision(places[0][1], cfg, half == "train") for half in sorted({at[2] for at in places})]
+        whole, store = halves[0].followed_by(*halves[1:]), np.concatenate([half.store[0] for half in halves])
     else:
-        urls = list(dict.fromkeys(found[3] for found in places))
+        urls = sorted({found[3] for found in places})
         if absent := [url for url in urls if not os.path.isfile(url)]:  # a table may not name a URL or a command
-            raise UserError(f"{listed.location} lists samples of {absent[0]}, which is not a file on this machine")
-        whole = indexed_shards(listed.location, urls, cfg)
-    row_of = {name: row for row, name in enumerate(whole.names)}
-    if unknown := [name for name in listed.names if name not in row_of]:
-        raise UserError(f"{listed.location} lists samples that are not there: {some(unknown, 3)}")
-    rows = np.array([row_of[name] for name in listed.names])
-    order = np.argsort(rows)  # shards are read in order
-    return replace(whole.subset(rows[order]), labels=listed.labels[order], classes=listed.classes)
+            raise UserError(f"{file} lists samples of {absent[0]}, which is not a file on this machine")
+        whole = indexed_shards(file, urls, cfg)
+        store = whole.store[0]
+    row_of = {path: row for row, path in enumerate(whole.path)}
+    if unknown := [path for path in listed.path[rows] if path not in row_of]:
+        raise UserError(f"{file} lists samples that are not there: {some(unknown, 3)}")
+    place = np.array([row_of[path] for path in listed.path[rows]])
+    listed = listed.changed(rows, size=whole.size[place], version=whole.version[place], store=[store], place=place)
+    return listed.take(np.argsort(listed.place, kind="stable"))  # shards are read in order
 
 
-def class_folder_images(
-    root: str, set_apart: Collection[str] = (), any_case: bool = False
-) -> Iterator[tuple[str, str]]:
+def class_folder_images(root: str, set_apart: Collection[str]) -> tuple[list[tuple[str, str]], dict[str, str]]:
+    """(path, class) pairs, and the other images with the reason for each."""
     passed_over: Counter[str] = Counter()
-    empty, loose = [], []
+    pairs, unused, empty, loose = [], dict[str, str](), [], []
     for entry in folders.visible(root):
-        if (entry.name.lower() if any_case else entry.name) in set_apart:
+        if entry.name.lower() in set_apart and folders.is_folder(entry):
             log(f"{root}: left out {entry.name}/, which is for images without a class")
+            unused |= dict.fromkeys(folders.walk(entry.path, Counter(), strict=False), f"lies in {entry.name}/")
         elif folders.is_folder(entry):
             paths = list(folders.walk(entry.path, passed_over))
-            yield from ((path, entry.name) for path in paths)
+            pairs += [(path, entry.name) for path in paths]
             if not paths:
                 empty.append(entry.name)
         elif os.path.isfile(entry) and is_image(entry.path):
             loose.append(entry.name)
+            unused[entry.path] = "lies in no class folder"
         else:
             passed_over[folders.kind_of(entry)] += 1
     if passed_over:
@@ -216,13 +238,14 @@ def class_folder_images(
         log(f"{root}: left out {len(loose)} images that are in no class folder: {some(loose)}")
     if empty:
         log(f"{root}: these folders hold no images, so they are not classes: {some(empty)}")
+    return pairs, unused
 
 
-def from_shards(location: str, cfg: Config, reader: shards.Reader | None = None) -> Source:
+def from_shards(location: str, cfg: Config, reader: shards.Reader | None = None) -> ImageTable:
     return indexed_shards(location, shards.expand(location), cfg, reader)
 
 
-def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.Reader | None = None) -> Source:
+def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.Reader | None = None) -> ImageTable:
     on_disk = [
         (os.path.abspath(url), os.path.getsize(url), os.path.getmtime(url)) for url in urls if os.path.exists(url)
     ]
@@ -230,10 +253,10 @@ def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.R
     found = remembered(cfg, key, lambda: shards.index(urls, reader))
     stamps, places = (np.array(found[key], np.int64).reshape(-1, 2) for key in ("stamps", "places"))
     store = shards.Shards(urls, places, stamps[:, 0], reader)
-    return Source(public_name(location), Names(found["names"]), *numbered(found["labels"]), stamps, store)
+    return from_store(public_name(location), found["names"], found["labels"], stamps, store)
 
 
-def from_torchvision(name: str, cfg: Config, training: bool) -> Source:
+def from_torchvision(name: str, cfg: Config, training: bool) -> ImageTable:
     key = name.lower().replace("-", "_")
     if key not in TORCHVISION_SETS:
         raise UserError(
@@ -246,6 +269,11 @@ def from_torchvision(name: str, cfg: Config, training: bool) -> Source:
         fix = f"The download failed: {error}" if cfg.data_download else "Add --data-download true."
         raise UserError(f"{name} is not in the folder '{cfg.data_root}' (--data-root). {fix}") from None
     images, location = np.asarray(dataset.data), f"{key}/{'train' if training else 'test'}"
-    names = Names(f"{location}/{row}" for row in range(len(images)))
+    names, labels = [f"{location}/{row}" for row in range(len(images))], [dataset.classes[at] for at in dataset.targets]
     stamps = np.array([shards.content_stamp(image.tobytes()) for image in images], np.int64)
-    return Source(location, names, np.asarray(dataset.targets, np.int64), list(dataset.classes), stamps, images)
+    return replace(from_store(location, names, labels, stamps, images), classes=list(dataset.classes))
+
+
+def from_store(location: str, names: list[str], labels: list[str], stamps: np.ndarray, store: object) -> ImageTable:
+    columns = {"store": [store], "place": np.arange(len(names))}
+    return ImageTable.of(names, ((label,) for label in labels), stamps, **columns, locations={TRAIN: location})

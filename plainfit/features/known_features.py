@@ -9,15 +9,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from plainfit import ranks
+from plainfit.data.cache import Pixels
 from plainfit.data.cache_folder import cache_folder
-from plainfit.data.image_set import file_hash
+from plainfit.data.image_set import Source, file_hash
 from plainfit.errors import UserError
 from plainfit.features import feature_cache
-from plainfit.features.reader import unchanged
+from plainfit.features.reader import through_cache, unchanged
+from plainfit.features.scoring import evaluate
 from plainfit.models import inference
 from plainfit.models.inference import Result, Settings
 from plainfit.models.models import Classifier
 from plainfit.options import Config, completed
+from plainfit.scores.label_kinds import AnyScores
 
 
 def entry_of(classifier: Classifier, settings: Settings, cache_dir: str | None = None) -> Path | None:
@@ -49,3 +53,13 @@ def run(backbone: Classifier, batches: Iterable[list[str]], settings: Settings, 
         vectors |= dict(zip(result.readable, result.logits.numpy(), strict=True))
         rows = [vectors[path] for path in paths if path in vectors]
         yield Result(paths, result.errors, [], torch.from_numpy(np.array(rows, np.float32)) if rows else result.logits)
+
+
+def evaluate_set(
+    classifier: Classifier, source: Source, settings: Settings, watched: int | None = None, cache_dir: str | None = None
+) -> AnyScores:
+    """Score a finished model. Call this on every rank."""
+    pixels, entry = Pixels(source, classifier.preprocess.evaluation_view), entry_of(classifier, settings, cache_dir)
+    if ranks.on_any_rank(entry is not None)[0] and not pixels.is_streamed:
+        pixels.features = through_cache(classifier.in_two_parts[0], source, settings, unchanged, entry)
+    return evaluate(classifier, pixels, settings, watched=watched)

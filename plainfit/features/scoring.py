@@ -9,6 +9,7 @@ import torch
 
 from plainfit import ranks
 from plainfit.data.cache import Pixels
+from plainfit.data.image_set import Source
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import progress_bar
 from plainfit.models import inference
@@ -17,6 +18,7 @@ from plainfit.models.inference import Result, Settings
 from plainfit.models.models import Classifier, optimized
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
+from plainfit.scores.novelty import Standing
 
 
 def over_set(classifier: Classifier, pixels: Pixels, settings: Settings, title: str) -> Generator[Result, None, None]:
@@ -56,17 +58,54 @@ def evaluate(
     watched: int | None = None,
 ) -> AnyScores:
     """Every rank scores its share and gets the whole result. Given `temperatures`, the best of them is fitted.
-    If `signals` fills meanwhile, all ranks raise InterruptedError."""
-    source, tally = pixels.source, label_kinds.new_tally(classifier, pixels.source, temperatures, watched)
+    If `signals` fills meanwhile, all ranks raise InterruptedError.
+
+    Only the images that are new to the model count. If none is, all do, and the result says so."""
+    source = pixels.source
+    standing = np.full(len(source), Standing.NEW) if source.standing is None else source.standing
+    counts = {"headline": standing < Standing.LEAK}
+    if (standing >= Standing.LEAK).any():
+        counts["as_given"] = np.ones(len(source), bool)
+    if (standing == Standing.LOOKALIKE).any():
+        counts["without_lookalikes"] = standing == Standing.NEW
+    fitted_rows = [] if temperatures else ranks.on_rank_0(lambda: classifier.trained_on.calibration_rows_in(source))
+    tallies = {name: label_kinds.new_tally(classifier, temperatures, watched, fitted_rows) for name in counts}
+    images = dict.fromkeys(counts, 0)
+
     results = over_set(classifier, pixels, settings, "Evaluating")
     for result in takewhile(lambda _: not signals, results):
-        tally.skipped |= {source.names[row]: reason for row, reason in result.errors.items()}
-        if rows := result.readable:
-            tally.add(rows, source.labels[rows], result.logits, result.pixels)
+        readable = result.readable
+        for name, tally in tallies.items():
+            tally.skipped |= {source.names[row]: reason for row, reason in result.errors.items()}
+            if kept := np.flatnonzero(counts[name][readable]).tolist():
+                rows, pictures = [readable[at] for at in kept], [result.pixels[at] for at in kept]
+                tally.add(rows, source.labels[rows], result.logits[kept], pictures)
+                images[name] += len(rows)
     results.close()
-    if ranks.on_any_rank(bool(signals))[0]:
+    is_signalled, *has_images = ranks.on_any_rank(bool(signals), *map(bool, images.values()))
+    if is_signalled:
         raise InterruptedError
-    return label_kinds.combine(ranks.gather(tally), source, classifier.classes)
+    found = {
+        name: label_kinds.combine(ranks.gather(tally), source, classifier.classes)
+        for (name, tally), is_scored in zip(tallies.items(), has_images, strict=True)
+        if is_scored or not any(has_images)  # `combine` then names the unreadable images
+    }
+    return with_novelty(found, source, standing)
+
+
+def with_novelty(found: dict[str, AnyScores], source: Source, standing: np.ndarray) -> AnyScores:
+    scores = found.get("headline") or found["as_given"]
+    novelty, metric = scores.novelty, label_kinds.main_metric(scores.headline())
+    novelty.is_training_score = "headline" not in found
+    novelty.trained_on = int((standing == Standing.TRAINED_ON).sum()) if source.knows_leaks else None
+    novelty.left_out = frozenset(source.names[row] for row in np.flatnonzero(standing >= Standing.LEAK).tolist())
+    if (standing == Standing.LOOKALIKE).any():
+        novelty.other_figures["without_lookalikes"] = {"count": 0, metric: None}
+    for name, other in found.items():
+        novelty.other_figures[name] = {"count": other.count, metric: getattr(other, metric)}
+        if other.count == scores.count:
+            del novelty.other_figures[name]
+    return scores
 
 
 def outputs_of(

@@ -38,7 +38,7 @@ def measure(
     if backbone is None:
         return None
     settings = inference.default_settings(classifier, device, classifier.trained_with.get("validation_batch_size"))
-    val = splits.val.subset(np.setdiff1d(np.arange(len(splits.val)), classifier.trained_on.rows_in(splits.val)))
+    val = splits.val.counted()
     val_images = min(len(val), max(images // 5, images - len(splits.train)))
 
     sampled = sample_rows(splits.train, images - val_images, seed=0)

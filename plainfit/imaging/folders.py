@@ -4,8 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from pathlib import Path
 
 from plainfit.errors import UserError, some
@@ -17,23 +16,11 @@ CLUTTER |= {"lost+found"}
 TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson")
 # The name of an image in a torchvision set (groups: the set, its half) or in a shard (the third group)
 STORED_IMAGE = re.compile(r"(torch/\w+)/(train|test)/\d+$|(.+?\.(?:tar|tar\.gz|tgz))/", re.IGNORECASE)
-OLD_SEPARATOR: ContextVar[str | None] = ContextVar("old_separator", default=None)  # see `sorted_as_before`
 
 
 def sort_key(path: str) -> str:
     """Gives the same order on every system."""
-    separator = OLD_SEPARATOR.get()
-    return path.replace(os.sep, separator) if separator else composed(path).replace(os.sep, "/")
-
-
-@contextmanager
-def sorted_as_before(separator: str | None) -> Iterator[None]:
-    """Runs up to format 3 sorted paths as their system wrote them, so class1 and class10 came in either order."""
-    token = OLD_SEPARATOR.set(separator)
-    try:
-        yield
-    finally:
-        OLD_SEPARATOR.reset(token)
+    return composed(path).replace(os.sep, "/")
 
 
 class UnreadableFolder(UserError, PermissionError):

@@ -14,16 +14,17 @@ import safetensors.torch
 import timm
 import torch
 
-from plainfit.data.trained_on import TrainedOn
 from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import OUT_OF_MEMORY, UserError, quoted, some
 from plainfit.files import write_atomically
 from plainfit.imaging.preprocess import Preprocess
+from plainfit.migration import old_checkpoints
 from plainfit.models import exported, extra_import, foreign_weights, inference, models, onnx_model
 from plainfit.models.models import Classifier
 from plainfit.privacy import each_text, with_home, without_home, without_secrets
+from plainfit.similarity.trained_on import TrainedOn
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 MAKERS = {
     r"(^|\.)(embeddings|embedder|encoder\.(layers?|stages)\.\d+)\.": "Transformers'",
@@ -54,10 +55,10 @@ def describe(classifier: Classifier) -> dict[str, Any]:
 
 
 def trained_on_in(content: dict[str, Any]) -> TrainedOn:
-    """Formats 1 and 2 cannot tell. Other people's weights are taken not to have seen the user's images."""
+    """Other people's weights are taken not to have seen the user's images."""
     if not is_ours(content):
         return TrainedOn(is_complete=True)
-    return TrainedOn.from_stored(content.get("trained_on", {}))
+    return TrainedOn.from_stored(old_checkpoints.upgraded_memory(content.get("trained_on", {})))
 
 
 def save(content: dict[str, Any], path: Path, keep_old_as: Path | None = None) -> None:
@@ -122,19 +123,10 @@ def read(path: str | Path) -> dict[str, Any]:
             f"{path} has format_version {content['format_version']}, and this plainfit reads up to {FORMAT_VERSION}. "
             "Update plainfit."
         )
-    return upgraded(content) if is_ours(content) else content
-
-
-def upgraded(content: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that earlier formats lack, and without those that no longer exist."""
-    split_of_format_1 = {"reading_rules": 1}  # it stored none, and the same one is cut again
-    content = {"config": {}, "thresholds": None, "split": split_of_format_1} | content
-    content["config"] = each_text(with_home, content["config"])
-    progress = content.get("training", {}).get("progress", {})
-    progress.pop("best_sections", None)
-    if (top1 := progress.pop("head_fit_top1", None)) is not None and not progress.get("head_fit"):
-        progress["head_fit"] = {"top1": top1}
-    return content
+    if not is_ours(content):
+        return content
+    content = old_checkpoints.upgraded(content)
+    return content | {"config": each_text(with_home, content["config"])}
 
 
 def is_ours(content: dict[str, Any]) -> bool:
@@ -181,7 +173,7 @@ def restore(content: dict[str, Any], origin: str | Path) -> Classifier:
     classifier.thresholds, classifier.familiar = content["thresholds"], content.get("familiar")
     classifier.trained_on = trained_on_in(content)
     options = content["config"] or content.get("options", {})  # minimal/ stores the latter
-    classifier.trained_with = options | {"split": content["split"], "epoch": content.get("epoch")}
+    classifier.trained_with = options | {"split": content.get("split", {}), "epoch": content.get("epoch")}
     load_weights(classifier, content["model"], origin)
     if "probe" in content and (probe(classifier) - content["probe"]).norm() > 0.02 * content["probe"].norm():
         if "model_file" not in content:

@@ -14,7 +14,6 @@ from timm.utils import natural_key
 from torch.overrides import TorchFunctionMode
 
 from plainfit import agreement, devices, ranks, runtime
-from plainfit.data.trained_on import MOST_REMEMBERED, TrainedOn
 from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import UserError, quoted, read_text, some, suggestion
 from plainfit.imaging.preprocess import Preprocess
@@ -38,6 +37,7 @@ from plainfit.models.published import published_config, resolve_preprocess, shap
 from plainfit.options import DEFAULTS, Config, chosen_by_user, updated
 from plainfit.privacy import public_name
 from plainfit.runtime import seed_all
+from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn
 from plainfit.spans import announce
 from plainfit.tables.class_lists import read_class_map
 from plainfit.threads import in_passing_thread

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from plainfit.data.trained_on import TrainedOn
 from plainfit.errors import UserError, root_cause
 from plainfit.imaging.images import Encoded
 from plainfit.imaging.preprocess import Preprocess
@@ -27,6 +26,7 @@ from plainfit.models.backbones import traits_of
 from plainfit.models.heads import HeadAlone, head_on_cpu, linear_head
 from plainfit.models.hub import is_on_hub, offline_without_hub, refuse_full_disk
 from plainfit.scores import answers, label_kinds
+from plainfit.similarity.trained_on import TrainedOn
 from plainfit.threads import in_passing_thread
 
 SIGLIP = backbones.SIGLIP.name  # the model of a pile, since it reads class names

@@ -9,11 +9,12 @@ import safetensors.numpy
 import torch
 from torch import nn
 
-from plainfit.data.trained_on import TrainedOn
+from plainfit.migration.old_checkpoints import upgraded_memory
 from plainfit.models import exported
 from plainfit.models.exported import ExportedModel
 from plainfit.models.models import Classifier
 from plainfit.options import Config
+from plainfit.similarity.trained_on import TrainedOn
 
 PACKAGES = "onnx onnxruntime onnxscript"
 
@@ -49,7 +50,7 @@ def trained_on_in(stored: dict[str, str]) -> TrainedOn:
         return TrainedOn()
     arrays: dict = safetensors.numpy.load(base64.b64decode(json.loads(stored["trained_on"])))
     is_complete = bool(arrays.pop("is_complete"))
-    return TrainedOn(**arrays, is_complete=is_complete)
+    return TrainedOn(**upgraded_memory(arrays), is_complete=is_complete)
 
 
 def load(path: str, args: Config | None = None) -> Classifier:

@@ -27,8 +27,7 @@ from plainfit.names import composed
 from plainfit.options import Config
 from plainfit.outputs import int8_rows
 from plainfit.scores import answers
-from plainfit.splits.splits import splits_of_run
-from plainfit.training import run_folder
+from plainfit.training import run_table
 
 FEWEST_CALIBRATION_IMAGES, MOST_CALIBRATION_IMAGES = 128, 512  # between these, the ranges settle
 MOST_PERCENTILE_IMAGES = 32  # that method holds every activation of every image
@@ -57,8 +56,7 @@ class Measured(NamedTuple):
 def samples_for(args: Config, classifier: Classifier) -> Samples:
     seed, splits, given = classifier.trained_with.get("seed", 0), None, None
     try:
-        fingerprints = run_folder.fingerprints_of_run(args.weights) if classifier.trained_with else None
-        splits = splits_of_run(classifier.trained_with, args.weights, fingerprints)
+        splits = run_table.for_model(args.weights, classifier.trained_with)
     except UserError as error:
         if not args.quantization_path:
             raise UserError(
@@ -75,7 +73,7 @@ def samples_for(args: Config, classifier: Classifier) -> Samples:
             count = max(1, round(len(splits.train) * args.quantization_split))
         calibration = at_most(splits.train, min(count, MOST_CALIBRATION_IMAGES), seed)
     compared: list[Source] = []
-    for part in filter(None, [splits.val, given, splits.train] if splits else [given]):
+    for part in filter(None, [splits.val.counted(), given, splits.train] if splits else [given]):
         taken = {source.whole_path(row) for source in compared for row in range(len(source))}
         others = part.subset(np.flatnonzero([part.whole_path(row) not in taken for row in range(len(part))]))
         compared.append(at_most(others, MOST_COMPARED_IMAGES - len(taken), seed))

@@ -78,7 +78,7 @@ def headline(scores: AnyScores, subject: str) -> str:
     cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
     cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
     about = f"{escape(subject)} {scores.count:,} images, {len(scores.classes):,} classes."
-    return row_of_cards(about + caveats(scores.novelty.as_json(scores)), cards)
+    return row_of_cards(about + caveats(scores.novelty.as_json() | {"count": scores.count}), cards)
 
 
 def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None, multi_label: bool = False) -> str:
@@ -204,18 +204,16 @@ def page(
     skipped: dict[str, str],
     options: dict[str, Any],
     history: Sequence[dict[str, Any]] = (),
-    duplicates: Sequence[Sequence[str]] = (),
+    findings: Sequence[tuple[str, str]] = (),
     checked: str = "",
 ) -> bytes:
     """`checked` says which kinds of copy were looked for."""
-    copies = ((" = ".join(names[:4]), "copies, in two splits or classes") for names in duplicates)
-    problems = [*skipped.items(), *copies]
-    files = table(["File", "Problem"], problems, "text") if problems else "<p>That check found nothing.</p>"
-    checked = checked or "Only identical files within this set were looked for. audit.py checks for more."
+    problems = [*skipped.items(), *findings]
+    files = table(["Files", "Finding"], problems, "text") if problems else "<p>None.</p>"
     given = table(["Option", "Value"], [(key, str(value)) for key, value in without_secrets(options).items()], "text")
     sections = sections | {
         "curves": curves(history) if history else "",
-        "files": section("Skipped and duplicate files", files, checked),
+        "files": section("Skipped and related files", files, checked),
         "options": section("Options that differ from the defaults", given),
     }
     return document(title, "".join(sections.get(name, "") for name in SECTION_ORDER))

@@ -28,7 +28,9 @@ def entrant(
 ) -> Entrant:
     """Of all the `names`, those that were not `scored` are of a class that the model lacks, and so count as wrong."""
     right = set(scored) - {mistake.path for mistake in scores.mistakes}
-    is_right = {name: name in right for name in names if name not in scores.novelty.seen and name not in scores.skipped}
+    is_right = {
+        name: name in right for name in names if name not in scores.novelty.left_out and name not in scores.skipped
+    }
     return Entrant(model, trained_with, thresholds, scores, is_right)
 
 

@@ -26,7 +26,7 @@ def strata(labels: np.ndarray) -> np.ndarray:
     if labels.ndim == 1:
         return labels
     rarest_first = np.argsort(labels.sum(0), kind="stable")
-    return np.where(labels.any(1), labels[:, rarest_first].argmax(1), labels.shape[1])
+    return np.column_stack([labels[:, rarest_first], np.ones(len(labels), bool)]).argmax(1)  # the last is for none
 
 
 def as_text(label: Any, classes: list[str]) -> str:
@@ -77,13 +77,13 @@ def evidence(logits: torch.Tensor, labels: torch.Tensor, multi_label: bool) -> t
 
 
 def new_tally(
-    classifier: Any, source: Any, temperatures: Sequence[float] | None, watched: int | None
+    classifier: Any, temperatures: Sequence[float] | None, watched: int | None = None, fitted_rows: Sequence[int] = ()
 ) -> Tally | MultiLabelTally:
-    """Giving `temperatures` asks for a calibration: of the temperature, or of the thresholds."""
+    """Giving `temperatures` asks for a calibration: of the temperature, or of the thresholds.
+    `fitted_rows` are those that the model's thresholds were fitted on."""
     if classifier.multi_label and temperatures:
         return MultiLabelTally(thresholds=None)
     if classifier.multi_label:
-        fitted_rows = classifier.trained_on.calibration_rows_in(source)
         return MultiLabelTally(classifier.thresholds, fitted_rows, set_labels=list(numbered_thresholds(classifier)))
     own = {"usual_temperature": classifier.usual_temperature, "thresholds": numbered_thresholds(classifier)}
     return Tally(temperatures or [classifier.temperature], watched=watched, **own)

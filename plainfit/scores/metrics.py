@@ -143,7 +143,7 @@ class Scores:
             "skipped": list(self.skipped),
             **self.headline(),
             **{key: getattr(self, key) for key in keys},
-            **self.novelty.as_json(self),
+            **self.novelty.as_json(),
             "confusion": self.confusion() if is_dense else None,
             **({} if is_dense else {"confusion_pairs": self.confused_pairs()}),
         }

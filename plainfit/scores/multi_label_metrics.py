@@ -55,7 +55,7 @@ class MultiLabelScores:
 
     def as_json(self) -> dict[str, Any]:
         rest = {key: getattr(self, key) for key in ("baseline_map", "per_class", "classes")}
-        rest |= self.novelty.as_json(self)
+        rest |= self.novelty.as_json()
         return {"count": self.count, "skipped": list(self.skipped), **self.headline(), **rest}
 
 

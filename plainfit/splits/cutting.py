@@ -9,11 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from plainfit.data.image_set import Source, drawn_lots
+from plainfit.data.image_table import TRAIN, VAL, ImageTable
 from plainfit.errors import UserError, some
-from plainfit.logs import log
 from plainfit.options import Config, seed_of_split
 from plainfit.scores import label_kinds
-from plainfit.splits.together import Clue, Trust, groups_of
+from plainfit.scores.novelty import Standing
+from plainfit.similarity.trained_on import TrainedOn
+
+COPIES = {"identical files", "copies", "look-alikes"}  # the notes of groups that are one picture
 
 
 class Group(NamedTuple):
@@ -23,70 +26,58 @@ class Group(NamedTuple):
     counts: Counter[int]  # by stratum
 
 
-def choose_sides(source: Source, cfg: Config, evidence: list[Clue], seen: np.ndarray) -> np.ndarray:
-    """Each row's fold, from 1; without folds, 1 for a held-out row. It is 0 for a row that always trains.
+def cut(table: ImageTable, rows: np.ndarray, cfg: Config, seen: TrainedOn) -> ImageTable:
+    """Sets the `split` or the `fold` of these rows. It goes by the labels before --amend, so that all rounds score the
+    same images. No image is held out that the model has `seen` in an earlier run."""
+    first = table.changed(rows, label=table.first_label[rows])
+    first.classes = first.classes_in(rows)
+    source, seed = first.source(rows), seed_of_split(cfg)
+    has_subject = table.subject[rows] != ""
+    lots = source.lots(seed)
+    lots[has_subject] = drawn_lots(table.subject[rows[has_subject]], seed)
+    is_copy = np.array([COPIES.issuperset(note.split(", ")) for note in table.note[rows]])
+    groups = in_order_of_lots(source, lots, is_copy)
 
-    A guess is followed as far as it leaves a split that is worth having. The model has trained on the rows `seen`."""
-    followed = [clue for clue in evidence if clue.trust == Trust.CERTAIN]
-    sides = plainest = sides_by(source, cfg, followed, seen)
-    if len(followed) < len(evidence) and is_as_good(
-        source, with_all := sides_by(source, cfg, evidence, seen), plainest
-    ):
-        followed, sides = evidence, with_all
-    for guess in [clue for clue in evidence if clue not in followed]:
-        tried = [clue for clue in evidence if clue in followed or clue is guess]
-        if is_as_good(source, with_guess := sides_by(source, cfg, tried, seen), plainest):
-            followed, sides = tried, with_guess
-        elif guess.trust == Trust.NAMED:
-            scored = {name for row in np.flatnonzero(with_guess).tolist() for name in source.label_names(row)}
-            lacking = some((name for name in source.classes if name not in scored), 3)
-            raise UserError(
-                f"the images of {source.location} belong together by {guess.name}, in too few groups to hold out "
-                f"{f'any of {lacking}' if lacking else 'enough'}. "
-                "If they may be on both sides of the split, add --group-column none"
-            )
-        else:
-            log(f"Note: the split ignores {guess.name}, as too little would be left to train or validate on")
-
-    if len(seen) and np.count_nonzero(sides) < np.count_nonzero(sides_by(source, cfg, followed, seen[:0])) / 2:
+    is_seen = seen.standing_of(source, cfg) == Standing.TRAINED_ON
+    fold_of = assign_folds(source, [group for group in groups if not is_seen[group.rows].any()], cfg)
+    if is_seen.any() and np.count_nonzero(fold_of) < np.count_nonzero(assign_folds(source, groups, cfg)) / 2:
         raise UserError(
-            f"the model has trained on {len(seen)} of the {len(source)} images of {source.location}, which leaves too "
-            "few to validate on. Give new images with --val-split, or train without a score: --val-fraction 0"
+            f"the model has trained on {is_seen.sum()} of the {len(source)} images of {source.location}, which leaves "
+            "too few to validate on. Give new images with --val-split, or train without a score: --val-fraction 0"
         )
+    if has_subject.any() and not (cfg.group_column or cfg.group_pattern):
+        refuse_too_few_subjects(source, fold_of, table.subject[rows[has_subject]][0], cfg)
     for fold in range(1, max(1, cfg.folds) + 1):
-        refuse_empty_side(source, sides == fold)
-    describe_groups(followed, len(source))
-    return sides
+        refuse_empty_side(source, fold_of == fold)
+    in_use = table.split[rows] == TRAIN
+    if cfg.folds:
+        return table.changed(rows[in_use], fold=fold_of[in_use])
+    return table.changed(rows[in_use & (fold_of > 0)], split=VAL)
 
 
-def sides_by(source: Source, cfg: Config, evidence: list[Clue], seen: np.ndarray) -> np.ndarray:
-    strata, seen_rows = label_kinds.strata(source.labels), set(seen.tolist())
-    class_sizes = np.bincount(strata)
-    groups = [group for group in whole_groups(source, evidence, seed_of_split(cfg)) if seen_rows.isdisjoint(group.rows)]
-    if any(clue.trust < Trust.CERTAIN for clue in evidence):
-        most_held_out = class_sizes - 1 if cfg.folds else class_sizes / 2  # a guess must not starve a class
-        groups = [group for group in groups if len(group.rows) == 1 or is_within(group, most_held_out)]
+def in_order_of_lots(source: Source, lots: np.ndarray, is_copy: np.ndarray) -> list[Group]:
+    """Mere copies come last, so that a score seldom counts one picture twice."""
+    strata, members = label_kinds.strata(source.labels).tolist(), defaultdict(list)
+    for row, number in enumerate(range(len(source)) if source.groups is None else source.groups.tolist()):
+        members[number].append(row)
+
+    def turn(rows: list[int]) -> tuple[bool, int]:
+        return is_copy[rows[0]], sum({int(lots[row]) for row in rows}) % 2**56  # as even as one lot, whatever its size
+
+    return [Group(rows, Counter(strata[row] for row in rows)) for rows in sorted(members.values(), key=turn)]
+
+
+def assign_folds(source: Source, groups: list[Group], cfg: Config) -> np.ndarray:
+    """Each row's fold, from 1; without folds, 1 for a held-out row. It is 0 for a row that always trains."""
     if cfg.folds:
         return choose_folds(source, cfg, groups)
+    class_sizes = np.bincount(label_kinds.strata(source.labels))
     at_least_one = np.maximum(1, np.round(class_sizes * cfg.val_fraction))
     quotas = np.minimum(at_least_one, class_sizes - 1).clip(min=0)  # one always trains
-    sides = np.zeros(len(source), np.uint8)
+    fold_of = np.zeros(len(source), np.uint8)
     for group in stratified_pick(groups, quotas.tolist(), class_sizes.tolist()):
-        sides[group.rows] = 1
-    return sides
-
-
-def is_within(group: Group, most: np.ndarray) -> bool:
-    return all(count <= most[stratum] for stratum, count in group.counts.items())
-
-
-def is_as_good(source: Source, sides: np.ndarray, plainest: np.ndarray) -> bool:
-    """Whether it validates at least half as many images and classes, in as many folds."""
-    strata = label_kinds.strata(source.labels)
-    classes, plainest_classes = (len(set(strata[found > 0])) for found in (sides, plainest))
-    has_classes = classes >= max(plainest_classes / 2, min(2, plainest_classes))
-    has_images = bool(np.count_nonzero(sides) >= np.count_nonzero(plainest) / 2)
-    return has_classes and has_images and set(plainest[plainest > 0]) <= set(sides)
+        fold_of[group.rows] = 1
+    return fold_of
 
 
 def choose_folds(source: Source, cfg: Config, groups: list[Group]) -> np.ndarray:
@@ -102,34 +93,6 @@ def choose_folds(source: Source, cfg: Config, groups: list[Group]) -> np.ndarray
             fold_of[group.rows] = fold
         left = [group for group in left if not fold_of[group.rows[0]]]
     return fold_of
-
-
-def whole_groups(source: Source, evidence: list[Clue], seed: int) -> list[Group]:
-    """In the order of their lots. Mere copies come last, so that a score seldom counts one picture twice."""
-    group_of, strata = groups_of(evidence, len(source)).tolist(), label_kinds.strata(source.labels).tolist()
-    members = defaultdict(list)
-    for row, number in enumerate(group_of):
-        members[number].append(row)
-    lots = (source.lots(seed) if source.groups is None else drawn_lots(source.groups.tolist(), seed)).tolist()
-    pictures = groups_of([clue for clue in evidence if clue.is_picture], len(source))
-
-    def turn(rows: list[int]) -> tuple[bool, int]:
-        is_one_picture = source.groups is None and len(rows) > 1 and len(set(pictures[rows])) == 1
-        return is_one_picture, sum({lots[row] for row in rows}) % 2**56  # as even as one lot, whatever its size
-
-    return [Group(rows, Counter(strata[row] for row in rows)) for rows in sorted(members.values(), key=turn)]
-
-
-def describe_groups(followed: list[Clue], images: int) -> None:
-    sizes = np.bincount(groups_of(followed, images))
-    sizes = sizes[sizes > 1]
-    if len(sizes):
-        names = [clue.name for clue in followed if groups_of([clue], images).tolist() != list(range(images))]
-        is_guess = any(clue.trust < Trust.CERTAIN and not clue.is_picture for clue in followed)
-        log(
-            f"{sizes.sum()} images stay together in {len(sizes)} group{'s' * (len(sizes) > 1)} of up to {sizes.max()}, "
-            f"by {some(names)}." + (" --group-column none turns the guesses off." if is_guess else "")
-        )
 
 
 def stratified_pick(
@@ -169,6 +132,19 @@ def stratified_pick(
     if not taken and (spare or any(len(group.rows) > 1 for group in passed)):
         return passed[:1]  # groups are too large to come near the quotas, and the smallest must do
     return taken
+
+
+def refuse_too_few_subjects(source: Source, fold_of: np.ndarray, example: str, cfg: Config) -> None:
+    """For subjects that the user has not named."""
+    scored = source.subset(np.flatnonzero(fold_of)).counts() > 0
+    wanted = source.counts() > 1
+    if scored.sum() < max(wanted.sum() / 2, min(2, wanted.sum())) or len(set(fold_of) - {0}) < max(1, cfg.folds):
+        lacking = some((source.classes[label] for label in np.flatnonzero(wanted & ~scored)), 3)
+        raise UserError(
+            f"the images of {source.location} belong together by ids such as '{example}', in too few groups to hold "
+            f"out {f'any of {lacking}' if lacking else 'enough'}. "
+            "If they may be on both sides of the split, add --group-column none"
+        )
 
 
 def refuse_empty_side(source: Source, held_out: np.ndarray) -> None:

@@ -1,61 +1,103 @@
-"""Find the training images that would give a scored image away."""
+"""Mark the scored images that a training image gives away. train.py, evaluate.py and audit.py all find them here."""
+
+import os
+from collections import Counter, defaultdict
 
 import numpy as np
 
-from plainfit.data.image_set import Source
-from plainfit.errors import UserError, some
+from plainfit.data.image_table import TEST, TRAIN, VAL, ImageTable
+from plainfit.errors import UserError, quoted, some
 from plainfit.logs import log
-from plainfit.scores import label_kinds
-from plainfit.splits.together import Clue, Trust, groups_of
+from plainfit.splits.groups import Evidence
 
-REMEDY = "Put all images in one folder or table, so that the split is cut around the groups."
-
-
-def linked_to(evidence: list[Clue], is_scored: np.ndarray) -> np.ndarray:
-    """A mask, over all the parts, of the images that belong together with a scored one."""
-    groups = groups_of(evidence, len(is_scored))
-    return np.isin(groups, groups[is_scored])
+FEWEST_SCORED = 10  # images that leaks may leave
+PARTS = {VAL: "validation", TEST: "test"}
 
 
-def giving_away(
-    train: Source, evidence: list[Clue], is_scored: np.ndarray, may_go: np.ndarray, fold: int = 0
-) -> np.ndarray:
-    """A mask of the training rows to leave out, among those that `may_go`. A guess never starves a class."""
-    strata = label_kinds.strata(train.labels)
-    class_sizes = np.bincount(strata)
-    evidence = [clue for clue in evidence if clue.trust > Trust.HINT]
-    goes = np.zeros(len(train), bool)
-    for count, clue in enumerate(evidence, 1):
-        others = [earlier for earlier in evidence[: count - 1] if earlier.trust > Trust.GUESS]
-        found = linked_to([*others, clue], is_scored)[: len(train)] & may_go
-        lost = np.bincount(strata[goes | found], minlength=len(class_sizes))
-        if clue.trust == Trust.GUESS:
-            is_spared = found & ~goes & (lost > class_sizes / 2)[strata]
-            found &= ~is_spared
-            if is_spared.any():
-                log(
-                    f"Note: {is_spared.sum()} training images may belong with scored ones, by {clue.name}. They train, "
-                    f"as too few would be left. If that guess is right, the score is too high. {REMEDY}"
-                )
-        elif not train.multi_label:
-            refuse_starving(train, clue, lost, class_sizes)
-        if further := int((found & ~goes).sum()):
-            examples = some((train.names[row] for row in np.flatnonzero(found & ~goes).tolist()), 2)
-            verb = f"The model of fold {fold} leaves out" if fold else "Left out"
-            log(f"{verb} {further} training images that would give scored ones away, by {clue.name}: {examples}")
-        goes |= found
-    if goes.all():
-        raise UserError(f"every image of {train.location} would give a validation or test image away. {REMEDY}")
-    return goes
+def partners(evidence: Evidence, rows: np.ndarray, others: np.ndarray) -> dict[int, int]:
+    """For each of the `rows` that belongs with any of the `others`, the first such."""
+    first = dict(zip(evidence.keys[others[::-1]].tolist(), others[::-1].tolist(), strict=True))
+    return {
+        row: first[key] for row, key in zip(rows.tolist(), evidence.keys[rows].tolist(), strict=True) if key in first
+    }
 
 
-def refuse_starving(train: Source, clue: Clue, lost: np.ndarray, class_sizes: np.ndarray) -> None:
-    emptied = [train.classes[label] for label in np.flatnonzero((lost == class_sizes) & (lost > 0))]
-    is_mostly_lost = lost.sum() > len(train) / 2 and clue.trust == Trust.NAMED
-    if emptied or is_mostly_lost:
-        whole_classes = f", among them all of {some(emptied)}," if emptied else ""
-        confirm = "" if clue.name == "identical files" else " To train on them as they are, use --group-column none"
-        raise UserError(
-            f"{lost.sum()} of the {len(train)} training images{whole_classes} belong with validation or test images, "
-            f"by {clue.name}. {REMEDY}{confirm}"
-        )
+def with_leaks(table: ImageTable, evidence: list[Evidence]) -> ImageTable:
+    """Fills in `leak` and `lookalike`. Held-out images give test images away too, as both came as training images.
+    A given validation part only chooses the model, so a test image that it resembles is a look-alike."""
+    train, val, test = (table.rows(split) for split in (TRAIN, VAL, TEST))
+    training_part = np.concatenate([train, val[table.is_first[val] | table.is_decided[val]]])
+    scored = np.concatenate([val, test])
+    scored = scored[~table.is_decided[scored]]
+    cells = {name: getattr(table, name).copy() for name in ("group", "leak", "lookalike", "note")}
+    group, leak, lookalike, note = cells.values()
+    group[scored] = np.where(group[scored] == "", table.subject[scored], group[scored])
+    val, test = np.intersect1d(val, scored), np.intersect1d(test, scored)
+
+    for each in (each for each in evidence if each.is_proof):
+        for row, partner in (partners(each, val, train) | partners(each, test, training_part)).items():
+            if leak[row]:
+                continue
+            group[partner] = group[partner] or f"set of row {partner + 1}"
+            leak[row] = table.whole_path(partner) if each.is_picture else table.subject[partner] or group[partner]
+            group[row], note[row] = group[partner], each.name
+    for each in evidence:
+        for row, partner in (partners(each, val, train) | partners(each, test, table.rows(TRAIN, VAL))).items():
+            if not (leak[row] or lookalike[row]):
+                lookalike[row], note[row] = table.whole_path(partner), note[row] or each.name
+    return table.changed(slice(None), **cells)
+
+
+def without_added_leaks(table: ImageTable, evidence: list[Evidence]) -> ImageTable:
+    """An image that --amend adds gives way to a scored one, so that all rounds score the same images."""
+    added, proof = np.flatnonzero(table.is_added & (table.split == TRAIN)), [each for each in evidence if each.is_proof]
+    if not len(added):
+        return table
+    scored = table.rows(VAL, TEST)
+    gone = {row: partner for each in proof for row, partner in partners(each, added, scored).items()}
+    if gone:
+        log(f"Left out {len(gone)} added images that belong with scored ones: {some(table.path[list(gone)], 2)}")
+    skipped_folds = defaultdict(list)
+    for fold in range(1, table.fold.max() + 1):
+        for row in {row for each in proof for row in partners(each, added, np.flatnonzero(table.fold == fold))}:
+            skipped_folds[row].append(fold)
+    table = table.changed(list(skipped_folds), skipped_folds=list(map(tuple, skipped_folds.values())))
+    notes = [f"added, and belongs with {table.whole_path(partner)}" for partner in gone.values()]
+    return table.without(np.array(list(gone), np.int64), notes)
+
+
+def refuse_leaking_part(table: ImageTable, split: str) -> None:
+    """For a part that came with the set."""
+    rows = table.rows(split)
+    leaking, left = rows[table.leak[rows] != ""], rows[table.leak[rows] == ""]
+    emptied = sorted(table.class_sizes(leaking).keys() - table.class_sizes(left).keys())
+    if not len(leaking) or (len(left) >= FEWEST_SCORED and (table.multi_label or not emptied)):
+        return
+    reasons = Counter(table.note[leaking])
+    is_by_ids = not {"identical files", "copies"}.issuperset(reasons)
+    training_part = table.location(TRAIN)
+    anew = f"give only the training part, as --data {quoted(training_part)}, or " * os.path.exists(training_part)
+    raise UserError(
+        f"{len(leaking)} of the {len(rows)} {PARTS[split]} images of {table.location(split)} belong with training "
+        f"images, by {some(reasons)}, as {table.path[leaking[0]]} does with {table.leak[leaking[0]]}. That leaves "
+        f"{f'none of {some(emptied, 3)}' if emptied else 'too few'} to score. To have the split cut anew around them, "
+        f"{anew}put all images in one folder or table without splits."
+        + " If the ids mean other subjects in each part, add --group-column none"
+        * is_by_ids
+    )
+
+
+def describe(table: ImageTable) -> None:
+    for split, title in PARTS.items():
+        rows = table.rows(split)
+        if len(leaking := rows[table.leak[rows] != ""]):
+            examples = some((f"{table.path[row]} ({table.leak[row]})" for row in leaking), 2)
+            log(f"{len(leaking)} {title} images belong with training images, and do not count: {examples}")
+        if count := sum(map(bool, table.lookalike[rows])):
+            log(f"{count} {title} images look like training images. They count, and a second figure leaves them out.")
+        trained = set(table.group[table.rows(TRAIN)]) - {""}
+        is_unmarked = (table.leak[rows] == "") & (table.lookalike[rows] == "")
+        if count := sum(group in trained for group in table.group[rows[is_unmarked]]):
+            log(
+                f"Warning: {count} {title} images share a group with training images. As they have no leak, they count."
+            )

@@ -1,186 +1,219 @@
-"""Open a run's images as those that train, those that validate and those that test."""
+"""From a set as it was read to the images that train, validate and test."""
 
 import os
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
-from plainfit import agreement
+from plainfit.data import table_file
 from plainfit.data.image_set import Source, fingerprint
-from plainfit.data.trained_on import TrainedOn
+from plainfit.data.image_table import EARLIER_RUN, TEST, TRAIN, UNREADABLE, USED, VAL, ImageTable
+from plainfit.data.lost_images import refuse_if_many_are_lost
 from plainfit.errors import UserError, some
-from plainfit.imaging.folders import sorted_as_before
-from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
-from plainfit.moved_paths import relocated
-from plainfit.options import DEFAULTS, READING_RULES, Config, completed, has_old_rules, seed_of_split
-from plainfit.scores.novelty import AGREEMENT
-from plainfit.splits import near_copies, together
-from plainfit.splits.cut import Cut
-from plainfit.splits.deciding import decide_split
-from plainfit.splits.duplicates import joined_groups, report_duplicates
-from plainfit.splits.layouts import Parts, open_parts
-from plainfit.splits.leaks import linked_to
-from plainfit.splits.survey import survey
-from plainfit.splits.together import Clue, Trust
+from plainfit.names import OTHER
+from plainfit.options import Config, seed_of_split
+from plainfit.scores.novelty import AGREEMENT, Standing
+from plainfit.similarity import series
+from plainfit.similarity.search import Search, Similar, joined, sharing
+from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn, signatures_of
+from plainfit.splits import groups, leaks
+from plainfit.splits.cutting import cut
+from plainfit.splits.subjects import with_subjects
 
 FEW_TO_VALIDATE = 40  # images; on fewer, the 95% interval of a 90% score is over 20 points wide
 
 
 @dataclass
 class Splits:
-    train: Source
-    val: Source  # empty with val_fraction 0
-    test: Source | None
-    held_out: bool  # val was cut from the training images
-    duplicates: list[list[str]] = field(default_factory=list)  # copies in two splits, or under two labels
-    stored: dict = field(default_factory=dict)  # for checkpoints: `reading_rules`, and the `Cut`
-    uncut: Source | None = None  # the training part, with the images that the cut takes out of it
-    test_leaks: list[int] = field(default_factory=list)  # rows that a training image gives away
+    """A run's table, as the loaders take it. `val` and `test` include their leaks, for the second figure."""
+
+    table: ImageTable
+    record: dict = field(default_factory=dict)  # what checkpoints say of the table; see training/run_table.py
+    signatures: np.ndarray | None = None  # of the table's rows, where the search has just given them
+    keeps_file: bool = False  # the run's images.csv is the user's version of this table
+
+    def part(self, split: str) -> Source:
+        return replace(self.table.source(self.table.rows(split)), knows_leaks=self.record.get("is_searched", True))
+
+    @cached_property
+    def train(self) -> Source:
+        return self.part(TRAIN)
+
+    @cached_property
+    def val(self) -> Source:
+        return self.part(VAL)
+
+    @cached_property
+    def test(self) -> Source | None:
+        return self.part(TEST) if len(self.table.rows(TEST)) else None
+
+    @property
+    def held_out(self) -> bool:
+        """Whether `val` came as no part of its own."""
+        return VAL not in self.table.locations
 
     @property
     def has_one_class(self) -> bool:
-        return bool(self.stored.get("one_class"))
+        return self.table.has_one_class
 
     @cached_property
     def fingerprints(self) -> list[str]:
-        return [fingerprint(self.train), fingerprint(self.val)]
+        return [fingerprint(self.train), fingerprint(self.val.counted())]
 
 
-def open_splits(
-    cfg: Config,
-    stored: dict | None = None,
-    checks: bool = True,
-    seen: TrainedOn | None = None,
-    allows_one_class: bool = False,
-) -> Splits:
-    """Given what a run has `stored` of its split, this gives that split again, even without the slow `checks`.
+def decide(table: ImageTable, cfg: Config, seen: TrainedOn) -> Splits:
+    """Group, cut, and mark the leaks. Rows of an images.csv stand. `seen` is what the model has trained on before."""
+    refuse_shared_files(table)
+    table = with_subjects(table, cfg)
+    is_new = not table.is_decided.any()
+    needs_cut = bool(cfg.folds and not table.fold.any()) or (is_new and cfg.val_fraction and VAL not in table.locations)
+    search = open_search(table, cfg)
+    table = without_unreadable(table, search, cfg)
+    first, added = np.flatnonzero(table.is_first), np.flatnonzero(table.is_added & (table.split == TRAIN))
 
-    `seen` is what the model has trained on before this run."""
-    stored = stored or {"reading_rules": READING_RULES}
-    cfg = completed(cfg, reading_rules=stored["reading_rules"])
-    parts = read_parts(cfg, stored, allows_one_class or "one_class" in stored)
-    if parts.train.has_one_class:
-        stored = stored | {"one_class": True}
-    is_decided = "held_out" in stored or (parts.val is not None and has_old_rules(cfg, 5))
-    if is_decided and not checks:
-        return apply_split(parts, stored)
+    # Only the training part is looked at here, since nothing else may affect the model. Beside a given split, its
+    # groups serve only the trials of heads, which a large set can spare.
+    similar = search.among(first) if search and is_new and (needs_cut or len(first) <= series.BLOCK) else joined()
+    if is_new:
+        table = groups.grouped(table, first, table.first_label, similar, cfg)
+        groups.describe(table, first)
+    if needs_cut:
+        table = cut(table, first, cfg, seen)
+    if len(added) and search:
+        similar = joined(similar, search.among(added), search.between(added, np.setdiff1d(table.rows(*USED), added)))
+    if len(added) and is_new:
+        rows = np.union1d(table.rows(TRAIN), np.intersect1d(first, table.rows(VAL)))
+        table = groups.grouped(table, rows, table.label, similar_within(similar, rows), cfg)
+    report_conflicts(table, similar)
 
-    found = survey(parts.present, cfg)
-    alike = near_copies.by_kind(parts.train, found.near, found.equal)
-    frames = [row for group in alike.frames for part, row in group if part == 0]
-    parts.train.signatures, parts.train.is_frame = found.signatures, np.isin(np.arange(len(parts.train)), frames)
-    duplicates = report_duplicates(parts.present, joined_groups(found.identical + alike.copies))
-    stored = stored if is_decided else stored | decide_split(parts, found, cfg, seen or TrainedOn())
-    evidence = together.clues(parts.present, found, cfg)
-    parts.train.groups = together.groups_of(evidence, len(parts.train))  # trials of heads keep these whole too
-    splits = replace(
-        apply_split(parts, stored), duplicates=duplicates, test_leaks=leaks_in_test(parts, stored, evidence)
+    similar = joined(similar, scored_like_training(table, search))
+    evidence = groups.evidence_of(table, table.label, similar, cfg)
+    table = leaks.without_added_leaks(table, evidence)
+    table = table.of_fold(cfg.fold) if cfg.folds and cfg.fold != "all" else table
+    table = with_scored_marked(without_defects(table), evidence, cfg, seen)
+    is_remembered = search and is_new and len(first) <= 2 * MOST_REMEMBERED
+    return Splits(table, signatures=signatures_of(search.thumbnails) if search and is_remembered else None)
+
+
+def open_search(table: ImageTable, cfg: Config) -> Search | None:
+    in_use = np.isin(table.split, USED)
+    if not cfg.find_copies or table.is_decided[in_use].all():
+        return None
+    is_first = table.is_first
+    others = [np.flatnonzero((table.split == split) & ~is_first) for split in USED]
+    return Search(table, [np.flatnonzero(is_first), *others], cfg)
+
+
+def similar_within(similar: Similar, rows: np.ndarray) -> Similar:
+    kept = set(rows.tolist())
+    return Similar(
+        *([own for link in links if len(own := [row for row in link if row in kept]) > 1] for links in similar)
     )
-    describe(splits, describe_cut(cfg, splits) if splits.held_out else f"from {splits.val.location}")
-    return splits
 
 
-def read_parts(cfg: Config, stored: dict, allows_one_class: bool) -> Parts:
-    with sorted_as_before(stored.get("separator")):
-        parts = open_parts(cfg, stored["reading_rules"], allows_one_class)
-    parts = parts._replace(val=validation_part(parts.val, cfg))
-    if WORLD_SIZE > 1:
-        found = {name: part for name, part in parts._asdict().items() if part is not None}
-        agreement.refuse_differences({f"{name} images": fingerprint(part)[:12] for name, part in found.items()})
-    return parts
+def scored_like_training(table: ImageTable, search: Search | None) -> Similar:
+    if search is None:
+        return joined()
+    is_given = np.isin(table.split, [VAL, TEST]) & ~table.is_first & ~table.is_decided
+    training_part = np.flatnonzero(np.isin(table.split, [TRAIN, VAL]) & ~is_given)
+    val, test = (np.flatnonzero(is_given & (table.split == split)) for split in (VAL, TEST))
+    return joined(search.between(val, training_part), search.between(test, training_part), search.between(test, val))
 
 
-def apply_split(parts: Parts, stored: dict) -> Splits:
-    cut = Cut.from_stored(stored, parts.train)
-    if parts.val is None:
-        val = parts.train.subset(cut.held_out_rows)
-    else:
-        val = parts.val.subset(np.setdiff1d(np.arange(len(parts.val)), stored.get("seen_in_val", [])))
-    train = parts.train.subset(cut.training_rows)
-    return Splits(train, val, parts.test, held_out=parts.val is None, stored=stored, uncut=parts.train)
+def with_other_test_part(table: ImageTable, listing: ImageTable, cfg: Config, seen: TrainedOn) -> ImageTable:
+    """A run's table, with the test part of `listing` in place of its own."""
+    test = listing.take(listing.rows(TEST))
+    is_replaced = (table.split == TEST) | (~np.isin(table.split, USED) & np.isin(table.path, test.path))
+    table = table.take(np.flatnonzero(~is_replaced)).changed(slice(None), is_decided=True)
+    table = table.as_first().followed_by(test)
+    table = with_subjects(replace(table, locations=listing.locations), cfg)
+    similar = scored_like_training(table, open_search(table, cfg))
+    return with_scored_marked(table, groups.evidence_of(table, table.label, similar, cfg), cfg, seen)
 
 
-def leaks_in_test(parts: Parts, stored: dict, evidence: list[Clue]) -> list[int]:
-    """Test images that belong with a validation image, or, in an older run or after a resume, with a training one."""
-    if parts.test is None:
-        return []
-    is_used = ~Cut.from_stored(stored, parts.train).is_unused  # held-out images count, since they choose the model
-    is_used = np.concatenate([is_used, np.ones(len(parts.val or ()), bool), np.zeros(len(parts.test), bool)])
-    sure = [clue for clue in evidence if clue.trust > Trust.GUESS]
-    return np.flatnonzero(linked_to(sure, is_used)[-len(parts.test) :]).tolist()
+def without_unreadable(table: ImageTable, search: Search | None, cfg: Config) -> ImageTable:
+    """A test image stays, since its file may be mended by the time that it is scored."""
+    missing = dict.fromkeys(np.flatnonzero(table.size == 0).tolist(), "No such file, or an empty one")
+    errors = search.thumbnails.errors if search else missing
+    for number, rows in enumerate(filter(len, map(table.rows, USED))):
+        if lost := {at: errors[row] for at, row in enumerate(rows.tolist()) if row in errors}:
+            list_file = Path(cfg.output_dir, f"unreadable{number + 1 if number else ''}.csv")
+            refuse_if_many_are_lost(table.source(rows), lost, list_file)
+    rows = np.intersect1d(table.rows(TRAIN, VAL), np.array(list(errors), np.int64))
+    for row in rows.tolist():
+        log(f"Skipped {table.path[row]}: {errors[row]}")
+    return table.without(rows, [UNREADABLE + errors[row] for row in rows.tolist()]).changed(rows, first_label=None)
 
 
-def reopen_splits(cfg: Config, stored: dict, fingerprints: list[str] | None, checks: bool = True) -> Splits:
-    """A run's own. An older run did not store how its system sorted the files, but its `fingerprints` tell."""
-    if stored["reading_rules"] > 3 or "separator" in stored:
-        return open_splits(cfg, stored, checks)
-    splits = open_splits(cfg, stored | {"separator": os.sep}, checks)
-    if fingerprints in (None, splits.fingerprints):
-        return splits
-    return open_splits(cfg, stored | {"separator": "/" if os.sep == "\\" else "\\"}, checks)
+def without_defects(table: ImageTable) -> ImageTable:
+    rows = np.flatnonzero([table.has_one_class and own == (OTHER,) for own in table.label] & (table.split == TRAIN))
+    if len(rows):
+        log(f"Left out {len(rows)} training images that are labelled '{OTHER}'. evaluate.py can score them.")
+    return table.without(rows, "a model of good parts learns from no defect")
 
 
-def validation_part(val: Source | None, cfg: Config) -> Source | None:
-    """The one that comes with the set, unless the options set it aside."""
-    if val is not None and (cfg.folds or not cfg.val_fraction):
-        option = "folds" if cfg.folds else "val_fraction 0"
-        log(f"Note: with {option}, {val.location} is unused. --test-path scores it.")
-        return None
-    for key in ("val_fraction", "split_seed"):
-        if val is not None and getattr(cfg, key) != DEFAULTS[key]:
-            log(f"Note: {key} has no effect when there is a validation part")
-    return val
+def with_scored_marked(table: ImageTable, evidence: list[groups.Evidence], cfg: Config, seen: TrainedOn) -> ImageTable:
+    table = leaks.with_leaks(table, evidence)
+    for split in (VAL, TEST):
+        rows = table.rows(split)
+        if not (table.is_first | table.is_decided)[rows].all():
+            leaks.refuse_leaking_part(table, split)
+        standing = seen.standing_of(table.source(rows), cfg)
+        if split == VAL and len(rows) and (standing == Standing.TRAINED_ON).all():
+            raise UserError(
+                f"the model has trained on all {len(rows)} images of {table.location(VAL)}, so they cannot validate. "
+                "Give new images with --val-split, or train without a score: --val-fraction 0"
+            )
+        is_open = (table.leak[rows] == "") & (table.lookalike[rows] == "")
+        table = table.changed(rows[is_open & (standing == Standing.LOOKALIKE)], lookalike=EARLIER_RUN)
+        table = table.changed(rows[standing == Standing.TRAINED_ON], leak=EARLIER_RUN, lookalike="")
+    return table
 
 
-def test_part_within(data: str | None, trained_with: dict) -> str | None:
-    """A run's test part matters only if it lies in the data, where an older run would otherwise take it to validate."""
-    test_path, old_data = trained_with.get("test_path"), trained_with.get("data")
-    if not (data and test_path and old_data and Path(test_path).is_relative_to(old_data)):
-        return None
-    place = Path(data, Path(test_path).relative_to(old_data))
-    return str(place) if place.exists() or test_path == old_data else None
+def report_conflicts(table: ImageTable, similar: Similar) -> None:
+    conflicts = [link for link in similar.copies if len({frozenset(own) for own in table.label[link]}) > 1]
+    if conflicts := [link for link in conflicts if np.isin(table.split[link], USED).all()]:
+        log(f"{sum(map(len, conflicts))} images have a copy under another label. audit.py shows them:")
+        log("\n".join("  " + " = ".join(table.path[link[:4]]) for link in conflicts[:5]))
 
 
-def splits_of_run(
-    trained_with: dict, model_file: str, fingerprints: list[str] | None, data: str | None = None, checks: bool = False
-) -> Splits:
-    """From the options in a checkpoint. It may come from anyone, so a URL or `pipe:` in it is never opened.
-    A stored split goes by position, so it is refused unless the images still have the run's `fingerprints`."""
-    safe = {"data_download": False, "cache": False}
-    moved = relocated(trained_with, model_file, data)
-    cfg = completed(Config(**moved), **safe, data=data or moved.get("data"))
-    cfg.test_path = test_part_within(cfg.data, trained_with)
-    parts = (None if data else cfg.data, cfg.train_split, cfg.val_split)
-    if not cfg.data or any(":" in os.path.splitdrive(part or "")[1] for part in parts):
-        raise UserError("the model names no training images on this machine")
-    splits = reopen_splits(cfg, trained_with["split"], fingerprints, checks)
-    if fingerprints is None:
-        log(f"Warning: this checkpoint cannot tell whether the images in {cfg.data} are still those of its run")
-    elif splits.fingerprints != fingerprints:
-        raise UserError(f"the images or labels in {cfg.data} have changed since the run, so its split no longer fits")
-    return splits
+def refuse_shared_files(table: ImageTable) -> None:
+    """Links to one file are copies, but a link to a whole folder makes the same set twice."""
+    rows, real_folder = table.rows(*USED), cache(os.path.realpath)
+    places = ((real_folder(folder), name) for folder, name in map(os.path.split, table.path[rows]))
+    for link in sharing(zip(places, rows.tolist(), strict=True)):
+        if len(set(table.split[link])) > 1 and not any(table.leak[link]) and table.store[link[0]] is None:
+            raise UserError(
+                f"{table.path[link[0]]} is in two of training, validation and test. These must be separate sets."
+            )
 
 
-def describe_cut(cfg: Config, splits: Splits) -> str:
+def origin_of_validation(cfg: Config, splits: Splits) -> str:
     if cfg.fold == "all":
         return f"each of {cfg.folds} folds in turn, and none for the last model"
-    if not cfg.val_fraction:
-        return "none, as val_fraction is 0"
+    if not len(splits.val):
+        return "none" + ", as val_fraction is 0" * (not cfg.val_fraction)
+    if not splits.held_out or splits.keeps_file or table_file.is_image_table(cfg.data):
+        return f"from {splits.val.location}" if not splits.held_out else f"as {table_file.NAME} has them"
     share = f"fold {cfg.fold} of {cfg.folds}" if cfg.folds else f"{cfg.val_fraction:.0%} of each class"
     if not cfg.folds and len(splits.val) > 1.5 * cfg.val_fraction * (len(splits.train) + len(splits.val)):
         share = f"at least {share}"  # groups are kept whole, and every class gives one
     return f"from {share}, held out with seed {seed_of_split(cfg)}"
 
 
-def describe(splits: Splits, origin: str) -> None:
-    train, val = splits.train, splits.val
+def describe(splits: Splits, cfg: Config) -> None:
+    train, origin = splits.train, origin_of_validation(cfg, splits)
     log(f"Training: {len(train)} images from {train.location}")
-    log(f"Validation: {len(val)} images {origin}" if len(val) else f"Validation: {origin}")
+    log(f"Validation: {len(splits.val)} images {origin}" if len(splits.val) else f"Validation: {origin}")
     if splits.test is not None:
         log(f"Test: {len(splits.test)} images from {splits.test.location}, scored once at the end")
+    if unused := len(splits.table) - len(splits.table.rows(*USED)):
+        log(f"Not used: {unused} images. images.csv gives the reason for each.")
+    leaks.describe(splits.table)
+    val = splits.val.counted()
     counts = zip(train.classes, train.counts(), val.counts(), strict=True)
     log(f"{len(train.classes)} classes (training + validation): {some(f'{name} {a} + {b}' for name, a, b in counts)}")
     if val.has_only_guesses and len(val):

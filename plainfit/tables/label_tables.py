@@ -13,13 +13,21 @@ from plainfit.doubts import doubt
 from plainfit.errors import UserError, some
 from plainfit.imaging.folders import STORED_IMAGE, label_in_name
 from plainfit.logs import log
-from plainfit.names import FORMULA, JOINER, LEAVE_OUT, LISTING_HEADER, MISSING, loosely
+from plainfit.names import (
+    FORMULA,
+    JOINER,
+    LEAVE_OUT,
+    LISTING_HEADER,
+    MISSING,
+    NAMED_GROUP,
+    SUBJECT,
+    loosely,
+    subject_name,
+)
 from plainfit.options import (
-    READING_RULES,
     Config,
     completed,
     guesses_groups,
-    has_old_rules,
     named_group_column,
     updated,
 )
@@ -48,7 +56,7 @@ class Row(NamedTuple):
     stamp: tuple[int, int] | None  # size and modification time; None for an image that is no file
     label: Any  # with multi_label, a tuple of all its labels
     split: str | None  # from a split column
-    group: str | None  # from group_column
+    subject: str | None  # from group_column, or a column of patients
     is_guess: bool  # predict.py wrote it, and nobody has marked it as checked
 
 
@@ -165,7 +173,7 @@ def choose_columns(table: Table, cfg: Config, known: Known = ()) -> Columns:
     if cfg.label_pattern:
         return Columns([], split, meanings, group, is_guessed)
     taken = [at for at in (table.image_at, split, group) if at is not None]
-    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, not has_old_rules(cfg), known)
+    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, known)
     if not labels:
         raise UserError(
             f"{table.file}: no image column ({some(PATH_COLUMNS, 5)}) with a label column ({some(LABEL_COLUMNS, 3)}). "
@@ -182,7 +190,7 @@ def holds_labels(file: str, cfg: Config, by_name: bool) -> bool:
         table = read_table(file, cfg.path_column, cfg.label_column)
     except UserError:  # a spreadsheet's file with a fault is still the table, and reading it names the fault
         return not by_name and not file.lower().endswith(".txt")
-    if any(guessed_rows(table)) and not has_old_rules(cfg, 5):
+    if any(guessed_rows(table)):
         return False
     named = column_named(table.header, [cfg.label_column] if cfg.label_column else LABEL_COLUMNS)
     if named is not None:
@@ -207,8 +215,6 @@ def table_of_folder(folder: str, tables: list[str], has_classes: bool, cfg: Conf
     tables = [path for path in tables if holds_labels(path, cfg, by_name=has_classes)]
     published = [path for path in published if path in tables and (not has_classes or crosses_folders(path, cfg))]
     if has_classes and not published:
-        if tables:
-            log(f"Note: the folders in {folder} are taken as its classes. To use {some(tables, 3)}, name it instead.")
         return None
     candidates = published or tables
     if len(candidates) > 1:
@@ -230,7 +236,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> La
         return [labels[0] for labels in lists]
     cells, exact = label_cells(table, columns[0]), is_own_listing(table)
     as_written = cells
-    if not (exact or has_old_rules(cfg)):
+    if not exact:
         cells = [table_labels.without_choices(cell) if cell[:1] == "{" else cell for cell in cells]
     missing = {cell for cell in set(cells) if MISSING.fullmatch(cell) or "\n" in cell}.difference(known)
     if exact or cfg.class_map:  # which says what is a class
@@ -250,7 +256,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> La
     # Beside Label Studio's lists, a bare cell is one choice, whatever spaces it holds.
     has_choices = cells != as_written
     is_ours = table.header[0] == "path" and {"probabilities", "in_split"} & set(table.header)
-    by_cell = table_labels.label_lists(cells, JOINER if is_ours and not has_old_rules(cfg, 4) else None, known)
+    by_cell = table_labels.label_lists(cells, JOINER if is_ours else None, known)
     if has_choices:
         by_cell |= {cell: (cell,) for cell in set(cells) if cell[:1] not in ("[", "")}
     return [by_cell[cell] for cell in cells]
@@ -269,17 +275,17 @@ def respelled(table: Table, labels: Labels, cfg: Config, training: bool) -> Labe
     return [spelling[label] for label in labels]
 
 
-def unlabelled_test_rows(table: Table, columns: Columns) -> list[bool]:
+def unlabelled_test_rows(table: Table, columns: Columns) -> list[str]:
     """A competition's table lists its test images without their labels."""
     is_test = [split == "test" for split in columns.splits(table)]
     cells = {cell for at in columns.labels for cell in compress(table.column(at), is_test)}
     if not cells or not all(map(MISSING.fullmatch, cells)):
-        return [False] * len(table.rows)
+        return [""] * len(table.rows)
     log(f"{table.file}: left out the {sum(is_test)} test rows, which have no labels")
-    return is_test
+    return ["no label" if flag else "" for flag in is_test]
 
 
-def undecided_rows(table: Table, columns: Columns) -> list[bool]:
+def undecided_rows(table: Table, columns: Columns) -> list[str]:
     """Those that predict.py has marked, and the tasks that nobody has answered in Label Studio."""
     reasons = [""] * len(table.rows)
     for name in ("unsure", "unfamiliar"):
@@ -298,27 +304,50 @@ def undecided_rows(table: Table, columns: Columns) -> list[bool]:
     for reason, count in Counter(filter(None, reasons)).items():
         advice = "" if reason in ("unreadable", "unanswered") else " To use one, check its label and clear that mark."
         log(f"{table.file}: left out {count} rows that are marked {reason}.{advice}")
-    return list(map(bool, reasons))
+    return [reason and f"marked {reason}" for reason in reasons]
+
+
+def uncertain_rows(table: Table, columns: Columns) -> list[str]:
+    is_uncertain = table_labels.uncertain_rows(table, columns.labels) if len(columns.labels) > 1 else []
+    lines = list(compress(table.lines, is_uncertain))
+    finding = f"{len(lines)} rows in which a label is marked as uncertain, with -1 or ?"
+    if len(lines) > len(table.rows) / 2:
+        raise UserError(
+            f"{table.file} has {finding}, which is most of them. "
+            "Write 0 or 1 in those cells, or take only the columns that you need: --label-column a,b,c"
+        )
+    if not lines:
+        return [""] * len(table.rows)
+    log(f"{table.file}: left out {finding}: line {some(lines, 5)}")
+    return ["a label is uncertain" if flag else "" for flag in is_uncertain]
+
+
+def unwanted_rows(table: Table, columns: Columns) -> list[str]:
+    cells = table.column(columns.labels[0]) if len(columns.labels) == 1 else [""] * len(table.rows)
+    reasons = [f"labelled {LEAVE_OUT}" if cell.lower() == LEAVE_OUT else "" for cell in cells]
+    if count := sum(map(bool, reasons)):
+        log(f"{table.file}: left out {count} rows that are labelled {LEAVE_OUT}")
+    return reasons
+
+
+Filter = Callable[[Table, Columns], list[str]]  # for each row, why it is left out, or nothing
+FILTERS: list[Filter] = [unlabelled_test_rows, undecided_rows, uncertain_rows]
 
 
 class Listing(NamedTuple):
     rows: list[Row]
-    guessed_column: str | None  # where the groups come from, if the user named none
-
-
-def read_rows(file: str, cfg: Config, excluded: Callable[[str], bool] | None, training: bool) -> Listing:
-    """A file that is not there keeps its place, and is later named as unreadable."""
-    cfg = completed(cfg)
-    return rows_of(open_table(file, cfg), cfg, excluded, training)
+    unused: dict[str, str]  # the paths of the other rows, and why
 
 
 def rows_of(
     table: Table, cfg: Config, excluded: Callable[[str], bool] | None, training: bool = False, known: Known = ()
 ) -> Listing:
+    """A file that is not there keeps its place, and is later named as unreadable."""
     if not training and named_group_column(cfg) and column_chosen(table.header, cfg.group_column) is None:
         cfg = updated(cfg, group_column=None)  # only the training part must name its groups
     columns = choose_columns(table, cfg, known)
-    drop_unlabelled_rows(table, columns, cfg, known)
+    # In an amendment, a row that is labelled _leave_out takes its image out of the set.
+    unused = take_unused(table, columns, FILTERS if known else [*FILTERS, unwanted_rows], cfg)
     files, folder = images_of(table, cfg, excluded)
     if excluded:
         table.take([excluded(path) for path, _ in files])
@@ -330,47 +359,25 @@ def rows_of(
     if not (is_own_listing(table) or known):
         labels = respelled(table, labels, cfg, training)
 
-    splits, groups, guessed_column = columns.splits(table), None, None
-    if columns.group is not None and known:  # an amendment needs groups only for the images that it adds
-        groups = table.column(columns.group)
-    elif columns.group is not None:
-        groups = groups_of(table, columns.group, paths, must_be_whole=training and not columns.is_group_guessed)
-        if columns.is_group_guessed and training and only_repeats(groups, labels):
-            groups = None
-        elif columns.is_group_guessed:
-            guessed_column = table.header[columns.group]
+    splits, subjects = columns.splits(table), subjects_of(table, columns, paths, must_be_whole=training)
     if training and not cfg.train_split:
         refuse_unknown_splits(table, splits)
 
-    facts = zip_longest(files, labels, splits, groups or [], guessed_rows(table))
-    rows = [Row(path, stamp, label, split, group, bool(guess)) for (path, stamp), label, split, group, guess in facts]
-    return Listing(one_row_an_image(table, rows) if cfg.multi_label else rows, guessed_column)
+    facts = zip_longest(files, labels, splits, subjects, guessed_rows(table))
+    rows = [Row(path, stamp, label, split, own, bool(guess)) for (path, stamp), label, split, own, guess in facts]
+    return Listing(one_row_an_image(table, rows) if cfg.multi_label else rows, unused)
 
 
-def drop_unlabelled_rows(table: Table, columns: Columns, cfg: Config, known: Known) -> None:
-    table.take(unlabelled_test_rows(table, columns))
-    if has_old_rules(cfg, 4):
-        return
-    table.take(undecided_rows(table, columns))
-    if len(columns.labels) > 1 and not has_old_rules(cfg, 5):
-        drop_uncertain_rows(table, columns.labels)
-    if len(columns.labels) == 1 and not known:  # in an amendment, such a row takes its image out of the set
-        spelt = str if has_old_rules(cfg, 5) else str.lower
-        unwanted = table.take([spelt(cell) == LEAVE_OUT for cell in table.column(columns.labels[0])])
-        if unwanted.rows:
-            log(f"{table.file}: left out {len(unwanted.rows)} rows that are labelled {LEAVE_OUT}")
-
-
-def drop_uncertain_rows(table: Table, columns: list[int]) -> None:
-    uncertain = table.take(table_labels.uncertain_rows(table, columns))
-    finding = f"{len(uncertain.rows)} rows in which a label is marked as uncertain, with -1 or ?"
-    if len(uncertain.rows) > len(table.rows):
-        raise UserError(
-            f"{table.file} has {finding}, which is most of them. "
-            "Write 0 or 1 in those cells, or take only the columns that you need: --label-column a,b,c"
-        )
-    if uncertain.rows:
-        log(f"{table.file}: left out {finding}: line {some(uncertain.lines, 5)}")
+def take_unused(table: Table, columns: Columns, filters: list[Filter], cfg: Config) -> dict[str, str]:
+    """Moves rows out of the table, and gives the path and the reason of each."""
+    unused: dict[str, str] = {}
+    for reasons in (reasons_of(table, columns) for reasons_of in filters):
+        cells = table.take(list(map(bool, reasons))).column(table.image_at)
+        unused |= {cell.replace("\\", "/"): why for cell, why in zip(cells, filter(None, reasons), strict=True) if cell}
+    paths = [os.path.join(cfg.image_dir or os.path.dirname(table.file), cell) for cell in unused]
+    with suppress(UserError):  # such images need not be there
+        paths = find_images(table.file, list(unused), cfg.image_dir)[0]
+    return dict(zip(paths, unused.values(), strict=True))
 
 
 def labels_in_names(paths: list[str], cfg: Config) -> Labels:
@@ -384,29 +391,26 @@ def images_of(table: Table, cfg: Config, excluded: Callable[[str], bool] | None)
     is_stored = table.header[:2] == LISTING_HEADER[:2] and all(map(STORED_IMAGE.match, cells))
     if cells and is_stored and not os.path.exists(os.path.join(os.path.dirname(table.file), cells[0])):
         return [(cell, None) for cell in cells], os.path.dirname(cells[0])
-    rules = getattr(cfg, "reading_rules", READING_RULES)
-    paths, stamps, folder = find_images(table.file, cells, cfg.image_dir, excluded, rules)
+    paths, stamps, folder = find_images(table.file, cells, cfg.image_dir, excluded)
     return list(zip(paths, stamps, strict=True)), folder
 
 
-def groups_of(table: Table, at: int, paths: list[str], must_be_whole: bool) -> list[str]:
-    """An image without a group is one of its own."""
-    groups = table.column(at)
-    missing = set(filter(MISSING.fullmatch, set(groups)))
-    if missing and must_be_whole:
-        row = next(row for row, group in enumerate(groups) if group in missing)
-        raise UserError(f"{table.where(row)}: {paths[row]} has no group in '{table.header[at]}'. Give every row one.")
-    return [f"{table.file}, row {row}" if group in missing else group for row, group in enumerate(groups)]
-
-
-def only_repeats(groups: list[str], labels: Labels) -> bool:
-    """Whether a column says no more than the labels do, as when the task is to tell the subjects apart."""
-    return len(set(zip(groups, labels, strict=True))) == len(set(labels))
+def subjects_of(table: Table, columns: Columns, paths: list[str], must_be_whole: bool) -> list[str]:
+    if columns.group is None:
+        return []
+    header, cells = table.header[columns.group], table.column(columns.group)
+    word = SUBJECT.fullmatch(simple(header)) if columns.is_group_guessed else None
+    name_of = {cell: subject_name(word[1] if word else NAMED_GROUP, cell) for cell in set(cells)}
+    subjects = [name_of[cell] for cell in cells]
+    if must_be_whole and not word and "" in subjects:
+        row = subjects.index("")
+        raise UserError(f"{table.where(row)}: {paths[row]} has no group in '{header}'. Give every row one.")
+    return subjects
 
 
 def refuse_unknown_splits(table: Table, splits: list[str]) -> None:
     for row, split in enumerate(splits):
-        if split not in ("train", "val", "test"):
+        if split not in ("train", "val", "test", "none"):
             raise UserError(
                 f"{table.where(row)}: the split '{split}' is not train, val or test. Mend it, or say "
                 "which values you mean with --train-split and --val-split."

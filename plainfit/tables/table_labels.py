@@ -15,6 +15,9 @@ from plainfit.tables.table_cells import LABEL_COLUMNS, PATH_COLUMNS, SPACES, Tab
 
 FLAGS = dict.fromkeys(["1", "true", "yes", "x"], True) | dict.fromkeys(["0", "false", "no", ""], False)
 UNCERTAIN = {"-1", "?", "uncertain", "unknown", "unsure"}  # among flags, as in chest X-ray sets
+FEWEST_SUBJECTS = 3  # a column with two values says what kind an image is, and names no patients
+LEAST_SHARE_OF_LISTS = 0.1  # of the classes; ImageNet has a few names that are made of its others
+FEWEST_BESIDE_A_NAME = 5  # classes, for a single such name to be taken for one
 MOST_GRADES = 10  # more different fractions than these are amounts
 AMOUNT = re.compile(r"[$€£]? ?-?(\d*[.,])?\d+([eE][-+]?\d+)? ?[$€£%]?")
 SPLIT_COLUMNS = ["split", "set", "subset", "dataset", "partition", "phase", "usage", "isvalid", "istrain", "istest"]
@@ -40,7 +43,6 @@ def label_columns(
     chosen: str | None,
     multi_label: bool,
     taken: list[int],
-    knows_uncertain: bool = True,
     known: Collection[str] = (),
 ) -> list[int]:
     """One column of labels, or several: one of 0 and 1 for each class. Empty if the table has only images."""
@@ -54,8 +56,7 @@ def label_columns(
     of_classes = [at for at, name in enumerate(table.header) if loosely(name) in classes]  # perhaps left empty
     others = [at for at in range(len(table.header)) if at not in taken and (at in of_classes or any(table.column(at)))]
     others = [at for at in others if simple(table.header[at]) not in ("", "unnamed0", "index", *PATH_COLUMNS)]
-    uncertain = UNCERTAIN if knows_uncertain else ()
-    flags = [at for at in others if at in of_classes or holds_flags(table.column(at), uncertain)]
+    flags = [at for at in others if at in of_classes or holds_flags(table.column(at))]
     if len(flags) > 1 and (table.has_header or (flags == others and all(table.column(flags[-1])))):
         if unused := [table.header[at] for at in others if at not in flags]:
             log(f"Note: {table.file}: not taken for labels, as they hold more than 0 and 1: {some(unused)}")
@@ -83,7 +84,7 @@ def label_columns(
     return after[:1]
 
 
-def holds_flags(cells: list[str], uncertain: Collection[str]) -> bool:
+def holds_flags(cells: list[str], uncertain: Collection[str] = UNCERTAIN) -> bool:
     """A few other cells do not hide such a column: they are refused by line."""
     counts = Counter(loosely(cell) for cell in cells if cell)
     flags = sum(count for cell, count in counts.items() if cell in FLAGS)
@@ -187,19 +188,30 @@ def doubt_of_classes(file: str, classes: set[str], rows: int) -> str | None:
             {*parts} <= classes or name[0] == "[" or (is_reused and bool(re.search(r"[|;,]", name)))
         )
 
-    if example := min(filter(is_list, classes), default=None):
+    found = sorted(filter(is_list, classes))
+    marked = [name for name in found if re.search(r"[|;]|^\[", name)]  # no name holds those by chance
+    fewest = 1 if len(classes) < FEWEST_BESIDE_A_NAME else max(2, LEAST_SHARE_OF_LISTS * len(classes))
+    if marked or len(found) >= fewest:
+        example = (marked or found)[0]
         return f"{file}: cells such as '{example}' look like several labels. {confirm} Otherwise add --multi-label true"
     return None
 
 
+def are_ids(values: Collection[str]) -> bool:
+    """As P7 and B are, and `portrait` is not."""
+    return sum(len(value) < 3 or any(map(str.isdecimal, value)) for value in values) > len(values) / 2
+
+
 def subject_column(table: Table, taken: list[int | None]) -> int | None:
     """One that names a patient or the like. Other ids, such as a hospital's or a class's, are no such thing, and
-    neither is a column that says whether there is a person. Of several, one that is mostly filled comes first."""
+    neither is a column that says whether there is a person. Of several, one that is mostly filled
+    with ids comes first."""
     ranks = {}
     for at, name in enumerate(table.header):
         if at not in taken and (word := SUBJECT.fullmatch(simple(name))):
             cells = [cell for cell in table.column(at) if not MISSING.fullmatch(cell)]
             are_flags = not word[2] and all(loosely(cell) in FLAGS or loosely(cell) in UNCERTAIN for cell in set(cells))
             if cells and not are_flags:
-                ranks[at] = (len(cells) < len(table.rows) / 2, [*SUBJECTS, "group"].index(word[1]))
+                are_kinds = len(set(cells)) < FEWEST_SUBJECTS or not are_ids(set(cells))
+                ranks[at] = (len(cells) < len(table.rows) / 2, are_kinds, [*SUBJECTS, "group"].index(word[1]))
     return min(ranks, key=ranks.__getitem__, default=None)

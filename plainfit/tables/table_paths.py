@@ -12,7 +12,6 @@ from urllib.parse import unquote
 from plainfit.errors import UserError, some
 from plainfit.imaging.folders import walk
 from plainfit.names import composed, folded
-from plainfit.options import READING_RULES
 
 NO_FILE = (0, 0)
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)", re.IGNORECASE)
@@ -32,7 +31,6 @@ def find_images(
     cells: list[str],
     image_dir: str | None,
     excluded: Callable[[str], bool] | None = None,
-    reading_rules: int = READING_RULES,
 ) -> tuple[list[str], list[tuple[int, int]], str]:
     """(each row's path, its size and time, the folder that holds them all)."""
     folder = os.path.normpath(image_dir or os.path.dirname(table))
@@ -68,9 +66,8 @@ def find_images(
                 paths[row], stamps[row] = path, stamp
 
     names_in = cache(spellings_in)
-    if reading_rules > 3:
-        try_from(folder)
-    if reading_rules > 3 and len(lost_rows()) >= len(paths) / 2:
+    try_from(folder)
+    if len(lost_rows()) >= len(paths) / 2:
         if image_dir:
             try_from(image_dir, parts_above(image_dir, [cells[row] for row in lost_rows()]))
             try_from(os.path.dirname(table))
@@ -83,9 +80,9 @@ def find_images(
     lost = lost_rows()
     if lost and len(lost) >= len(paths) / 2 and os.path.isdir(folder):
         look_up(lost, folded, taken=set())
-        if reading_rules > 2 and lost_rows():
+        if lost_rows():
             look_up(lost, without_additions, taken=set(paths))
-        if reading_rules > 3 and (uploads := [row for row in lost_rows() if "/data/upload/" in cells[row]]):
+        if uploads := [row for row in lost_rows() if "/data/upload/" in cells[row]]:
             look_up(uploads, as_uploaded, taken=set(paths))
     missing = [paths[row] for row in lost_rows()]
     if len(missing) > len(paths) / 2:

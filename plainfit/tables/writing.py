@@ -33,21 +33,20 @@ def needs_escape(path: str) -> bool:
     return bool(NEEDS_ESCAPE.search(path)) or (os.sep == "/" and "\\" in path)
 
 
-def listing_bytes(rows: Iterable[tuple[str, str]]) -> bytes:
-    """(path, label) rows that read back exactly. A row that reading would tidy or refuse is percent-encoded, as in a
-    URL, and marked in a third column."""
+def listing_bytes(rows: Iterable[Sequence[str]], header: Sequence[str] = LISTING_HEADER[:2]) -> bytes:
+    """(path, label, ...) rows that read back exactly. A row that reading would tidy or refuse is percent-encoded,
+    as in a URL, and marked in a further column."""
     rows = list(rows)
-    labels = {label for _, label in rows}
+    labels = {label for _, label, *_ in rows}
     names = {name for label in labels for name in label.split(JOINER)}
     spellings = Counter(map(loosely, names))
     odd_names = {name for name in names if NEEDS_ESCAPE.search(name) or spellings[loosely(name)] > 1}
     odd_names |= {name for name in names if name and MISSING.fullmatch(name)}
     odd_labels = {label for label in labels if odd_names.intersection(label.split(JOINER))}
     written: list[Sequence[str]] = []
-    for path, label in rows:
-        if label in odd_labels or needs_escape(path):
-            path, label = (quote(cell, errors="surrogateescape") for cell in (path, label))
-            written.append((safe_path(path), safe_text(label), "yes"))
-        else:
-            written.append((safe_path(path), safe_text(label)))
-    return csv_bytes([LISTING_HEADER[: max(map(len, written), default=2)], *written])
+    for path, *cells in rows:
+        is_escaped = cells[0] in odd_labels or needs_escape(path) or any(map(NEEDS_ESCAPE.search, filter(None, cells)))
+        if is_escaped:
+            path, *cells = (quote(cell, errors="surrogateescape") for cell in (path, *cells))
+        written.append((safe_path(path), *map(safe_text, cells), *["yes"] * is_escaped))
+    return csv_bytes([[*header, LISTING_HEADER[2]][: max(map(len, written), default=len(header))], *written])

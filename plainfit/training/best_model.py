@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from plainfit import ranks
+from plainfit.data.lost_images import refuse_if_many_are_lost
 from plainfit.errors import UserError, by_product
 from plainfit.features import unfamiliar
-from plainfit.features.new_images import evaluate_new_images
+from plainfit.features.known_features import evaluate_set
 from plainfit.features.reader import FeatureReader, training_features_dtype
 from plainfit.files import remove_output
 from plainfit.logs import log
+from plainfit.migration import old_checkpoints
 from plainfit.models import checkpoint, inference
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier, optimized
@@ -113,6 +115,9 @@ def record_epoch(run: Run, splits: Splits, scores: AnyScores | None, skipped_her
         log(f"Skipped {name}: {skipped_in_validation[name]}")
     for skipped in [*ranks.gather(skipped_here), skipped_in_validation]:
         progress.skipped |= skipped
+    if progress.epoch == 1 and progress.skipped:  # with find_copies false, this shows only now
+        lost = {row: progress.skipped[name] for row, name in enumerate(splits.train.names) if name in progress.skipped}
+        ranks.on_rank_0(lambda: refuse_if_many_are_lost(splits.train, lost, run.folder / "unreadable.csv"))
     offer_as_best(run, scores, progress.epoch)
     assert progress.best is not None
     metric = label_kinds.main_metric(progress.best)
@@ -126,6 +131,8 @@ def record_epoch(run: Run, splits: Splits, scores: AnyScores | None, skipped_her
         "best_epoch": progress.best["epoch"],
         f"best_{metric}": progress.best.get(metric),
     }
+    if scores and (as_given := scores.novelty.other_figures.get("as_given")):
+        line[f"test_{metric}_as_given"] = as_given[metric]
     if progress.epoch == 1 and progress.head_fit:
         line[f"head_fit_{metric}"] = progress.head_fit[metric]
     progress.history.append(line)
@@ -165,14 +172,14 @@ def load_best(cfg: Config, device: torch.device) -> tuple[Classifier, inference.
 def score_best_on_test(cfg: Config, splits: Splits, device: torch.device) -> AnyScores:
     assert splits.test is not None
     classifier, settings = load_best(cfg, device)
-    return evaluate_new_images(classifier, splits.test, settings, splits.test_leaks, cache_dir=cfg.cache_dir)
+    return evaluate_set(classifier, splits.test, settings, cache_dir=cfg.cache_dir)
 
 
 def add_familiar(run: Run, splits: Splits) -> None:
-    """Store what --unfamiliar needs. Call this on every rank, once the run is finished. Format 1 is left as it is."""
+    """Store what --unfamiliar needs. Call this on every rank, once the run is finished."""
     with by_product("storing what --unfamiliar needs"):
         best = ranks.on_rank_0(lambda: checkpoint.read(run.folder))
-        if "familiar" in best or best["format_version"] == 1:
+        if "familiar" in best or old_checkpoints.is_left_as_it_is(best):
             return
         passes = sum(line["train_images"] for line in run.progress.history) * (1 if run.cfg.freeze_backbone else 3)
         images = min(unfamiliar.MOST_IMAGES, max(FEWEST_FAMILIAR, round(FAMILIAR_SHARE * passes)))

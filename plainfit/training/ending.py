@@ -39,7 +39,9 @@ def finish_training(run: Run, splits: Splits) -> None:
     ranks.on_rank_0(lambda: saving.write_epoch_log(run.folder, run.progress))
     best_model.add_familiar(run, splits)
     finish(outcome_of(run, splits))
-    log_outcome(run, len(splits.val))
+    log_outcome(run, len(splits.val.counted()))
+    if run.best_scores and run.best_scores.novelty.other_figures:
+        log(f"Validation: {novelty_in_words(run.best_scores.as_json())}")
     if splits.has_one_class:
         log(one_class.in_words(run.progress.history[-1]["train_images"], splits))
     else:
@@ -58,7 +60,7 @@ def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScor
     if not about.items() <= result.items():
         scores = best_model.score_best_on_test(cfg, splits, device)
         result = about | scores.as_json()
-        result["leaks"] = [splits.test.names[row] for row in splits.test_leaks]
+        result["leaks"] = [name for name in splits.test.names if name in scores.novelty.left_out]
         ranks.on_rank_0(lambda: write_output(path, json.dumps(result).encode()))
     metric = label_kinds.main_metric(result)
     score = label_kinds.in_words({metric: result[metric]})
@@ -74,13 +76,15 @@ def describe_best(run: Run, splits: Splits) -> str:
     assert best is not None
     if splits.has_one_class:
         right = (
-            f", and is right on {best['top1']:.1f}% of {len(splits.val)} validation images" if "top1" in best else ""
+            f", and is right on {best['top1']:.1f}% of {len(splits.val.counted())} validation images"
+            if "top1" in best
+            else ""
         )
         return f"The model is in {path}{right}"
     if run.cfg.fold == "all":
         return f"The model that trained on all images is in {path}, calibrated on the folds"
     if metric not in best:
-        return f"The last epoch's model is in {path}. It is {unscored(run)}, as val_fraction is 0"
+        return f"The last epoch's model is in {path}. It is {unscored(run)}, as no image validates"
     main_metric = label_kinds.main_metric(best)
     accuracy = label_kinds.in_words({main_metric: best[main_metric]})
     if metric == "steady_loss":

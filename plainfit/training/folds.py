@@ -7,7 +7,6 @@ by the fold's own images would flatter the score, and the last model, which has 
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 from plainfit import ranks
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source
+from plainfit.data.image_table import TEST, TRAIN
 from plainfit.features import scoring
 from plainfit.features.reader import FeatureReader
 from plainfit.files import write_output
@@ -27,12 +27,10 @@ from plainfit.options import updated
 from plainfit.scores import answers, label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES, interval
-from plainfit.splits.cut import Cut
-from plainfit.splits.layouts import Parts
-from plainfit.splits.splits import Splits, apply_split
+from plainfit.splits.splits import Splits
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 from plainfit.threads import batched
-from plainfit.training import run_folder, run_report, saving
+from plainfit.training import run_folder, run_report, run_table, saving
 from plainfit.training.loaders import open_inputs
 from plainfit.training.run_state import Run, is_finished
 
@@ -50,17 +48,16 @@ class Answers(NamedTuple):
 
 def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> None:
     """Runs or resumes every fold, and gives `run` the pooled scores and their calibration. Call this on every rank."""
-    cfg, whole = run.cfg, splits.uncut
-    assert whole is not None
+    cfg, whole = run.cfg, splits.train
     if is_finished(cfg, run.progress) and not ranks.on_rank_0((run.folder / "folds").exists):
         return  # the user has cleared the folds away, and their scores stand
     if not run.progress.step:  # this pins the options and the folds, so that a resume does not choose again
         ranks.on_rank_0(lambda: saving.save_state(run))
     run.feature_reader = FeatureReader(cfg, whole=splits.train)
-    cut = Cut.from_stored(splits.stored, whole)
-    fold_of = cut.fold_of
-    assert fold_of is not None
-    folds = [run_fold(run, splits, fold, cut.of_fold(fold), open_run, fit) for fold in range(1, cfg.folds + 1)]
+    fold_of = splits.table.fold[splits.table.rows(TRAIN)]
+    folds = [
+        run_fold(run, splits, fold, np.flatnonzero(fold_of == fold), open_run, fit) for fold in range(1, cfg.folds + 1)
+    ]
 
     temperatures = None if splits.has_one_class else TEMPERATURES
     scores = ranks.on_rank_0(lambda: pooled_scores(run.classifier, whole, folds, fold_of, temperatures))
@@ -75,20 +72,18 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
     log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")
 
 
-def run_fold(outer: Run, whole: Splits, fold: int, cut: Cut, open_run: OpenRun, fit: Fit) -> Answers:
+def run_fold(outer: Run, whole: Splits, fold: int, held_out: np.ndarray, open_run: OpenRun, fit: Fit) -> Answers:
     folder = outer.folder / "folds" / str(fold)
     cfg = updated(outer.cfg, fold=fold, output_dir=str(folder), test_path=None)
-    assert whole.uncut is not None
-    stored = {key: value for key, value in whole.stored.items() if key in ("reading_rules", "one_class")}
-    stored |= cut.as_stored()
-    splits = replace(apply_split(Parts(whole.uncut, None, None), stored), duplicates=whole.duplicates)
+    table = whole.table.of_fold(fold).without(whole.table.rows(TEST), "only the last model is tested")
+    splits = Splits(table, whole.record | run_table.record_of(table))
     log(f"Fold {fold} of {cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
     with open_run(cfg, outer.device, splits) as (run, _, new_head):
         run.feature_reader = outer.feature_reader
         run_folder.begin(run, splits)
         fit(run, splits, new_head)
         ranks.on_rank_0(lambda: (folder / "checkpoint.prev.pth").unlink(missing_ok=True))  # folds fill a disk
-    return answers_of(run, splits, cut.held_out_rows)
+    return answers_of(run, splits, held_out)
 
 
 def answers_of(run: Run, splits: Splits, held_out: np.ndarray) -> Answers:
@@ -103,7 +98,7 @@ def answers_of(run: Run, splits: Splits, held_out: np.ndarray) -> Answers:
 def pooled_scores(
     classifier: Classifier, whole: Source, folds: list[Answers], fold_of: np.ndarray, temperatures: list[float] | None
 ) -> AnyScores:
-    tally = label_kinds.new_tally(classifier, whole, temperatures, watched=None)
+    tally = label_kinds.new_tally(classifier, temperatures)
     pixels = Pixels(whole, classifier.preprocess.evaluation_view)
     for fold in folds:
         for batch in batched(range(len(fold.rows)), 64):
@@ -112,7 +107,7 @@ def pooled_scores(
     unreadable = np.setdiff1d(np.flatnonzero(fold_of), np.concatenate([fold.rows for fold in folds]))
     tally.skipped |= {whole.names[row]: pixels.why_unreadable(row) for row in unreadable.tolist()}
     scores = label_kinds.combine([tally], whole, classifier.classes)
-    scores.novelty.trained_on = 0 if classifier.trained_on.is_complete else None
+    scores.novelty.trained_on = 0 if whole.knows_leaks else None
     return scores
 
 

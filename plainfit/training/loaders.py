@@ -168,13 +168,17 @@ class Requests(Dataset):
         return request
 
 
+def training_pixels(cfg: Config, source: Source, preprocess: Preprocess) -> cache.Pixels:
+    view = partial(preprocess.training_view, scale=cfg.decode_scale)
+    return cache.cached(source, preprocess.evaluation_view if cfg.no_aug else view, cfg)
+
+
 class TrainLoader:
     def __init__(
         self, cfg: Config, source: Source, preprocess: Preprocess, device: torch.device, own: OwnTransform | None = None
     ) -> None:
         transform = augment.Augment(cfg, preprocess, own)
-        view = partial(preprocess.training_view, scale=cfg.decode_scale)
-        pixels = cache.cached(source, preprocess.evaluation_view if cfg.no_aug else view, cfg)
+        pixels = training_pixels(cfg, source, preprocess)
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
         self.pixels, self.has_started = pixels, False
         self.workers = cfg.workers

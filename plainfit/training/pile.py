@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 
 from plainfit import options as config
 from plainfit import ranks
-from plainfit.data import sources
+from plainfit.data import layouts, sources
 from plainfit.data.cache import Pixels
-from plainfit.data.class_maps import with_classes
+from plainfit.data.class_maps import in_classes
 from plainfit.data.exclusion import Exclusion
-from plainfit.data.image_set import Source, fingerprint, from_files, sample_rows
+from plainfit.data.image_set import Source, fingerprint, sample_rows
+from plainfit.data.image_table import TRAIN, ImageTable
 from plainfit.errors import UserError, quoted, some
 from plainfit.features import class_names, unfamiliar
 from plainfit.features.reader import FeatureReader
@@ -27,13 +29,12 @@ from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
 from plainfit.moved_paths import relocated
 from plainfit.names import LEAVE_OUT, NO_LABEL, SET_APART, SPLIT_NAMES, loosely
-from plainfit.options import DEFAULTS, READING_RULES, Config, updated
-from plainfit.splits.layouts import open_for_evaluation
+from plainfit.options import DEFAULTS, Config, updated
 from plainfit.splits.splits import Splits
 from plainfit.tables import label_tables
 from plainfit.tables.class_lists import class_lines, read_class_map
 from plainfit.tables.table_cells import read_table
-from plainfit.training import ending, resuming, run_folder
+from plainfit.training import ending, resuming, run_folder, run_table
 from plainfit.training.run_report import Outcome
 from plainfit.training.run_state import Progress
 from plainfit.training.views import with_pixel_range
@@ -117,14 +118,15 @@ def refuse_misreadable(class_map: str) -> None:
             )
 
 
-def open_pile(cfg: Config) -> Source:
+def open_pile(cfg: Config) -> ImageTable:
     below = folders.path_below([cfg.data])
-    with Exclusion(cfg) as exclusion:
+    with Exclusion(cfg.exclude) as exclusion:
         paths = (path for path in folders.walk(cfg.data, Counter()) if not exclusion.leaves_out(path, below(path)))
-        pile = from_files(cfg.data, ((path, NO_LABEL) for path in paths))
+        pile = sources.from_pairs((path, NO_LABEL) for path in paths)
     if not len(pile):
         raise UserError(f"--exclude leaves no image in {cfg.data}")
-    return pile
+    excluded = ImageTable.of_unused(dict.fromkeys(sorted(exclusion.left_out), "left out by --exclude"))
+    return layouts.joined({TRAIN: replace(pile, locations={TRAIN: cfg.data})}).followed_by(excluded)
 
 
 def starts_from_names(cfg: Config) -> bool:
@@ -143,7 +145,7 @@ def with_stored_options(cfg: Config) -> Config:
         return None
 
     options = ranks.on_rank_0(stored)
-    return resuming.with_stored_options(cfg, options, READING_RULES) if options else cfg
+    return resuming.with_stored_options(cfg, options) if options else cfg
 
 
 def with_amendment_as_data(cfg: Config) -> Config:
@@ -158,18 +160,26 @@ def train(cfg: Config, device: torch.device) -> None:
     """Writes a run folder. Call this on every rank."""
     if cfg.multi_label:
         raise UserError("names alone give one label an image. Drop --multi-label, or label some images.")
-    classes, pile, folder = read_class_map(cfg.class_map, known=[]), open_pile(cfg), Path(cfg.output_dir)
+    classes, table, folder = read_class_map(cfg.class_map, known=[]), open_pile(cfg), Path(cfg.output_dir)
+    pile = table.source(table.rows(TRAIN))
     refuse_misreadable(cfg.class_map)
     if len(classes) < 2:
         raise UserError(f"{cfg.class_map} lists one class, and two are needed. Give each a line of its own.")
-    if idle := sorted(config.changed(cfg).keys() - OWN_OPTIONS - {"amp"}):
+    if idle := sorted(config.changed(cfg).keys() - OWN_OPTIONS - {"amp"} - ({"epochs"} if not cfg.epochs else set())):
         log(f"Note: without labels nothing is trained, so these have no effect: {some(idle)}")
     log(f"{len(pile)} images without labels in {cfg.data}, and {len(classes)} classes: {some(classes)}")
     options = {key: getattr(cfg, key) if key in OWN_OPTIONS else value for key, value in DEFAULTS.items()}
     made_from = {"images": fingerprint(pile), "names": class_lines(cfg.class_map, [])}
 
     with run_folder.lock(folder):
-        if ranks.on_rank_0(lambda: is_done(folder, made_from, cfg.seed)):
+        is_finished, splits = (
+            ranks.on_rank_0(lambda: is_done(folder, made_from, cfg.seed)),
+            splits_of(table, classes, cfg),
+        )
+        ranks.on_rank_0(lambda: run_table.write(splits, folder))
+        if not cfg.epochs:
+            return log(f"Wrote {folder / 'images.csv'}. The same command without --epochs 0 makes the model.")
+        if is_finished:
             log(f"{folder} is finished")
             ranks.on_rank_0(lambda: store_test_path(folder, cfg.data, cfg.test_path))
         else:
@@ -177,7 +187,7 @@ def train(cfg: Config, device: torch.device) -> None:
             content = checkpoint.describe(classifier) | {"familiar": classifier.familiar, "pile": made_from}
             ranks.on_rank_0(lambda: checkpoint.save(content | {"epoch": 0, "config": options}, folder / "best.pth"))
         ranks.on_rank_0(lambda: run_folder.write_config(cfg))
-        ending.finish(outcome_of_names(updated(cfg, **options), pile, classes, device))
+        ending.finish(outcome_of_names(updated(cfg, **options), splits, device))
     log(f"The model is in {folder / 'best.pth'}. {'' if cfg.test_path else no_score(cfg)}")
 
 
@@ -243,8 +253,15 @@ def no_score(cfg: Config) -> str:
     )
 
 
-def outcome_of_names(cfg: Config, pile: Source, classes: list[str], device: torch.device) -> Outcome:
-    test = with_classes(open_for_evaluation(cfg.test_path, cfg), classes, drop_others=True) if cfg.test_path else None
-    splits = Splits(pile, pile.subset(np.arange(0)), test, held_out=False)
-    about = f"This model was made from the class names alone. {'' if test else no_score(cfg)}"
+def splits_of(pile: ImageTable, classes: list[str], cfg: Config) -> Splits:
+    """No label is learnt, so no test image can leak."""
+    table = pile.changed(slice(None), label=()).without(pile.rows(TRAIN), "no label")
+    if cfg.test_path:
+        test = layouts.read_for_evaluation(cfg.test_path, cfg)
+        table = replace(table.followed_by(test), locations=table.locations | test.locations)
+    return Splits(in_classes(table, classes, drop_others=True))
+
+
+def outcome_of_names(cfg: Config, splits: Splits, device: torch.device) -> Outcome:
+    about = f"This model was made from the class names alone. {'' if splits.test else no_score(cfg)}"
     return Outcome(cfg, device, splits, models.SIGLIP, Progress(data=[]), scores=None, why_unscored=about)

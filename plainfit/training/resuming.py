@@ -2,18 +2,18 @@
 
 import os
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from plainfit import arguments
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError
 from plainfit.imaging.folders import is_table
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.moved_paths import PATH_OPTIONS, relocated
-from plainfit.options import DEFAULTS, NO_GROUPS, OPEN_LISTS, Config, chosen_by_user, seed_of_split, updated
+from plainfit.options import DEFAULTS, Config, chosen_by_user, seed_of_split, updated
 from plainfit.splits.splits import Splits
 from plainfit.training.run_state import Progress, Run
 
@@ -33,17 +33,14 @@ FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column"
 FREE_OPTIONS |= set(PATH_OPTIONS)
 
 
-def with_stored_options(cfg: Config, stored_options: dict[str, Any], reading_rules: int) -> Config:
-    """What the run resolved at its start, under what this command gives. No default of today plays a part.
-    The command is read by the rules that the run began with, which outlast the format of its checkpoint."""
+def with_stored_options(cfg: Config, stored_options: dict[str, Any]) -> Config:
+    """What the run resolved at its start, under what this command gives. No default of today plays a part."""
     given = chosen_by_user(cfg)
     kept = {
         key: stored
         for key, stored in relocated(stored_options, cfg.output_dir, cfg.data).items()
-        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored, reading_rules))
+        if key not in LOCAL_OPTIONS and (key not in given or stands_for(key, given[key], stored))
     }
-    if reading_rules < 4:  # of a flag that was given twice, only the second counted
-        kept |= {key: last_given(given[key], stored_options.get(key, [])) for key in OPEN_LISTS if key in given}
     for key in kept.keys() & PATH_OPTIONS:
         paths = kept[key] if isinstance(kept[key], list) else [kept[key] or ""]
         for path in (path for path in paths if os.path.isabs(path) and not re.search(r"[*?{]", path)):
@@ -52,21 +49,13 @@ def with_stored_options(cfg: Config, stored_options: dict[str, Any], reading_rul
     return updated(cfg, **kept)
 
 
-def stands_for(key: str, given: Any, stored: Any, reading_rules: int) -> bool:
+def stands_for(key: str, given: Any, stored: Any) -> bool:
     """Whether `stored` is what `given` was resolved to."""
     if key in ("model", "freeze_bn_stats"):
         return given == "auto"
-    if key == "group_column" and reading_rules < 5:  # there, none was a spelling of null
-        return given == NO_GROUPS and stored is None
     if key in ("img_size", "mean", "std"):  # one number stands for all
         return len(given) == 1 and set(stored) == set(given)
     return False
-
-
-def last_given(given: list[str], stored: list[str]) -> list[str]:
-    """The end of the list, if that is what the run stored. Its files may have been moved or copied since."""
-    last = given[-len(stored) :]
-    return last if [Path(path).name for path in last] == [PureWindowsPath(path).name for path in stored] else given
 
 
 def differs(key: str, value: Any, other: Any) -> bool:
@@ -81,10 +70,16 @@ def is_same_run(options: dict[str, Any], others: dict[str, Any]) -> bool:
     return bool(others) and not any(differs(key, options[key], others[key]) for key in fixed)
 
 
+def altered(cfg: Config, changes: list[str]) -> UserError:
+    return UserError(
+        f"{cfg.output_dir} holds a run that this command would alter: {'; '.join(changes)}. "
+        f"To resume it, undo the change. {start_afresh(cfg.output_dir)}"
+    )
+
+
 def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
     """Refuse what would make this another run."""
     before, world_size = DEFAULTS | saved["config"], saved["training"]["world_size"]
-    classes = splits.train.classes
     free = FREE_OPTIONS | ({"epochs"} if cfg.epochs > before["epochs"] else set())
     free |= {"split_seed"} if seed_of_split(cfg) == seed_of_split(Config(**before)) else set()
     step_images_before = before["batch_size"] * before["grad_accum_steps"] * world_size
@@ -95,15 +90,10 @@ def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
         for key in DEFAULTS
         if key not in free and differs(key, getattr(cfg, key), before[key])
     ]
-    if classes != saved["classes"]:
-        changes.append(f"classes ({some(saved['classes'], 5)} are now {some(classes, 5)})")
-    elif splits.fingerprints != saved["training"]["progress"]["data"]:
+    if splits.fingerprints != saved["training"]["progress"]["data"]:
         changes.append(f"data (the images or labels are no longer those of {before['data']} at the start)")
     if changes:
-        raise UserError(
-            f"{cfg.output_dir} holds a run that this command would alter: {'; '.join(changes)}. "
-            f"To resume it, undo the change. {start_afresh(cfg.output_dir)}"
-        )
+        raise altered(cfg, changes)
     if world_size != WORLD_SIZE:
         log(f"The run had {world_size} processes and now has {WORLD_SIZE}")
 

@@ -1,7 +1,7 @@
 """A run's folder: hold it, find what is in it, and make it ready for a run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -9,21 +9,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from plainfit import ranks
-from plainfit.data.image_set import Source
+from plainfit.data import table_file
 from plainfit.errors import UserError, by_product
-from plainfit.files import RECORD, disown, is_output, keep_as_backup, set_aside_on_drive, write_output
+from plainfit.files import disown, is_output, keep_as_backup, set_aside_on_drive, write_output
 from plainfit.logs import log
+from plainfit.migration import old_checkpoints
 from plainfit.models import checkpoint
 from plainfit.options import Config, input_files, to_yaml
-from plainfit.scores import label_kinds
 from plainfit.splits.splits import Splits
-from plainfit.tables.writing import listing_bytes
-from plainfit.training import old_outputs
+from plainfit.training import run_table
 from plainfit.training.resuming import is_same_run, start_afresh
 from plainfit.training.run_state import Run, is_finished
+from plainfit.training.run_table import UNSAVED
 
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
-UNSAVED = ".unsaved"  # lies in the folder from a run's start to its first checkpoint, and holds the data's fingerprints
 
 
 @contextmanager
@@ -82,24 +81,7 @@ def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
 
 def died_unsaved(folder: Path) -> bool:
     """Whether the folder's best.pth is from a run that died in its first epoch, and not someone's result."""
-    if (folder / UNSAVED).exists():
-        return True
-    best = checkpoint.read(folder)  # format 1 left no mark, so `clear_for_new_run` keeps the file as a backup
-    was_written_here = Path(best.get("config", {}).get("output_dir", "")).resolve() == folder.resolve()
-    return best.get("format_version") == 1 and was_written_here and best["epoch"] < 2
-
-
-def fingerprints_of_run(path: str | Path) -> list[str] | None:
-    """Of the training and validation images. A best.pth of format 1 or 2 has none, but the state beside it has."""
-    file = checkpoint.file_of_model(Path(path))
-    content, state = checkpoint.read(file), file.with_name("checkpoint.pth")
-    if "fingerprints" in content:
-        return content["fingerprints"]
-    if "training" not in content and state.exists():
-        with suppress(UserError):
-            beside = checkpoint.read(state)
-            content = beside if is_same_run(content.get("config", {}), beside.get("config", {})) else content
-    return content["training"]["progress"]["data"] if "training" in content else None
+    return (folder / UNSAVED).exists() or old_checkpoints.died_in_first_epoch(checkpoint.read(folder), folder)
 
 
 def begin(run: Run, splits: Splits) -> None:
@@ -110,13 +92,13 @@ def begin(run: Run, splits: Splits) -> None:
     def write_setup() -> None:
         disown(input_files(run.cfg), run.folder)  # before any of them is cleared away
         if not run.progress.step and not (run.folder / "checkpoint.pth").exists():
-            clear_for_new_run(run, holds_out=splits.held_out and len(splits.val) > 0)
+            clear_for_new_run(run, splits)
         elif (run.folder / "best.pth").exists() and best_on_disk(run) is None:
             keep_as_backup(run.folder / "best.pth")
         write_config(run.cfg)
-        if splits.held_out and len(splits.val):
-            with by_product("writing val_split.csv"):  # it may be open in a spreadsheet
-                write_output(run.folder / "val_split.csv", listing_of(splits.val))
+        with by_product("writing the lists of images"):  # they may be open in a spreadsheet
+            run_table.write(splits, run.folder)
+            run_table.write_val_split(splits, run.folder)
 
     ranks.on_rank_0(write_setup)
     if run.progress.step:
@@ -126,30 +108,28 @@ def begin(run: Run, splits: Splits) -> None:
         run.progress.best = None
 
 
+def bring_up_to_date(run: Run, splits: Splits, stored: dict[str, Any], save: Callable[[Run], None]) -> None:
+    """Also for a finished run: its table may be lost, be made from an earlier format, or have another test part."""
+    if stored != splits.record or not (run.folder / table_file.NAME).exists():
+        with by_product(f"writing {table_file.NAME}"):
+            run_table.write(splits, run.folder)
+    if stored != splits.record and "table" in stored:
+        save(run)
+
+
 def write_config(cfg: Config) -> None:
     disown(input_files(cfg), Path(cfg.output_dir))
     write_output(Path(cfg.output_dir, "config.yaml"), to_yaml(cfg).encode())
 
 
-def listing_of(part: Source) -> bytes:
-    labels = (label_kinds.as_text(label, part.classes) for label in part.labels)
-    return listing_bytes(zip(map(part.whole_path, range(len(part))), labels, strict=True))
-
-
-def adopt_old_outputs(folder: Path, splits: Splits, saved: dict[str, Any]) -> None:
-    """Formats 1 to 3 kept no record of their outputs. Without this, those would be kept like a user's files."""
-    if saved["format_version"] < 4 and not (folder / RECORD).exists():
-        old_outputs.record(folder, listing_of(splits.val), saved["training"]["progress"]["history"])
-
-
-def clear_for_new_run(run: Run, holds_out: bool) -> None:
+def clear_for_new_run(run: Run, splits: Splits) -> None:
     """What an earlier start of this very run left is made again. Any other model is kept."""
-    best, mark, data = run.folder / "best.pth", run.folder / UNSAVED, " ".join(run.progress.data)
-    is_same_start = mark.exists() and mark.read_text() == data and best_on_disk(run) is not None
+    best, holds_out = run.folder / "best.pth", splits.held_out and len(splits.val) > 0
+    is_same_start = run_table.unsaved_record(run.folder) == splits.record and best_on_disk(run) is not None
     if best.exists() and not is_same_start:
         keep_as_backup(best)
     best.unlink(missing_ok=True)
-    mark.write_text(data)
+    run_table.mark_unsaved(splits, run.folder)
     if not (run.folder / "config.yaml").exists():  # then no run has been here
         return
     inputs = input_files(run.cfg)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,12 +10,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from plainfit import ranks
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source
-from plainfit.errors import by_product
+from plainfit.data.image_table import NONE, UNREADABLE, ImageTable
+from plainfit.errors import by_product, some
 from plainfit.features.scoring import evaluate
 from plainfit.files import write_output
 from plainfit.job import RANK
@@ -28,7 +31,8 @@ from plainfit.training.best_model import history_from_head_fit, load_best, origi
 from plainfit.training.run_folder import earlier_result
 from plainfit.training.run_state import Progress, Run
 
-CHECKED = "Checked on pixels for copies, also re-saved, resized, cropped, mirrored or brightened ones."
+CHECKED = "The pixels were searched for copies and series. images.csv has a row for every image."
+MOST_LEAKS_SHOWN = 100
 AUTO_SAW_FOLDS = " (auto chose the model and its options on images of all folds, so this flatters a little)"
 
 
@@ -106,11 +110,26 @@ def write_page(outcome: Outcome, final: Final | None) -> None:
             sections,
             history=[] if outcome.splits.has_one_class else history_from_head_fit(outcome.progress),
             skipped=outcome.progress.skipped,
-            duplicates=outcome.splits.duplicates,
+            findings=findings(outcome.splits.table),
             options=changed(outcome.cfg),
-            checked=CHECKED if outcome.splits.uncut else "audit.py checks a pile for copies.",
+            checked=CHECKED
+            if outcome.splits.record.get("is_searched")
+            else "No copies were looked for. audit.py does that.",
         )
         write_output(outcome.folder / "report.html", page + (final.mark if final else b""))
+
+
+def findings(table: ImageTable) -> list[tuple[str, str]]:
+    """(files, what was found)"""
+    leaks = np.flatnonzero(table.leak != "")[:MOST_LEAKS_SHOWN]
+    found = [(table.path[row], f"does not count, as it belongs with {table.leak[row]}") for row in leaks]
+    by_note = defaultdict(list)
+    for row in np.flatnonzero(table.note != "").tolist():
+        note = table.note[row]
+        if not note.startswith(UNREADABLE):
+            by_note[f"not used: {note}" if table.split[row] == NONE else note].append(table.path[row])
+    commonest = sorted(by_note.items(), key=lambda item: -len(item[1]))[:MOST_LEAKS_SHOWN]
+    return found + [(some(paths, 4), note) for note, paths in commonest]
 
 
 def headline(outcome: Outcome) -> str:

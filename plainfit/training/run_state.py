@@ -125,7 +125,7 @@ class Run:
     feature_reader: FeatureReader  # folds share theirs
     own_transform: OwnTransform | None = None
     saved_at: float = field(default_factory=time.monotonic)
-    split: dict = field(default_factory=dict)  # `Splits.stored`
+    split: dict = field(default_factory=dict)  # `Splits.record`
     best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
     writer: Writer = field(default_factory=Writer)
 

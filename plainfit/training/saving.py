@@ -14,16 +14,15 @@ from plainfit.files import write_output
 from plainfit.job import WORLD_SIZE
 from plainfit.models import checkpoint
 from plainfit.options import DEFAULTS
-from plainfit.training.run_folder import UNSAVED
 from plainfit.training.run_state import DIVERGED, Progress, Run
+from plainfit.training.run_table import UNSAVED
 
 
 def model_record(run: Run, epoch: int) -> dict[str, Any]:
     """What best.pth and the checkpoints have in common."""
     options = {key: getattr(run.cfg, key) for key in DEFAULTS}
-    split = {"split": run.split} if run.split else {}
-    about_run = {"epoch": epoch, "config": options, "fingerprints": run.progress.data}
-    return checkpoint.describe(run.classifier) | about_run | split
+    about_run = {"epoch": epoch, "config": options, "fingerprints": run.progress.data, "split": run.split}
+    return checkpoint.describe(run.classifier) | about_run
 
 
 def save_state(run: Run, numbered: bool = False) -> None:

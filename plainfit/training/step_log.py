@@ -33,7 +33,7 @@ def announce_options(cfg: Config) -> None:
 def announce_run(run: Run) -> None:
     if is_finished(run.cfg, run.progress):
         advice = " Raise --epochs (or --patience, if it stopped early) to extend it."
-        log(f"{run.folder} is finished.{'' if 'one_class' in run.split else advice}")
+        log(f"{run.folder} is finished.{'' if run.split['one_class'] else advice}")
         return
     precision = str(run.dtype or torch.float32).removeprefix("torch.")
     log(f"Model: {run.classifier.name}, {run.parameter_count:,} parameters, input {run.cfg.img_size}")

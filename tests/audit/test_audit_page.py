@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import audit
-from helpers import COLOURS, options, picture
-from listings import labelled
-from plainfit.splits import layouts
+from helpers import COLOURS, picture
+from listings import labelled, parts
 
 playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
@@ -61,5 +60,5 @@ def test_choices_become_a_file_for_amend(data, trained, tmp_path):
         opening.value.wait_for_load_state()
         assert opening.value.evaluate("document.images[0].naturalWidth") > 0 and not problems
 
-    found = dict(labelled(layouts.open_parts(options(f"--amend {tmp_path / 'corrections.csv'}", root))[0]))
+    found = dict(labelled(parts(root, f"--amend {tmp_path / 'corrections.csv'}").train))
     assert [found.get(name) for name in wrong] == ["green", None, "red", '=k,"s"']

@@ -18,6 +18,7 @@ from helpers import (
     on_call,
     open_source,
     options,
+    splits_of,
     train,
 )
 from plainfit.data import cache
@@ -51,7 +52,7 @@ def test_a_cut_or_cleared_cache_changes_nothing(data, plain, tmp_path, monkeypat
         entry.write_bytes(entry.read_bytes()[:-3000])
     on_call(monkeypatch, train_script, "wrap", 1, lambda: shutil.rmtree(tmp_path / "cache"))
     assert_same_run(plain, train(data, tmp_path / "second", flags))
-    source = train_script.open_splits(options("", data)).val
+    source = splits_of(data).val
     assert cache.Pixels(source, lambda _: "decoded", tmp_path / "gone.pixels")[0] == "decoded"
 
 

@@ -7,8 +7,8 @@ from PIL import Image
 
 from helpers import COLOURS, draw_set, options, scene, splits_of
 from listings import EXPECTED, NAMES, ROWS, labelled, parts, touch, write
+from plainfit.data import layouts
 from plainfit.errors import UserError
-from plainfit.splits import layouts
 
 
 def advice(data):
@@ -25,7 +25,7 @@ def test_masks_stop_the_command_and_the_advice_works(in_folder_with_images, mask
     assert sorted(labelled(parts("my_masks", advice("my_masks"))[0])) == EXPECTED
     said = capsys.readouterr().err
     assert "left out 6 images" in said and "Warning" not in said
-    assert len(layouts.every_part(options("", "my_masks"))["train"]) == 12  # the audit goes on
+    assert len(layouts.read_for_audit(options("", "my_masks"))) == 12  # the audit goes on
 
 
 def test_photos_with_one_name_in_two_formats_are_no_masks(tmp_path):
@@ -72,3 +72,18 @@ def test_other_folders_that_are_no_classes(in_folder_with_images, names):
     touch(*(f"set/{name}/{number}.jpg" for number, name in enumerate(names)))
     with pytest.raises(UserError, match="--class-map"):
         parts("set")
+
+
+@pytest.mark.parametrize(
+    ("labels", "stops"), [("xyxy", True), ("bbaa", True), ("xxxx", True), ("aabb", False), ("0011", False)]
+)
+def test_a_table_that_contradicts_the_folders_stops_the_command(tmp_path, monkeypatch, labels, stops):
+    monkeypatch.chdir(tmp_path)
+    touch("set/a/0.jpg", "set/a/1.jpg", "set/b/2.jpg", "set/b/3.jpg")
+    write("set/labels.csv", "image_id,label", *(f"{i},{label}" for i, label in enumerate(labels)))
+    if stops:
+        with pytest.raises(UserError, match=r"labels.csv labels their images otherwise.*--class-map"):
+            parts("set")
+        assert parts("set", "--amend set/labels.csv" if labels != "xxxx" else f"--class-map {write('c.txt', *'ab')}")
+    else:
+        assert parts("set").train.classes == ["a", "b"]

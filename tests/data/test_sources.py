@@ -18,7 +18,6 @@ from helpers import (
 )
 from listings import labelled
 from plainfit.data import sources
-from plainfit.data.image_set import from_files
 from plainfit.errors import UserError
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -80,7 +79,7 @@ def test_fashion_mnist(tmp_path, capsys):
 
 def test_a_source_of_ones_own_may_have_relative_paths_and_numbers_for_labels(data, tmp_path, monkeypatch, capsys):
     pairs = [(str(path.relative_to(data)), len(path.parent.name)) for path in sorted(data.glob("train/*/*"))]
-    monkeypatch.setattr(sources, "from_folder", lambda root, *_: from_files(root, pairs))
+    monkeypatch.setattr(sources, "from_folder", lambda root, *_: sources.from_pairs(pairs))
     with pytest.raises(UserError, match="none of the images"):
         train(data / "train", tmp_path)
     monkeypatch.chdir(data)

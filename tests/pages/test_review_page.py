@@ -4,10 +4,9 @@ import shutil
 
 import pytest
 
-from helpers import TINY, options, predict, train
-from listings import labelled
+from helpers import TINY, predict, train
+from listings import labelled, parts
 from plainfit.pages import review_page
-from plainfit.splits import layouts
 
 playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
@@ -24,7 +23,7 @@ def saved_labels(page, folder, flags=""):
         page.get_by_role("button", name="Save").click()
     assert saving.value.suggested_filename == "labels.csv"
     saving.value.save_as(folder / "labels.csv")
-    return dict(labelled(layouts.open_parts(options(flags, folder / "labels.csv"))[0]))
+    return dict(labelled(parts(folder / "labels.csv", flags).train))
 
 
 def names_on(page):

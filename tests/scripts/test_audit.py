@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 import audit
 from docs import demo
 from helpers import COLOURS, draw_set, fixed_view, options, picture
+from plainfit.data import layouts
 from plainfit.errors import UserError
 from plainfit.models import dinov2, inference
-from plainfit.splits import layouts
 
 
 def run_audit(capsys, *words):
@@ -67,8 +67,8 @@ def test_findings_and_the_list_that_training_takes(data, trained, tmp_path, caps
     page = (out / "audit.html").read_text()
     assert "=&lt;b&gt;wrong" in page and "<b>wrong" not in page and page.count("<img") == 10
     assert (out / "audit.html.bak").read_text() == "my notes"
-    kept = layouts.every_part(options(f"--exclude {out}/exclude.csv", root))
-    left_out = set(map(str, before)) - {name for part in kept.values() for name in part.names}
+    kept = layouts.read_for_audit(options(f"--exclude {out}/exclude.csv", root))
+    left_out = set(map(str, before)) - set(kept.path[kept.split != "none"])
     leaked = paths("train/red/leak", "train/blue/blue0_0")
     assert left_out == {*leaked, *found["conflicts"][0], *found["odd_ones"], *found["skipped"]}
 

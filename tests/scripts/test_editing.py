@@ -123,7 +123,7 @@ def test_a_batchs_rows_stay_in_step_with_its_labels(data, trained, tmp_path, mon
         return compute_loss(cfg, logits, labels, *others)
 
     monkeypatch.setattr(train_script, "compute_loss", checking)
-    train(copy, tmp_path / "out", f"--init-checkpoint {trained} --epochs 1 --device cpu {flags}")
+    train(copy, tmp_path / "out", f"--init-checkpoint {trained} --epochs 1 --device cpu --find-copies false {flags}")
     assert seen == set(range(1, 45))
 
 

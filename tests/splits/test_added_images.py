@@ -8,7 +8,7 @@ from PIL import Image
 
 from helpers import COLOURS, TINY, draw_set, history, saved, scene, splits_of, train
 from listings import write
-from plainfit.splits.splits import splits_of_run
+from plainfit.training import run_table
 
 
 def names(source):
@@ -42,7 +42,7 @@ def test_added_images_of_a_held_out_group_do_not_train(patients, capsys, amendme
     splits = splits_of("photos", f"--group-pattern '(.+)/' --amend {amendment}")
     trained, scored = ({Path(name).parent.name for name in part.names} for part in (splits.train, splits.val))
     assert not trained & scored and (len(splits.train), len(splits.val)) == (32, 6)
-    assert "Left out 2 training images" in capsys.readouterr().err
+    assert "Left out 2 added images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", ["", "--val-split later/more"])
@@ -50,7 +50,7 @@ def test_an_added_copy_of_a_scored_image_does_not_train(patients, tmp_path, flag
     first = splits_of("photos", flags)
     Path("new/a").mkdir(parents=True)
     for name, part in (("scored", first.val), ("trained", first.train)):
-        Image.open(part.names[0]).save(f"new/a/{name}.jpg")
+        Image.open(part.names[part.labels.argmin()]).save(f"new/a/{name}.jpg")
     out = train("photos", tmp_path / "out", f"{TINY} --epochs 1 {flags} --amend new")
     train("photos", out, f"{TINY} {flags}")
     assert [line["train_images"] for line in history(out)] == [len(first.train) + 1] * 2
@@ -62,5 +62,5 @@ def test_in_folds_added_images_train_only_where_their_group_does(patients, tmp_p
     assert json.loads((out / "folds.json").read_text())["count"] == 30 and history(out)[0]["train_images"] == 40
     assert sum(history(out / "folds" / fold)[0]["train_images"] for fold in "12") == 40
     content = saved(out / "folds/1")
-    again = splits_of_run(content["config"] | {"split": content["split"]}, str(out), content["fingerprints"])
+    again = run_table.for_model(str(out / "folds/1"), content["config"] | {"split": content["split"]})
     assert len(again.train) == history(out / "folds/1")[0]["train_images"]

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,23 +22,30 @@ from helpers import (
     train,
 )
 from listings import labelled
-from plainfit.data import trained_on
+from plainfit.data.image_table import ImageTable
 from plainfit.errors import UserError
 from plainfit.models import checkpoint
+from plainfit.options import Config, completed
 from plainfit.outputs import int8
+from plainfit.similarity import trained_on
+from plainfit.similarity.search import Similar
 from plainfit.splits import cutting
-from plainfit.splits.splits import open_splits
-from plainfit.splits.together import Clue, Trust, sharing
+from plainfit.splits import groups as grouping
 
 
 def split_options(**changes):
-    return SimpleNamespace(**{"seed": 0, "split_seed": None, "val_fraction": 0.2, "folds": 0, "fold": 1} | changes)
+    return completed(Config(data="set", group_column="named", **changes))
 
 
 def held_out_of(source, cfg, copies=()):
-    evidence = [] if source.groups is None else [Clue("groups", sharing(source.groups.tolist()), Trust.CERTAIN)]
-    evidence.append(Clue("copies", list(copies), Trust.CERTAIN, is_picture=True))
-    return cutting.choose_sides(source, cfg, evidence, np.empty(0, int)) == cfg.fold
+    rows = np.arange(len(source))
+    subjects = "" if source.groups is None else [f"group {group}" for group in source.groups]
+    columns = {"split": "train", "subject": subjects, "multi_label": source.multi_label, "locations": {"train": "set"}}
+    table = ImageTable.of(source.names, map(source.label_names, rows), source.stamps, **columns).as_first()
+    table = grouping.grouped(table, rows, table.label, Similar([], [own for own in copies if own], [], []), cfg)
+    grouping.describe(table, rows)
+    table = cutting.cut(table, rows, cfg, trained_on.TrainedOn())
+    return table.fold == cfg.fold if cfg.folds else table.split == "val"
 
 
 def test_no_split_parts_a_group_or_a_copy():
@@ -92,13 +98,13 @@ def blotchy_set(folder, per_class, seed=0):
 def test_the_automatic_split_keeps_near_copies_together(tmp_path):
     for path in list(blotchy_set(tmp_path, 10).glob("*/*")):
         Image.open(path).resize((48, 48)).save(path.with_suffix(".jpg"), quality=90)
-    splits = open_splits(options("", tmp_path))
+    splits = splits_of(tmp_path)
     stems = [{name[:-4] for name in part.names} for part in (splits.train, splits.val)]
     assert len(splits.val) == 8 and not stems[0] & stems[1]
 
 
 def test_a_test_part_that_a_resume_brings_is_scored_without_its_leaks(tmp_path, capsys):
-    data, test = blotchy_set(tmp_path / "data", 6), blotchy_set(tmp_path / "test", 3, seed=1)
+    data, test = blotchy_set(tmp_path / "data", 6), blotchy_set(tmp_path / "test", 5, seed=1)
     out = train(data, tmp_path / "out", f"{TINY} --seed 1")
     held_out = Path((out / "val_split.csv").read_text().splitlines()[1].split(",")[0])
     trained = next(path for path in data.glob("a/*") if path != held_out)
@@ -108,8 +114,8 @@ def test_a_test_part_that_a_resume_brings_is_scored_without_its_leaks(tmp_path, 
     assert "The score leaves out the 1 images" in err and "too few to choose a model" in err
     assert result["leaks"] == [str(test / "a/one.bmp"), str(test / "a/two.jpg")]
     clean = evaluate(capsys, out, test, "--exclude", "*.bmp", "*.jpg")
-    assert (result["count"], result["top1"], result["trained_on"]) == (6, clean["top1"], 1)
-    assert result["without_leaks"] == {"count": 6, "top1": clean["top1"]}
+    assert (result["count"], result["top1"], result["trained_on"]) == (10, clean["top1"], 1)
+    assert result["as_given"]["count"] == 12
 
 
 def test_a_test_part_that_repeats_the_training_part_is_refused(tmp_path):
@@ -117,8 +123,8 @@ def test_a_test_part_that_repeats_the_training_part_is_refused(tmp_path):
     for path in data.glob("*/*"):
         (test / path.parent.name).mkdir(parents=True, exist_ok=True)
         Image.open(path).save(test / path.parent.name / f"{path.stem}.bmp")
-    with pytest.raises(UserError, match=r"12 of the 12 training images.* by copies"):
-        open_splits(options(f"--test-path {test}", data))
+    with pytest.raises(UserError, match=r"12 of the 12 test images.* by copies.*cut anew"):
+        splits_of(data, f"--test-path {test}")
 
 
 def test_folds_cover_each_image_once_and_keep_groups(tmp_path, monkeypatch):
@@ -204,7 +210,7 @@ def test_a_chain_of_runs_validates_only_on_images_that_it_has_not_trained_on(tmp
     test = json.loads((third / "test.json").read_text())
     clean = evaluate(capsys, third, other / "val_split.csv")
     assert (test["trained_on"], clean["trained_on"]) == (12, 0)
-    assert test["without_trained_on"] == {"count": 3, "top1": pytest.approx(clean["top1"])}
+    assert (test["count"], test["top1"], test["as_given"]["count"]) == (3, pytest.approx(clean["top1"]), 15)
     assert {"count": 6, "trained_on": 0}.items() <= evaluate(capsys, third, third / "val_split.csv").items()
 
     everything = train(data, tmp_path / "all", f"{TINY} --epochs 1 --val-fraction 0")
@@ -214,13 +220,15 @@ def test_a_chain_of_runs_validates_only_on_images_that_it_has_not_trained_on(tmp
         train(tmp_path / "other", tmp_path / "again", f"{start} {everything} --val-split {data}")
     draw_set(data, 1, seed=6)
     again = train(tmp_path / "other", tmp_path / "again", f"{start} {everything} --val-split {data}")
-    assert "Left out 36 validation images" in capsys.readouterr().err
+    assert "36 validation images belong with training" in capsys.readouterr().err
     assert evaluate(capsys, again / "checkpoint.pth", data)["loss"] == pytest.approx(history(again)[0]["test_loss"])
 
 
 def test_a_model_of_too_many_images_cannot_tell(data, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(trained_on, "MOST_REMEMBERED", 44)
-    assert evaluate(capsys, train(data, tmp_path, f"{TINY} --epochs 1"), data)["trained_on"] is None
+    out = train(data, tmp_path / "out", f"{TINY} --epochs 1")
+    assert evaluate(capsys, out, draw_set(tmp_path / "new", 1, seed=5))["trained_on"] is None
+    assert evaluate(capsys, out, data)["trained_on"] == 0 and evaluate(capsys, out, data / "train")["trained_on"] == 45
 
 
 def test_a_stored_split_is_not_applied_to_changed_images(tmp_path):
@@ -228,6 +236,6 @@ def test_a_stored_split_is_not_applied_to_changed_images(tmp_path):
     out = train(data, tmp_path / "out", f"{TINY} --epochs 1 --test-path {draw_set(tmp_path / 'test', 1, seed=2)}")
     samples = int8.samples_for(export.parse_args([str(out), "x.onnx", "--int8"]), checkpoint.load(out))
     assert len(samples.calibration) == 12
-    draw_set(data, 1, seed=1, colours={"blue": (0, 0, 200)})
-    with pytest.raises(UserError, match=r"--quantization-path.*have changed since the run"):
+    draw_set(data, 1, seed=0, colours={"blue": (0, 0, 200)})
+    with pytest.raises(UserError, match=r"--quantization-path.*no longer those"):
         export.main(export.parse_args([str(out), str(tmp_path / "x.onnx"), "--int8"]))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -16,10 +17,12 @@ from helpers import (
     held_out_names,
     history,
     predict,
+    rows_of,
     saved,
     train,
 )
 from plainfit.errors import UserError
+from plainfit.migration import old_runs
 
 
 @pytest.fixture
@@ -133,6 +136,12 @@ def test_a_stopped_run_ends_as_the_unbroken_one_did(stored_run, tmp_path):
     train(data, stopped, flags)
     assert_same_figures(stopped, whole, "test.json")
     assert (stopped / "report.html").exists() and not list(stopped.rglob("*.bak"))
+    if kind != "pile":  # its table now serves, whatever the readers of its release did
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(old_runs, "read_set", None if kind != "one_class" else old_runs.read_set)
+            train(data, stopped, flags)
+        splits = Counter(row["split"] for row in rows_of(stopped / "images.csv"))
+        assert splits["train"] == history(whole)[0]["train_images"]
     if kind == "folds":
         assert_same_figures(stopped, whole, "folds.json")
         assert held_out_names(stopped / "folds/2") == held_out_names(whole / "folds/2")

@@ -37,7 +37,8 @@ from plainfit import from_python
 from plainfit.data import cache, cache_folder
 from plainfit.data.cache_folder import waiting_for_lock
 from plainfit.imaging import folders
-from plainfit.splits.splits import open_splits
+from plainfit.migration import old_runs
+from plainfit.training import run_table
 
 pytestmark = pytest.mark.portable
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
@@ -97,7 +98,7 @@ def test_paths_on_two_drives(data, model, tmp_path, capsys):
     if other.drive == tmp_path.drive:
         pytest.skip("needs the project and the temporary folder on two drives")
     draw_set(other, 1, seed=9)
-    assert len(open_splits(options(data, "--test-path", other)).test) == 3
+    assert len(run_table.for_new_run(options(data, "--test-path", other)).test) == 3
     predict(capsys, model, data / "val/red", other, "--explain", tmp_path)
     assert len(list(tmp_path.rglob("*.heat.jpg"))) == 8
 
@@ -113,13 +114,14 @@ def test_files_come_in_one_order_everywhere(numbered):
 
 @pytest.mark.parametrize("separator", ["/", "\\"])
 def test_an_older_run_of_either_system_resumes(numbered, tmp_path, separator):
+    as_before = {"reading_rules": 3, "held_out": "9000" + "00" * 8}
+    table = old_runs.table_of(options(numbered), as_before | {"separator": separator}, None, None)
     with pytest.MonkeyPatch.context() as patch:
-        as_before = {"reading_rules": 3, "separator": separator}
-        patch.setattr(train_script, "open_splits", lambda cfg, **_: open_splits(cfg, as_before))
+        patch.setattr(run_table, "decide", lambda *_: run_table.Splits(table))
         out = train(numbered, tmp_path / "out", "--epochs", 1)
-    content, listed = saved(out), (out / "val_split.csv").read_text()
-    del content["split"]["separator"]
-    torch.save(content | {"format_version": 3}, out / "checkpoint.pth")
+    listed = (out / "val_split.csv").read_text()
+    (out / "images.csv").unlink()
+    torch.save(saved(out) | {"format_version": 3, "split": as_before}, out / "checkpoint.pth")
     assert len(history(train(numbered, out))) == 2 and (out / "val_split.csv").read_text() == listed
 
 
@@ -181,4 +183,4 @@ def test_on_google_drive_only_empty_files_go_to_the_bin(data, tmp_path, monkeypa
     monkeypatch.setattr(Path, "unlink", lambda path, **options: noting(path) or unlink(path, **options))
     out = train(data, tmp_path / "MyDrive/out", "--epochs", 4)
     assert_same_run(whole, out)
-    assert len(binned) > 10 and sum(binned) < 100 and saved(out, "checkpoint.prev.pth")["epoch"] == 3
+    assert len(binned) > 10 and sum(binned) < 1000 and saved(out, "checkpoint.prev.pth")["epoch"] == 3

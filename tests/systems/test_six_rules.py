@@ -3,7 +3,6 @@
 SEQUENCES=1000 plays that many new ones, in place of the few that are seeded.
 """
 
-import csv
 import json
 import os
 import re
@@ -21,7 +20,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from forking import run_forked
-from helpers import COLOURS, ROOT, TINY, assert_same_run, draw_set, environment, history, picture, saved
+from helpers import COLOURS, ROOT, TINY, assert_same_run, draw_set, environment, history, picture, rows_of, saved
 from listings import write
 from plainfit.data.shards import content_stamp
 
@@ -43,11 +42,6 @@ class Run:
     version: int  # of the inputs
     labels: dict[str, str]  # what a person has said of each image of photos/
     epochs: int = 1
-
-
-def rows_of(file):
-    with open(file, newline="") as lines:
-        return list(csv.DictReader(lines))
 
 
 class Project(RuleBasedStateMachine):
@@ -106,10 +100,11 @@ class Project(RuleBasedStateMachine):
             twin = Path(tempfile.mkdtemp(dir=self.scratch))
             err = self.complete(f"{command} {twin}")[1]
             assert_same_run(Path(run.folder), twin)
+            assert Path(run.folder, "images.csv").read_bytes() == (twin / "images.csv").read_bytes()
             assert visible_files(Path(run.folder)) == visible_files(twin)
         self.runs.append(run)
         self.check_validation_images(run)
-        check_counts(err, len(list(Path("photos").glob("*/*"))), split)
+        check_counts(err, run)
 
     @rule(mishap=MISHAPS)
     def extend(self, mishap):
@@ -160,6 +155,17 @@ class Project(RuleBasedStateMachine):
     def move_the_project(self):
         os.chdir(Path.cwd().rename(self.scratch / f"{Path.cwd().name} moved"))
 
+    @rule()
+    def lose_the_table(self):
+        """It is made again, as it was."""
+        run = self.runs[-1]
+        if run.version == self.version:
+            file = Path(run.folder, "images.csv")
+            before = [(Path(row["path"]).name, row["split"], row["label"]) for row in rows_of(file)]
+            file.unlink()
+            self.complete(f"train.py --data photos --output-dir {run.folder}")
+            assert [(Path(row["path"]).name, row["split"], row["label"]) for row in rows_of(file)] == before
+
     @rule(name=st.sampled_from(OUTPUTS))
     def edit_an_output(self, name):
         path = Path(name.format(run=self.runs[-1].folder))
@@ -192,12 +198,20 @@ class Project(RuleBasedStateMachine):
         folder, photos = Path(run.folder), {path.name: path for path in Path("photos").glob("*/*")}
         best = saved(folder, "best.pth")
         assert set(best["classes"]) <= set(COLOURS)
+        table = rows_of(folder / "images.csv")
+        own = {Path(row["path"]).name: row for row in table if Path(row["path"]).parts[-3] == "photos"}
+        assert all(row["label"] == run.labels[name].lower() for name, row in own.items() if row["split"] != "none")
+        trained = {row["group"] for row in table if row["split"] == "train"} - {""}
+        assert not [
+            row for row in table if row["split"] in ("val", "test") and not row["leak"] and row["group"] in trained
+        ]
         if "--val-split" in run.flags:
             return
         is_pooled = "--folds" in run.flags
         rows = rows_of(folder / ("folds.csv" if is_pooled else "val_split.csv"))
         scored = {Path(row["path"]).name: row["label"] for row in rows}
         assert scored == {name: run.labels[name].lower() for name in scored}
+        assert set(scored) == {name for name, row in own.items() if row["split"] == "val" or row.get("fold")}
         if not is_pooled:
             contents = {content_stamp(photos[name].read_bytes())[1] for name in scored}
             assert not contents & set(best["trained_on"]["contents"].tolist())
@@ -217,6 +231,8 @@ class Project(RuleBasedStateMachine):
             assert "top1" not in best["scores"] or f"<b>{best['scores']['top1']:.1f}%</b>" in page
             if "--test-path" in run.flags:
                 test = json.loads((folder / "test.json").read_text())
+                tested = [row for row in rows_of(folder / "images.csv") if row["split"] == "test" and not row["leak"]]
+                assert test["count"] == len(tested)
                 assert test["epoch"] == best["epoch"] and f"Test score<b>{test['top1']:.1f}%" in page
 
     @invariant()
@@ -241,17 +257,20 @@ def visible_files(folder):
     }
 
 
-def check_counts(log, images, split):
+def check_counts(log, run):
     """Rule 5."""
-
-    def total(pattern):
-        return sum(map(int, re.findall(pattern, log)))
-
-    first_part = log.partition("Fold 1")[0]
-    used = total(r"Training: (\d+)") + (0 if "--val-split" in split else total(r"Validation: (\d+)"))
-    left_out = total(r"added, (\d+) left out") + total(r"photos: class_map leaves out (\d+)")
-    left_out += sum(map(int, re.findall(r"(?m)^Left out (\d+) training", first_part)))
-    assert used + left_out == images + total(r"(\d+) added,"), log
+    rows = rows_of(Path(run.folder, "images.csv"))
+    given = ["photos", *(word for word in run.flags.split() if word in ("checked", "fresh"))]
+    paths = [str(path.absolute()) for folder in given for path in Path(folder).glob("*/*")]
+    added = sum(map(int, re.findall(r"(\d+) added,", log)))
+    assert len({row["path"] for row in rows}) == len(rows) == len(paths) + added and {*paths} <= {
+        row["path"] for row in rows
+    }
+    for split, title in {"train": "Training", "val": "Validation", "test": "Test", "none": "Not used"}.items():
+        logged = sum(map(int, re.findall(rf"(?m)^{title}: (\d+) images", log)))
+        assert logged == sum(row["split"] == split for row in rows), log
+    assert all(row["note"] for row in rows if row["split"] == "none")
+    assert history(Path(run.folder))[0]["train_images"] == sum(row["split"] == "train" for row in rows)
 
 
 SEQUENCES = int(os.environ.get("SEQUENCES", 0))

@@ -9,9 +9,8 @@ import pytest
 from helpers import (
     options,
 )
-from listings import EXPECTED, NAMES, ROWS, labelled, parts, table, touch, write
+from listings import EXPECTED, NAMES, ROWS, labelled, parts, table, to_evaluate, touch, write
 from plainfit.errors import UserError
-from plainfit.splits import layouts
 
 SEVERAL = [("a", "b c"), (), ("a",), ("b c",), ("a", "b c", "d"), ("d",)]
 
@@ -83,7 +82,7 @@ def test_a_splits_folder_holds_its_table(in_folder_with_images, name, header, ro
     assert labelled(train) == labelled(val) == EXPECTED and "valid" in val.names[0]
     said = capsys.readouterr().err
     assert "extra/" in said and "6.jpg" in said
-    assert list(layouts.open_for_evaluation("set", options()).names) == [os.path.relpath(name) for name in val.names]
+    assert list(to_evaluate("set", options()).names) == [os.path.relpath(name) for name in val.names]
 
 
 @pytest.mark.parametrize(

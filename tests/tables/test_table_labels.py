@@ -87,3 +87,8 @@ def test_whole_numbers_are_amounts_only_if_most_occur_once():
     numbers = set(map(str, range(50)))
     assert "amounts" in table_labels.doubt_of_classes("x.csv", numbers, rows=80)
     assert table_labels.doubt_of_classes("x.csv", numbers, rows=250) is None
+
+
+def test_one_name_that_is_made_of_others_is_a_class(in_folder_with_images):
+    names = ["goldfish", "hen", "mask", "ski", "ski mask", "tench"]
+    assert parts(table("id,label", lambda i, _: f"{i},{names[i]}")).train.classes == names

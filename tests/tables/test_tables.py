@@ -11,8 +11,7 @@ from helpers import (
     options,
     train,
 )
-from listings import labelled, touch, write
-from plainfit.splits import layouts
+from listings import labelled, to_evaluate, touch, write
 from plainfit.tables import label_tables
 from plainfit.tables.writing import csv_bytes, listing_bytes, safe_text
 
@@ -29,7 +28,12 @@ def test_safe_cells_read_back_as_they_were(tmp_path):
     labels = ["=1+1", "@x", "-1", "'=quoted", "'tis", "+a"]
     (tmp_path / "x.csv").write_bytes(csv_bytes([("id", "label"), *(("a", safe_text(name)) for name in labels)]))
     (tmp_path / "a").write_text("an image")
-    assert [row.label for row in label_tables.read_rows(str(tmp_path / "x.csv"), options(), None, False).rows] == labels
+    assert [
+        row.label
+        for row in label_tables.rows_of(
+            label_tables.open_table(str(tmp_path / "x.csv"), options()), options(), None
+        ).rows
+    ] == labels
 
 
 def test_a_listing_reads_back_exactly(in_folder_with_images):
@@ -37,10 +41,10 @@ def test_a_listing_reads_back_exactly(in_folder_with_images):
     rows = [(os.path.abspath(f"set/{name}/{name}.jpg"), name) for name in names]
     touch(*(path for path, _ in rows))
     Path("x.csv").write_bytes(listing_bytes(rows))
-    source = layouts.open_for_evaluation("x.csv", options())
+    source = to_evaluate("x.csv", options())
     assert list(zip(source.names, (source.classes[label] for label in source.labels), strict=True)) == rows
     assert listing_bytes([("/a,b.jpg", "=sea lion")]) == b'path,label\r\n"/a,b.jpg",\'=sea lion\r\n'
     write("config.yaml")
     Path("val_split.csv").write_bytes(listing_bytes([("images/0.jpg", "b c"), ("images/1.jpg", "")]))
     cfg = options("--multi-label true --path-column photo --label-column Genre")
-    assert labelled(layouts.open_for_evaluation("val_split.csv", cfg)) == [("0.jpg", ("b c",)), ("1.jpg", ())]
+    assert labelled(to_evaluate("val_split.csv", cfg)) == [("0.jpg", ("b c",)), ("1.jpg", ())]

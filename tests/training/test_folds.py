@@ -48,9 +48,7 @@ def results(folder):
 
 def test_every_image_is_scored_by_a_model_that_did_not_train_on_it(photos, whole, tmp_path, capsys):
     pooled, rows = results(whole)
-    assert (
-        pooled.keys() >= evaluate(capsys, whole, photos).keys() - {"without_trained_on"} and pooled["trained_on"] == 0
-    )
+    assert pooled.keys() >= evaluate(capsys, whole, photos).keys() - {"as_given"} and pooled["trained_on"] == 0
     assert sorted(row["path"] for row in rows) == sorted(map(str, photos.glob("*/*")))
     assert pooled["top1"] == pytest.approx(100 * sum(row["label"] == row["predicted"] for row in rows) / 18)
     assert set(Counter((row["fold"], row["label"]) for row in rows).values()) == {2}

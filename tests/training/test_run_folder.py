@@ -131,6 +131,7 @@ def test_a_run_moves_to_a_device_with_another_layout(data, plain, tmp_path, monk
 
 def test_the_run_folder(trained, data, capsys):
     assert {path.name for path in trained.glob("[a-z]*")} == {
+        "images.csv",
         *("checkpoint.pth", "checkpoint.prev.pth", "checkpoint0002.pth", "checkpoint0004.pth"),
         *("best.pth", "config.yaml", "log.txt", "report.html"),
     }
@@ -305,10 +306,11 @@ def test_a_resume_keeps_its_options_and_split_whatever_the_defaults_become(tmp_p
     whole = train(data, tmp_path / "whole", f"{flags} --checkpoint-freq 1")
     (tmp_path / "resumed").mkdir()
     shutil.copy(whole / "checkpoint0001.pth", tmp_path / "resumed/checkpoint.pth")
+    shutil.copy(whole / "images.csv", tmp_path / "resumed")
     for key, value in {"hflip": 0.5, "weight_decay": 0.5, "val_fraction": 0.5, "seed": 7}.items():
         monkeypatch.setitem(DEFAULTS, key, value)
     monkeypatch.setattr(train_script, "default_lr", lambda *_: 9.0)
-    monkeypatch.setattr(cutting, "sides_by", None)
+    monkeypatch.setattr(cutting, "assign_folds", None)
     cfg = options(f"{flags} --output-dir {tmp_path / 'resumed'}", data)
     before = dict(vars(cfg))
     train_script.main(cfg)
@@ -345,6 +347,7 @@ def test_other_optimizers_resume_exactly(data, tmp_path, optimizer):
     whole = train(data, tmp_path / "whole", flags)
     (tmp_path / "resumed").mkdir()
     shutil.copy(whole / "checkpoint0001.pth", tmp_path / "resumed/checkpoint.pth")
+    shutil.copy(whole / "images.csv", tmp_path / "resumed")
     resumed = train(data, tmp_path / "resumed", flags)
     assert not (resumed / "checkpoint0001.pth").exists()  # or it began afresh
     torch.testing.assert_close(saved(whole)["model"], saved(resumed)["model"], rtol=0, atol=0)

@@ -7,17 +7,20 @@ import csv
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from plainfit.data import shards, sources
-from plainfit.data.image_set import Source, from_files
+from plainfit.data import layouts, shards, sources
+from plainfit.data.image_set import Source
+from plainfit.data.image_table import TEST, TRAIN, VAL, ImageTable
 from plainfit.errors import UserError, optional_import, read_text
 from plainfit.imaging import folders
 from plainfit.imaging.images import EXTENSIONS
 from plainfit.names import FORMULA
 from plainfit.options import Config
 from plainfit.privacy import public_name
+from plainfit.similarity.search import sharing
 from plainfit.splits.cutting import refuse_empty_side
 from plainfit.tables.table_cells import column_named
 
@@ -30,13 +33,21 @@ def has_labels(folder: str) -> bool:
     return any(folders.is_folder(entry) or entry.name.endswith(".tar") for entry in folders.visible(folder))
 
 
-def open_source(location: str, cfg: Config, training: bool) -> Source:
-    if location.startswith("torch/") and not os.path.exists(location):
+def read_parts(cfg: Config) -> ImageTable:
+    train_at, val_at = layouts.locate(cfg, VAL_NAMES, has_labels)
+    if sources.is_torchvision(cfg.data) and not val_at and cfg.test_path != cfg.data:
+        val_at = cfg.data
+    places = {TRAIN: train_at or cfg.data, VAL: val_at, TEST: cfg.test_path}
+    return layouts.joined({split: open_images(at, cfg, split == TRAIN) for split, at in places.items() if at})
+
+
+def open_images(location: str, cfg: Config, training: bool) -> ImageTable:
+    if sources.is_torchvision(location):
         return sources.from_torchvision(location, cfg, training)
     if shards.is_shards(location):
         return sources.from_shards(location, cfg, first_images)
-    images = sources.class_folder_images(location) if os.path.isdir(location) else table_images(location, cfg)
-    return from_files(location, images)
+    pairs = sources.class_folder_images(location, ())[0] if os.path.isdir(location) else table_images(location, cfg)
+    return replace(sources.from_pairs(pairs), locations={TRAIN: location})
 
 
 def first_images(url: str) -> Iterator[tuple[str, bytes, str]]:
@@ -88,11 +99,13 @@ def table_images(file: str, cfg: Config) -> Iterator[tuple[str, str]]:
         yield os.path.normpath(path), label
 
 
-def hold_out(source: Source, cfg: Config, copies: list[list[int]]) -> np.ndarray:
+def hold_out(source: Source, cfg: Config) -> np.ndarray:
     """A stratified mask of validation rows. Every class keeps a training image, and copies all stay in training.
     Runs of format 1 did not store their split, and resume by repeating this."""
+    contents = source.content_hashes.tolist()
+    copies = sharing((content, row) for row, content in enumerate(contents) if content and source.stamps[row, 0])
     order = np.random.default_rng([cfg.seed, 0]).permutation(len(source))
-    order = order[~np.isin(order, [row for group in copies if len(group) > 1 for row in group])]
+    order = order[~np.isin(order, [row for group in copies for row in group])]
     order = order[np.argsort(source.labels[order], kind="stable")]
     starts = np.searchsorted(source.labels[order], np.arange(len(source.classes) + 1))
     held_out = np.zeros(len(source), bool)

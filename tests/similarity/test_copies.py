@@ -3,14 +3,17 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 from docs import demo
 from helpers import COLOURS, picture, scene
 from plainfit.data.image_set import Names, Source, from_files
-from plainfit.data.thumbnails import read_thumbnails
-from plainfit.splits import near_copies
+from plainfit.similarity import copies
+from plainfit.similarity.search import components, sharing
+from plainfit.similarity.thumbnails import read_thumbnails
+from plainfit.splits.groups import links_of
 
 EDITS = {
     "half": lambda image: image.resize((image.width // 2, image.height // 2)),
@@ -22,28 +25,35 @@ EDITS = {
     "grey": lambda image: image.convert("L"),
     "watermarked": lambda image: ImageDraw.Draw(image).text((20, 95), "SAMPLE", "white", font_size=16) or image,
     "re-saved": lambda image: image,
+    **{turn.name: lambda image, turn=turn: image.transpose(turn) for turn in Image.Transpose},
 }
+ONLY_ALIKE = {"cropped", "cut at one side", "mirrored crop", "brighter", "watermarked"}
 
 
 def copies_in(pictures):
     count = len(pictures)
     source = Source("set", Names(map(str, range(count))), np.zeros(count, int), ["a"], np.zeros((count, 2)), pictures)
-    return [[row for _, row in group] for group in near_copies.near_and_equal(read_thumbnails([source]))[0]]
+    thumbnails = read_thumbnails(source)
+    equal = sharing((digest, row) for row, digest in enumerate(thumbnails.digests.tolist()) if digest)
+    found = copies.find(thumbnails, np.arange(count))
+    return links_of(components(equal + found.copies + found.lookalikes, count))
 
 
-def test_every_kind_of_copy_is_found_without_global_randomness(tmp_path):
+@pytest.mark.parametrize("queries", [None, np.arange(40, 41 + len(EDITS))], ids=["one set", "two parts"])
+def test_every_kind_of_copy_is_found_without_global_randomness(tmp_path, queries):
     originals = [scene(seed) for seed in range(40)]
     for number, image in enumerate(originals):
         image.save(tmp_path / f"{number}.png")
     for number, (name, edit) in enumerate(EDITS.items()):
         edit(originals[number].copy()).save(tmp_path / f"{name}.jpg", quality=30 if name == "re-saved" else 90)
     (tmp_path / "broken.jpg").write_bytes(b"no image")
-    names = [f"{number}.png" for number in range(40)], ["broken.jpg", *(f"{name}.jpg" for name in EDITS)]
-    parts = [from_files("set", [(str(tmp_path / name), "a") for name in part]) for part in names]
+    names = [*(f"{number}.png" for number in range(40)), *(f"{name}.jpg" for name in EDITS), "broken.jpg"]
+    thumbnails = read_thumbnails(from_files("set", [(str(tmp_path / name), "a") for name in names]))
     states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-    assert near_copies.near_and_equal(read_thumbnails(parts))[0] == [
-        [(0, number), (1, number + 1)] for number in range(len(EDITS))
-    ]
+    found = copies.find(thumbnails, np.arange(len(names) if queries is None else 40), queries)
+    for pairs, is_only_alike in ((found.copies, False), (found.lookalikes, True)):
+        expected = [[row, 40 + row] for row, name in enumerate(EDITS) if (name in ONLY_ALIKE) == is_only_alike]
+        assert sorted(map(sorted, pairs)) == expected
     assert states == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
 
 
@@ -71,15 +81,18 @@ def test_tiny_and_repeated_images():
 
 
 def test_copies_are_found_through_the_index(monkeypatch):
-    monkeypatch.setattr(near_copies, "CELL_IMAGES", 32)
+    monkeypatch.setattr(copies, "CELL_IMAGES", 32)
     pictures = [scene(seed, (40, 40)) for seed in range(200)]
     mirrored = [ImageOps.mirror(image) for image in pictures[:20]]
     assert copies_in(pictures + mirrored) == [[row, row + 200] for row in range(20)]
 
 
-def test_a_chain_of_copies_does_not_join_its_ends():
-    panorama = Image.fromarray(np.hstack([scene(seed) for seed in range(3)]))
-    frames = [panorama.crop((left, 0, left + 160, 120)) for left in range(0, 200, 5)]
-    groups = copies_in(frames)
-    assert sum(map(len, groups)) > 30
-    assert all(group[-1] - group[0] < 16 for group in groups)
+def test_frames_and_small_differences_are_no_copies():
+    rng, fixed = np.random.default_rng(0), np.array(scene(0))
+    frames = [(fixed + rng.normal(0, 3, fixed.shape)).astype(np.uint8) for _ in range(6)]
+    scratched = np.array(scene(1))
+    scratched[40:42, 60:70] = 255
+    pictures = [*map(Image.fromarray, [*frames, scratched]), scene(1), Image.fromarray(frames[2]).resize((240, 180))]
+    source = Source("set", Names(map(str, range(9))), np.zeros(9, int), ["a"], np.zeros((9, 2)), pictures)
+    found = copies.find(read_thumbnails(source), np.arange(9))
+    assert found.copies == [[2, 8]] and [6, 7] in found.lookalikes

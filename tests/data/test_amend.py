@@ -10,11 +10,10 @@ import pytest
 import audit
 import config
 import train as train_script
-from helpers import COLOURS, ROOT, TINY, draw_set, evaluate, history, options, predict, train
-from listings import labelled, write
+from helpers import COLOURS, ROOT, TINY, draw_set, evaluate, history, predict, train
+from listings import labelled, parts, write
 from plainfit.errors import UserError
 from plainfit.outputs import prediction_files
-from plainfit.splits import layouts
 from predict import main as predict_main
 from predict import parse_args as predict_args
 
@@ -26,7 +25,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def amended(*paths, data="photos", flags=""):
-    return dict(labelled(layouts.open_parts(options(f"{flags} --amend {' '.join(paths)}", data))[0]))
+    return dict(labelled(parts(data, f"{flags} --amend {' '.join(paths)}").train))
 
 
 def test_later_labels_win_by_path_or_content_and_the_rest_is_added(photos, tmp_path, capsys):
@@ -36,7 +35,6 @@ def test_later_labels_win_by_path_or_content_and_the_rest_is_added(photos, tmp_p
         "photos/red/red0_0.png,green",
         "red0_1,BLUE",
         "green/green0_0.png,_leave_out",
-        "gone.png,red",
         "red0_2.png,",
     ]
     write("first.csv", "path,label", *rows)
@@ -48,8 +46,14 @@ def test_later_labels_win_by_path_or_content_and_the_rest_is_added(photos, tmp_p
     assert len(found) == 12 - 1 + 4 and "green0_0.png" not in found and "renamed.png" not in found
     err = capsys.readouterr().err
     assert "2 relabelled, 0 added, 1 left out" in err and "1 relabelled, 4 added, 0 left out; new classes: pink" in err
-    assert re.search(r"not used: \S+gone.png", err) and "have no label, and are not used: line 6" in err
+    assert "have no label, and are not used: line 5" in err
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+
+@pytest.mark.parametrize("row", ["photos/red/gone.png,blue", "rde/,blue"])
+def test_a_correction_that_matches_no_image_stops_the_command(photos, row):
+    with pytest.raises(UserError, match=r"1 rows of \S+x.csv name no image: \S*(gone.png|rde/)"):
+        amended(write("x.csv", "path,label", "photos/red/red0_0.png,blue", "photos/red/red0_1.png,blue", row))
 
 
 def test_classes_are_merged_renamed_and_swapped(photos):
@@ -96,7 +100,7 @@ def test_sorted_folders_after_some_moves(photos, trained, tmp_path, capsys):
         shutil.move(f"sorted/{name}.png", f"sorted/{folder}")
     found = amended("sorted")
     assert found["red0_0.png"] == "blue" and len(found) == 13 and not {"red3_0.png", "blue0_0.png"} & found.keys()
-    assert layouts.open_parts(options("", "sorted"))[0].classes == ["blue", "green", "red"]
+    assert parts("sorted", "").train.classes == ["blue", "green", "red"]
 
 
 def test_several_labels_and_groups(photos, tmp_path, capsys):

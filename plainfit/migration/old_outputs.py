@@ -9,18 +9,21 @@ from pathlib import Path
 
 import yaml
 
-from plainfit.files import record_output
+from plainfit.files import RECORD, record_output
 
 
-def record(folder: Path, val_listing: bytes, history: list[dict]) -> None:
-    """A file that shows an edit stays the user's."""
+def adopt(folder: Path, saved: dict, val_listing: Callable[[], bytes]) -> None:
+    """Without this, they would be kept like a user's files. One that shows an edit stays the user's."""
+    if saved["format_version"] > 3 or (folder / RECORD).exists():
+        return
+    history = saved["training"]["progress"]["history"]
     epoch_log = "".join(json.dumps(line) + "\n" for line in history).encode()
     is_unedited: dict[str, Callable[[bytes], object]] = {
         "log.txt": epoch_log.startswith,  # it is written after the checkpoint, so it may lack the last line
         "report.html": re.compile(rb"</html>\s*(<!-- final: \w+ -->)?\Z").search,
         **dict.fromkeys(["test.json", "folds.json"], lambda text: json.dumps(json.loads(text)).encode() == text),
         "config.yaml": is_unedited_config,
-        "val_split.csv": lambda listing: without_folders(listing) == without_folders(val_listing),
+        "val_split.csv": lambda listing: without_folders(listing) == without_folders(val_listing()),
     }
     for name, check in is_unedited.items():
         with suppress(OSError, ValueError, yaml.YAMLError):

@@ -5,45 +5,59 @@ These rules are frozen. They need few refusals: the run's fingerprint tells whet
 
 import os
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 
 from plainfit.data import sources
+from plainfit.data.amend import Amendment, Correction, Finder, classes_of
+from plainfit.data.image_set import file_hash
+from plainfit.data.image_table import ImageTable, Labels
 from plainfit.errors import UserError
 from plainfit.imaging import folders
 from plainfit.imaging.images import is_image
-from plainfit.names import JOINER, MISSING, NO_LABEL, SET_APART, composed, folded, folder_names
+from plainfit.names import (
+    JOINER,
+    MISSING,
+    NAMED_GROUP,
+    NO_LABEL,
+    SET_APART,
+    Spellings,
+    composed,
+    folded,
+    folder_names,
+    subject_name,
+)
 from plainfit.options import Config
-from plainfit.splits.catalogue import Amendment, Catalogue, Labels, Row, Spellings, content_of
 from plainfit.tables import label_tables, table_labels
 from plainfit.tables.table_cells import Table, column_named, read_table, simple
 from plainfit.tables.table_paths import files_ending_in
 
 
-def read_amendment(location: str, cfg: Config, catalogue: Catalogue) -> Amendment:
+def read_amendment(location: str, cfg: Config, images: ImageTable) -> Amendment:
+    classes, known = classes_of(images), Finder(images).by_path.keys()
     table = location if folders.is_table(location) else sources.own_table(location, cfg)
-    rows = table_rows(table, cfg) if table else folder_rows(location, catalogue.classes(), cfg.multi_label)
-    found = files_of([row.path for row in rows], os.path.dirname(table) if table else location, location, catalogue)
-    classes = catalogue.classes()
+    rows = table_rows(table, cfg) if table else folder_rows(location, classes, cfg.multi_label)
+    found = files_of([row.path for row in rows], os.path.dirname(table) if table else location, location, known)
     spelt, amendment = Spellings(classes), Amendment([], {})
     for row, files in zip(rows, found, strict=True):
         row = row._replace(labels=tuple(map(spelt, row.labels)))
         paths = set(map(os.path.abspath, files))
-        is_ambiguous = len(paths) > 1 and len({content_of(at) if os.path.isfile(at) else at for at in paths}) > 1
+        is_ambiguous = len(paths) > 1 and len({file_hash(at) if os.path.isfile(at) else at for at in paths}) > 1
         if is_ambiguous or (len(row.labels) != 1 and not cfg.multi_label):
             continue
-        amendment.rows.extend(row._replace(path=path) for path in sorted(paths & catalogue.by_path.keys()) or files[:1])
+        amendment.rows.extend(row._replace(path=path) for path in sorted(paths & known) or files[:1])
         if not files and not row.path.isdecimal() and (old_class := spelt(row.path.rstrip("/"))) in classes:
             amendment.renamed[old_class] = row.labels
     return amendment
 
 
-def folder_rows(root: str, classes: list[str], multi_label: bool) -> list[Row]:
+def folder_rows(root: str, classes: list[str], multi_label: bool) -> list[Correction]:
     class_of = {folder: label for label, folder in folder_names(classes).items()}
-    found: dict[object, Row] = {}
-    for path, folder in sources.class_folder_images(root, set(SET_APART) - ({NO_LABEL} if multi_label else set())):
+    found: dict[object, Correction] = {}
+    for path, folder in sources.class_folder_images(root, set(SET_APART) - ({NO_LABEL} if multi_label else set()))[0]:
         labels = () if folder == NO_LABEL else (class_of.get(composed(folder), folder),)
-        key = content_of(path) if os.path.isfile(path) else path
-        earlier = found.get(key, Row(path, ()))
+        key = file_hash(path) if os.path.isfile(path) else path
+        earlier = found.get(key, Correction(path, ()))
         found[key] = earlier._replace(labels=tuple(dict.fromkeys(earlier.labels + labels)))
     return list(found.values())
 
@@ -67,7 +81,7 @@ def open_table(file: str, cfg: Config) -> tuple[Table, list[int]]:
     return with_columns(read_table(file), None)
 
 
-def table_rows(file: str, cfg: Config) -> list[Row]:
+def table_rows(file: str, cfg: Config) -> list[Correction]:
     table, columns = open_table(file, cfg)
     lists: list[Labels]
     if len(columns) > 1:
@@ -83,28 +97,28 @@ def table_rows(file: str, cfg: Config) -> list[Row]:
     splits = table.named_column("in_split") if split_at is None else [meanings[cell] for cell in table.column(split_at)]
     groups, errors = table.named_column(cfg.group_column), table.named_column("error")
     return [
-        Row(name, lists[row], groups[row], splits[row] not in ("val", "test"))
+        Correction(name, lists[row], subject_name(NAMED_GROUP, groups[row]), splits[row] not in ("val", "test"))
         for row, name in enumerate(label_tables.image_cells(table))
         if lists[row] or not errors[row]
     ]
 
 
-def files_of(names: list[str], folder: str, table: str, catalogue: Catalogue) -> list[list[str]]:
+def files_of(names: list[str], folder: str, table: str, known: Collection[str]) -> list[list[str]]:
     """The files that each name may mean: from the table's or the working folder, or else as the end of a path."""
 
     def is_there(path: str) -> bool:
-        return os.path.abspath(path) in catalogue.by_path or (os.path.isfile(path) and is_image(path))
+        return os.path.abspath(path) in known or (os.path.isfile(path) and is_image(path))
 
     places = [map(os.path.normpath, [os.path.join(folder, name), name]) for name in names]
     found = [list(filter(is_there, of_name))[:1] for of_name in places]
     lost = [row for row, name in enumerate(names) if not (found[row] or name.endswith("/") or os.path.isabs(name))]
     if lost:
         by_ending = defaultdict(list)
-        for entry in catalogue.entries:
-            parts = folded(os.path.normpath(entry.path)).split(os.sep)
+        for path in known:
+            parts = folded(os.path.normpath(path)).split(os.sep)
             for ending in (os.sep.join(parts[first:]) for first in range(len(parts))):
                 for key in {ending, os.path.splitext(ending)[0]}:
-                    by_ending[key].append(entry.path)
+                    by_ending[key].append(path)
         endings = [os.path.normpath(names[row]) for row in lost]
         for row, ending, below in zip(lost, endings, files_ending_in(endings, folder or os.curdir, table), strict=True):
             found[row] = below + by_ending[folded(ending)]

@@ -1,6 +1,5 @@
 """The parts of a set: split folders and columns, patterns and groups."""
 
-import numpy as np
 import pytest
 
 from helpers import (
@@ -11,10 +10,9 @@ from helpers import (
     splits_of,
     train,
 )
-from listings import EXPECTED, labelled, parts, table, touch, write
+from listings import EXPECTED, labelled, parts, table, to_evaluate, touch, write
+from plainfit.data import layouts
 from plainfit.errors import UserError
-from plainfit.splits import layouts
-from plainfit.splits.splits import open_splits
 
 
 def test_a_split_column_decides(in_folder_with_images):
@@ -24,30 +22,34 @@ def test_a_split_column_decides(in_folder_with_images):
 
     first, second, third = ["0.jpg", "1.jpg"], ["2.jpg", "3.jpg"], ["4.jpg", "5.jpg"]
     assert sizes(["Train", "test", "train"]) == [first + third, None, second]
-    assert list(layouts.every_part(options("", "x.csv"))) == ["train", "test"]
+    assert list(layouts.read_for_audit(options("", "x.csv")).locations) == ["train", "test"]
     assert sizes(["False", "True", "False"], column="is_valid") == [first + third, second, None]
     assert sizes(["a", "b", "c"], "--train-split c --val-split a") == [third, first, None]
     assert sizes(["training", "test", "valid"]) == [first, third, second]
-    assert [name for name, _ in labelled(layouts.open_for_evaluation("x.csv", options()))] == third
+    assert [name for name, _ in labelled(to_evaluate("x.csv", options()))] == third
     table("id,label,split", lambda i, name: f"{i},{name},train" if i < 4 else f"{i},,test")
     assert labelled(parts("x.csv")[0]) == EXPECTED[:4]
 
 
 def test_every_part_has_all_splits_and_classes(in_folder_with_images):
     touch("set/train/b/1.jpg", "set/train/c/1.jpg", "set/val/B/1.jpg", "set/Testing/a/1.jpg", "set/Testing/c/2.jpg")
-    found = layouts.every_part(options("", "set"))
-    assert {name: part.labels.tolist() for name, part in found.items()} == {"train": [1, 2], "val": [1], "test": [0, 2]}
+    found = layouts.read_for_audit(options("", "set"))
+    labels = {split: found.source(found.rows(split)).labels.tolist() for split in found.locations}
+    assert labels == {"train": [1, 2], "val": [1], "test": [0, 2]}
+
+
+def subjects(data, flags=""):
+    return layouts.read_for_training(options(flags, data)).subject.tolist()
 
 
 def test_groups(in_folder_with_images, capsys):
-    table("id,label,Patient ID", lambda i, name: f"{i},{name},p{i // 2}")
-    assert parts("x.csv", "--group-column none")[0].groups is parts("x.csv", version=4)[0].groups is None
-    groups = parts("x.csv", "--group-column 'Patient ID'")[0].groups
-    assert (parts("x.csv")[0].groups == groups).all() and "groups from column 'Patient ID'" in capsys.readouterr().err
-    assert (groups[::2] == groups[1::2]).all() and len(set(groups)) == 3
+    table("id,label,Patient ID", lambda i, name: f"{i},{name},P{i // 2}")
+    assert subjects("x.csv", "--group-column none") == [""] * 6
+    assert subjects("x.csv", "--group-column 'Patient ID'") == [f"group p{i // 2}" for i in range(6)]
+    assert subjects("x.csv") == [f"patient p{i // 2}" for i in range(6)]
+    assert "groups from column 'Patient ID'" in capsys.readouterr().err
     touch("p9/train/a/p0_1.jpg", "p9/train/b/p1_1.jpg", "p9/val/b/p2_1.jpg")
-    train, val, _ = parts("p9", r"--group-pattern '(p\d)'")
-    assert [*train.groups, *val.groups] == [*groups[::2]] and train.subset(np.array([1])).groups == groups[2]
+    assert subjects("p9", r"--group-pattern '(p\d)'") == ["group p0", "group p1", "group p2"]
     with pytest.raises(UserError, match=r"no group in train/b/p1_1\.jpg"):
         parts("p9", "--group-pattern '(p0)'")
     with pytest.raises(UserError, match=r"line 2: .*0\.jpg has no group"):
@@ -74,8 +76,8 @@ def test_only_the_training_part_needs_groups(in_folder_with_images, test):
     table("id,label,patient", lambda i, name: f"{i},{name},{i // 2}")
     touch("test/red/9.jpg")
     write("test.csv", "path,label", "test/red/9.jpg,red")
-    train_part, _, test_part = parts("x.csv", f"--group-column patient --test-path {test}")
-    assert len(set(train_part.groups)) == 3 and len(test_part) == 1
+    found = subjects("x.csv", f"--group-column patient --test-path {test}")
+    assert len(set(found[:6])) == 3 and found[6:] == [""]
 
 
 @pytest.mark.parametrize("name", ["test", "Testing"])
@@ -85,7 +87,7 @@ def test_a_test_folder_validates_only_if_it_is_asked_to(tmp_path, name):
     assert (len(splits.train), len(splits.val), len(splits.test), splits.held_out) == (12, 3, 6, True)
     asked = splits_of(tmp_path, f"--val-split {name.lower()}")
     assert (len(asked.train), len(asked.val), asked.test) == (15, 6, None)
-    stopped = open_splits(options("", tmp_path), {"reading_rules": 4})
+    stopped = parts(tmp_path, version=4)
     assert (len(stopped.train), len(stopped.val), stopped.test) == (15, 6, None)
 
 
