@@ -11,6 +11,7 @@ from plainfit.logs import log
 from plainfit.splits.groups import Evidence
 
 FEWEST_SCORED = 10  # images that leaks may leave
+ENOUGH_WITHOUT_A_CLASS = 100  # images. With so many, of most classes, a score is worth having if it names the rest.
 PARTS = {VAL: "validation", TEST: "test"}
 
 
@@ -66,12 +67,17 @@ def without_added_leaks(table: ImageTable, evidence: list[Evidence]) -> ImageTab
     return table.without(np.array(list(gone), np.int64), notes)
 
 
+def emptied_classes(table: ImageTable, rows: np.ndarray) -> list[str]:
+    return sorted(table.class_sizes(rows).keys() - table.class_sizes(rows[table.leak[rows] == ""]).keys())
+
+
 def refuse_leaking_part(table: ImageTable, split: str) -> None:
     """For a part that came with the set."""
     rows = table.rows(split)
     leaking, left = rows[table.leak[rows] != ""], rows[table.leak[rows] == ""]
-    emptied = sorted(table.class_sizes(leaking).keys() - table.class_sizes(left).keys())
-    if not len(leaking) or (len(left) >= FEWEST_SCORED and (table.multi_label or not emptied)):
+    emptied = emptied_classes(table, rows)
+    is_enough = len(left) >= ENOUGH_WITHOUT_A_CLASS and len(emptied) < len(table.class_sizes(left))
+    if not len(leaking) or (len(left) >= FEWEST_SCORED and (table.multi_label or not emptied or is_enough)):
         return
     reasons = Counter(table.note[leaking])
     is_by_ids = not {"identical files", "copies"}.issuperset(reasons)
@@ -93,6 +99,8 @@ def describe(table: ImageTable) -> None:
         if len(leaking := rows[table.leak[rows] != ""]):
             examples = some((f"{table.path[row]} ({table.leak[row]})" for row in leaking), 2)
             log(f"{len(leaking)} {title} images belong with training images, and do not count: {examples}")
+        if len(leaking) and (emptied := emptied_classes(table, rows)):
+            log(f"Warning: that leaves no {title} image of {some(emptied)}, so the score says nothing of those")
         if count := sum(map(bool, table.lookalike[rows])):
             log(f"{count} {title} images look like training images. They count, and a second figure leaves them out.")
         trained = set(table.group[table.rows(TRAIN)]) - {""}

@@ -115,3 +115,12 @@ def test_numbered_folders_and_a_fixed_view_are_only_guesses():
 def test_a_test_part_does_not_affect_the_model():
     shots("set/train", 10, 4, next_frame), shots("set/test", 16, 2, lambda pixels, *_: pixels[4:, 4:] + _[1] % 2)
     assert_same_run(train("set", Path("with"), ONE_EPOCH), train("set/train", Path("without"), ONE_EPOCH))
+
+
+def test_a_large_part_goes_on_without_a_class_that_leaks_wholly(capsys, monkeypatch):
+    draw_set(Path("set/train"), 4), draw_set(Path("set/val"), 6, seed=1)
+    shutil.rmtree("set/val/red"), shutil.copytree("set/train/red", "set/val/red")
+    with pytest.raises(UserError, match="leaves none of red"):
+        splits_of("set")
+    monkeypatch.setattr("plainfit.splits.leaks.ENOUGH_WITHOUT_A_CLASS", 12)
+    assert len(splits_of("set").val.counted()) == 12 and "no validation image of red" in capsys.readouterr().err
