@@ -39,18 +39,19 @@ def write(path: Path, content: str | dict[str, Any]) -> None:
     aside.replace(path)
 
 
-def load_state(part: Any, state: dict[str, Any]) -> None:
+def load_state(part: Any, state: Any) -> None:
     try:
-        part.load_state_dict(state)
+        part.data.copy_(state) if torch.is_tensor(part) else part.load_state_dict(state)
     except (RuntimeError, ValueError) as error:
         fail(f"the run does not fit what build_model and build_run in train.py now give: {str(error)[:300]}")
 
 
+@torch.no_grad()
 def probe(model: Any, about_model: dict[str, Any]) -> torch.Tensor:
     """The output for a fixed input. It shows later whether the model has been built the same way."""
     shape = (1, len(about_model["preprocess"]["mean"]), *about_model["preprocess"]["img_size"])
     inputs = torch.arange(math.prod(shape)).sin().view(shape)
-    return model.eval()(inputs.to(next(model.parameters()).device)).detach().cpu()
+    return model.eval()(inputs.to(next(model.parameters()).device)).cpu()
 
 
 def describe_setup(cfg: Config, classes: list[str], train: list, val: list) -> tuple[dict, dict]:
@@ -90,7 +91,13 @@ def resume(run: Any, earlier: dict[str, Any], setup: dict[str, Any]) -> list[dic
     for name, state in earlier["states"].items():
         if state:  # a scaler has none unless it was used
             load_state(getattr(run, name), state)
-    log(f"Resuming {run.cfg.output_dir} after epoch {len(earlier['history'])} of {run.cfg.epochs}")
+    if (done := len(earlier["history"])) > run.cfg.epochs:
+        fail(f"the run in this folder has done {done} epochs, which is more than --epochs. Change --output-dir.")
+    if (extra := earlier.get("extra_state", {})).keys() != run.extra_state.keys():
+        fail(f"the run in this folder has the extra_state {list(extra)}. Undo your edit, or change --output-dir.")
+    for name, state in extra.items():
+        load_state(run.extra_state[name], state)
+    log(f"Resuming {run.cfg.output_dir} after epoch {done} of {run.cfg.epochs}")
     return earlier["history"]
 
 
@@ -106,7 +113,9 @@ def save(run: Any, about_model: dict[str, Any], setup: dict[str, Any], history: 
         "epoch": len(history),
     }
     states = {name: getattr(run, name).state_dict() for name in STATEFUL_PARTS if getattr(run, name)}
-    write(folder / "checkpoint.pth", shipped | {"minimal": {"setup": setup, "history": history, "states": states}})
+    extra = {name: part.data if torch.is_tensor(part) else part.state_dict() for name, part in run.extra_state.items()}
+    state = {"setup": setup, "history": history, "states": states, "extra_state": extra}
+    write(folder / "checkpoint.pth", shipped | {"minimal": state})
     if best is history[-1]:
         write(folder / "best.pth", shipped)
     write(folder / "log.txt", "".join(json.dumps(line) + "\n" for line in history))

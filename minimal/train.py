@@ -32,6 +32,11 @@ import loaders
 from config import RANK, WORLD_SIZE, Config, fail, log
 from loaders import Batch, ImageDataset, Preprocess
 
+# Modules and tensors of your own, such as the weights of a loss. Add them in build_run. They are saved and restored
+# with the run, and kept equal on all ranks.
+extra_state: dict[str, Any] = {}
+EPOCH_OPTIONS = ("img_size", "scale", "hflip", "aa", "no_aug", "mixup", "cutmix", "smoothing", "clip_grad")
+
 
 @dataclass
 class Run:
@@ -42,6 +47,7 @@ class Run:
     ema: ModelEmaV3 | None
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
+    extra_state: dict[str, Any]
 
     @property
     def final_model(self) -> nn.Module:
@@ -63,7 +69,14 @@ def build_model(cfg: Config, classes: list[str], kwargs: dict | None = None) -> 
         fail(f"cannot build {cfg.model}, or fetch its weights: {error}")
     preprocess = resolve_data_config(pretrained_cfg=published.to_dict()) | {"img_size": img_size}
     del preprocess["input_size"]
-    return model, {"model_name": cfg.model, "model_kwargs": kwargs, "classes": classes, "preprocess": preprocess}
+    about_model = {"model_name": cfg.model, "model_kwargs": kwargs, "classes": classes, "preprocess": preprocess}
+    checkpoint.probe(model, about_model)  # lazy layers get their weights in a first pass
+    return model, about_model
+
+
+def begin_epoch(run: Run, epoch: int) -> dict[str, Any]:
+    """Those of EPOCH_OPTIONS that differ in this epoch, such as {"mixup": 0}. Freeze or unfreeze layers here too."""
+    return {}
 
 
 def training_transform(cfg: Config, preprocess: Preprocess) -> Callable:
@@ -74,6 +87,14 @@ def training_transform(cfg: Config, preprocess: Preprocess) -> Callable:
     crops = {"scale": cfg.scale, "ratio": (3 / 4 * width / height, 4 / 3 * width / height), "hflip": cfg.hflip}
     colours = {"auto_augment": cfg.aa, "color_jitter": None, "mean": preprocess["mean"]}
     return create_transform((height, width), is_training=True, normalize=False, **crops, **colours)
+
+
+def epoch_dataset(cfg: Config, samples: list[loaders.Sample], preprocess: Preprocess) -> ImageDataset:
+    preprocess = preprocess | ({"img_size": np.resize(cfg.img_size, 2).tolist()} if cfg.img_size else {})
+    try:
+        return ImageDataset(samples, preprocess, training_transform(cfg, preprocess))
+    except (AssertionError, ValueError) as error:
+        fail(f"cannot build the transform: {error!r}. Is aa ({cfg.aa}) a policy of timm's, such as rand-m9-mstd0.5?")
 
 
 def choose_amp_dtype(amp: str, device: torch.device) -> torch.dtype | None:
@@ -99,7 +120,21 @@ def build_run(cfg: Config, model: nn.Module, device: torch.device) -> Run:
     ema = ModelEmaV3(model, cfg.ema_decay, use_warmup=True) if cfg.ema else None
     amp_dtype = choose_amp_dtype(cfg.amp, device)
     scaler = torch.amp.GradScaler(device.type, enabled=amp_dtype == torch.float16)
-    return Run(cfg, device, amp_dtype, model, ema, optimizer, scaler)
+    return Run(cfg, device, amp_dtype, model, ema, optimizer, scaler, extra_state)
+
+
+def extra_weights() -> list[Tensor]:
+    modules = nn.ModuleList(part for part in extra_state.values() if isinstance(part, nn.Module))
+    return [*modules.parameters(), *modules.buffers(), *filter(torch.is_tensor, extra_state.values())]
+
+
+def share_extra_state() -> None:
+    """What DDP does for the model: all ranks get rank 0's values, and the mean of the gradients."""
+    for weight in extra_weights() if WORLD_SIZE > 1 else []:
+        torch.distributed.broadcast(weight.data, 0)
+        if any(config.gather(weight.grad is not None)):
+            weight.grad = (torch.zeros_like(weight) if weight.grad is None else weight.grad) / WORLD_SIZE
+            torch.distributed.all_reduce(weight.grad)
 
 
 def learning_rate(cfg: Config, step: int, steps_per_epoch: int) -> float:
@@ -111,16 +146,19 @@ def learning_rate(cfg: Config, step: int, steps_per_epoch: int) -> float:
     return cfg.lr * (1 + math.cos(math.pi * done)) / 2
 
 
+def mix(cfg: Config, images: Tensor) -> float:
+    """Mixes each image, in place, with the one at the batch's other end. Returns the share that it keeps."""
+    if cfg.no_aug or not (cfg.mixup or cfg.cutmix):
+        return 1.0
+    return Mixup(cfg.mixup, cfg.cutmix)._mix_batch(images)  # Mixup's own call refuses an odd batch
+
+
 def compute_loss(cfg: Config, network: nn.Module, batch: Batch) -> Tensor:
-    """The mean over the batch."""
-    own_share = 1.0
-    if (cfg.mixup or cfg.cutmix) and not cfg.no_aug:
-        # Mixes each image, in place, with the one at the batch's other end. Mixup's own call refuses an odd batch.
-        own_share = Mixup(cfg.mixup, cfg.cutmix)._mix_batch(batch["image"])
+    """The mean over the batch, which is mixed already."""
 
     def mixed(loss_of: Callable, outputs: Tensor, targets: Tensor, **options: Any) -> Tensor:
         own, partners = loss_of(outputs, targets, **options), loss_of(outputs, targets.flip(0), **options)
-        return own_share * own + (1 - own_share) * partners
+        return batch["own_share"] * own + (1 - batch["own_share"]) * partners
 
     logits = network(batch["image"])
     loss = mixed(functional.cross_entropy, logits.float(), batch["label"], label_smoothing=cfg.smoothing)
@@ -164,12 +202,14 @@ def train_one_epoch(run: Run, dataset: ImageDataset, epoch: int) -> dict[str, fl
         if "image" not in batch:
             fail("a batch has no readable image. Mend or remove the skipped files, or raise --batch-size.")
         loaders.seed_all(cfg.seed, step, RANK, device=run.device)  # for mixing and dropout
+        batch["own_share"] = mix(cfg, batch["image"])
 
         with span(run, "forward"), torch.autocast(run.device.type, run.amp_dtype, enabled=run.amp_dtype is not None):
             batch_loss = compute_loss(cfg, network, batch) * len(batch["image"])
         with span(run, "backward"):
             run.scaler.scale(batch_loss / mean_batch_size).backward()  # so every image weighs the same
         with span(run, "optimizer"):
+            share_extra_state()
             lr = learning_rate(cfg, step, steps)
             for group in run.optimizer.param_groups:
                 if "initial_lr" in group or group["lr"] != group.get("last_set", group["lr"]):
@@ -177,7 +217,7 @@ def train_one_epoch(run: Run, dataset: ImageDataset, epoch: int) -> dict[str, fl
                 group["lr"] = group["last_set"] = lr * group.get("lr_scale", 1)
             if cfg.clip_grad:
                 run.scaler.unscale_(run.optimizer)
-                nn.utils.clip_grad_norm_(run.model.parameters(), cfg.clip_grad)
+                nn.utils.clip_grad_norm_([*run.model.parameters(), *extra_weights()], cfg.clip_grad)
             run.scaler.step(run.optimizer)
             run.scaler.update()
             run.optimizer.zero_grad()
@@ -235,10 +275,10 @@ def main() -> None:
     log(f"{len(train_samples)} training and {len(val_samples)} validation images. Classes: {', '.join(classes[:20])}")
     model, about_model = build_model(cfg, classes)
     run, preprocess = build_run(cfg, model, device), about_model["preprocess"]
-    try:
-        dataset = ImageDataset(train_samples, preprocess, training_transform(cfg, preprocess))
-    except (AssertionError, ValueError) as error:
-        fail(f"cannot build the transform: {error!r}. Is aa ({cfg.aa}) a policy of timm's, such as rand-m9-mstd0.5?")
+    optimized = {weight for group in run.optimizer.param_groups for weight in group["params"]}
+    if optimized.difference(model.parameters(), extra_weights()):
+        fail("the optimizer has weights that are not the model's, which a resume would reset. Add them to extra_state.")
+    share_extra_state()
     if cfg.profile:
         job = {"script": "train", "rank": RANK, "world_size": WORLD_SIZE, "device": device.type}
         log("profile-info " + json.dumps(job | {"batch_size": cfg.batch_size, "workers": cfg.workers}), every_rank=True)
@@ -249,8 +289,14 @@ def main() -> None:
     if history:
         checkpoint.save(run, about_model, setup, history, best_of(history))
 
-    for epoch in range(len(history) + 1, cfg.epochs + 1):
-        figures = train_one_epoch(run, dataset, epoch)
+    for epoch in range(1, cfg.epochs + 1):
+        changes = begin_epoch(run, epoch)  # also for the epochs before a resume, since its effects may last
+        if others := changes.keys() - EPOCH_OPTIONS:
+            fail(f"begin_epoch cannot change {', '.join(others)}. If the loop reads it, add it to EPOCH_OPTIONS.")
+        if epoch <= len(history):
+            continue
+        epoch_run = replace(run, cfg=Config(**vars(cfg) | changes))
+        figures = train_one_epoch(epoch_run, epoch_dataset(epoch_run.cfg, train_samples, preprocess), epoch)
         with span(run, "evaluation"):
             val_loader = loaders.in_order(val_samples, preprocess, device, cfg.workers)
             history.append({"epoch": epoch, **figures, **validate(run, val_loader, epoch)})

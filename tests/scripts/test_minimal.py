@@ -46,7 +46,7 @@ def exits(err):
 
 def test_it_stays_short():
     lines = {file.name: len(file.read_text().splitlines()) for file in FOLDER.glob("*.py")}
-    assert len(lines) == 6 and sum(lines.values()) <= 850 and lines["train.py"] <= 330
+    assert len(lines) == 6 and sum(lines.values()) <= 900 and lines["train.py"] <= 330
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -196,6 +196,8 @@ def test_the_short_edits_on_two_ranks_and_across_a_resume(data, unedited, tmp_pa
     [
         ("is_training=True, normalize=False", "is_training=True", "Drop ToTensor and Normalize"),
         ("    ema = Model", "    torch.optim.lr_scheduler.StepLR(optimizer, 1)\n    ema = Model", "Edit learning_rate"),
+        ("    return {}\n", "    return {'opt': 'sgd'}\n", "begin_epoch cannot change opt"),
+        ("    ema = Model", "    optimizer.add_param_group({'params': torch.ones(1)})\n    ema = Model", "extra_state"),
         ("    model.to(device)\n", "    model.to(device).act1 = nn.Tanh()\n", "Make every change to it there"),
         ("    model.to(device)\n", "    model.to(device).extra = nn.Linear(1, 1)\n", "does not fit what build_model"),
     ],
@@ -263,6 +265,26 @@ def test_the_edit_for_unfreezing(data, tmp_path):
     first, second, third = (saved(tmp_path / name)["model"] for name in "123")
     assert [name for name in first if not first[name].equal(second[name])] == ["fc.weight", "fc.bias"]
     assert not any(first[name].equal(third[name]) for name in ("conv1.0.weight", "bn1.running_mean"))
+
+
+@pytest.mark.parametrize("heading", ["Unfreezing", "A weight of", "Sharpness"])
+def test_an_edit_of_the_loop_on_two_ranks_and_across_a_resume(data, tmp_path, heading):
+    job = f"train --data {data} {MINIMAL} --epochs 3 --mixup 1 --output-dir {tmp_path}"
+    folder = edited_copy(tmp_path / "edited", heading)
+    run_minimal(f"{job}/whole", "stop 3", f"{job}/broken", folder=folder, processes=2)
+    err = run_minimal(f"{job}/broken", f"{job}/broken --epochs 2", folder=folder, processes=2)[1]
+    assert_same_bits(tmp_path / "whole", tmp_path / "broken")
+    assert "has done 3 epochs" in exits(err)[0]
+    if heading == "A weight of":
+        assert abs(saved(tmp_path / "broken")["minimal"]["extra_state"]["scale"] - 1) > 0.01
+
+
+def test_the_loss_leaves_its_batch_alone(data, tmp_path):
+    line = '            batch_loss = compute_loss(cfg, network, batch) * len(batch["image"])\n'
+    twice = '            assert torch.equal(batch_loss, compute_loss(cfg, network, batch) * len(batch["image"]))\n'
+    job = f"train --data {data} {MINIMAL} --epochs 1 --mixup 1 --cutmix 1 --output-dir {tmp_path}/out"
+    run_minimal(job, folder=changed_copy(tmp_path / "edited", line, line + twice))
+    assert len(history(tmp_path / "out")) == 1
 
 
 def test_the_edit_for_a_regression_target(data, tmp_path):
