@@ -13,8 +13,8 @@ from plainfit import arguments
 from plainfit.errors import UserError, explained
 from plainfit.options import DEFAULTS, Config, completed, input_files
 
-DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "group_column", "group_pattern", "train_split", "val_split", "test_path"]
-DATA_OPTIONS += ["class_map"]
+DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "train_split", "val_split", "test_path", "class_map"]
+DATA_OPTIONS += ["group_column", "group_pattern"]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:

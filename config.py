@@ -18,12 +18,14 @@ import yaml
 from plainfit import rules
 from plainfit.arguments import add_extra_import, add_flags, flag, given_flags, with_dashes
 from plainfit.errors import UserError, read_text, suggestion
+from plainfit.from_python import answer_caller
+from plainfit.migration import old_checkpoints
 from plainfit.options import (
     DEFAULTS,
     HEADINGS,
     NO_RESUME,
     NULLS,
-    RULES,
+    OPTIONS,
     SECTIONS,
     Config,
     changed,
@@ -170,18 +172,23 @@ def parse(argv: Sequence[str] | None = None, description: str | None = None) -> 
     cfg.typed = {*from_file, *from_flags}
     check_combinations(cfg)
     if cfg.output_dir is None:
-        begun_earlier = default_output_dir(cfg, cfg.data)  # up to format 4, a secret could be in the folder's name
-        is_begun = os.path.exists(os.path.join(begun_earlier, "checkpoint.pth"))
-        cfg.output_dir = (
-            begun_earlier if is_begun else default_output_dir(cfg, public_name(cfg.data).removeprefix(HIDDEN))
-        )
-    for key in (key for key, rule in RULES.items() if rule is path and key in changed(cfg)):
+        earlier = old_checkpoints.begun_under_secret_name(default_output_dir(cfg, cfg.data))
+        cfg.output_dir = earlier or default_output_dir(cfg, public_name(cfg.data).removeprefix(HIDDEN))
+    for key in (key for key, option in OPTIONS.items() if option.rule is path and key in changed(cfg)):
         name = getattr(cfg, key)
         inside_data = key.endswith("_split") and os.path.exists(os.path.join(cfg.data, name))
         if key != "output_dir" and not inside_data and os.path.exists(os.path.dirname(name) if "{" in name else name):
             setattr(cfg, key, os.path.abspath(name))  # so that config.yaml works from any folder
     cfg.amend = [os.path.abspath(entry) for entry in cfg.amend]
     cfg.exclude = [os.path.abspath(entry) if is_list_file(entry) else entry for entry in cfg.exclude]
+    return cfg
+
+
+def of_this_process(description: str | None) -> Config:
+    """The options of its command line. Call this before torch is imported, which reads the environment."""
+    cfg = parse(description=description)
+    apply_extras(cfg)
+    answer_caller(cfg)
     return cfg
 
 

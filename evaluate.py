@@ -43,6 +43,7 @@ if __name__ == "__main__":
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,22 +55,25 @@ from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.image_table import TEST, ImageTable
 from plainfit.data.layouts import TRAIN_NAMES, read_for_evaluation
 from plainfit.data.lost_images import refuse_if_many_are_lost
+from plainfit.data.sources import own_table
 from plainfit.errors import some
 from plainfit.features.known_features import evaluate_set
 from plainfit.files import disown, write_output
+from plainfit.imaging import folders
 from plainfit.imaging.images import configure_process
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import checkpoint, choices, classifiers, merging
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
-from plainfit.names import OTHER
+from plainfit.names import OTHER, loosely
 from plainfit.pages import report
 from plainfit.scores import comparison, metrics, recall
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.novelty import AGREEMENT, novelty_in_words
 from plainfit.similarity.search import sharing
 from plainfit.splits.new_images import standing_before
+from plainfit.tables import label_tables
 from plainfit.tables.class_lists import read_class_map
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 from plainfit.training.views import refuse_other_range
@@ -85,32 +89,33 @@ def grouping_of(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_set(args: Config, own: Classifier | None) -> ImageTable:
-    """A table is read with the run's column names. Its image folder and label pattern serve if nothing else does,
-    since a test table's ids may well fit the training images too."""
     run = own.trained_with if own else {}
     args = updated(args, multi_label=own.multi_label if own else args.multi_label, **grouping_of(run))
+    if inherited := options_of_run_that_fit(args, run, own.classes if own else []):
+        log(f"As in the run: {', '.join(f'{key} {value}' for key, value in inherited.items())}")
+    table = read_for_evaluation(args.data, updated(args, **inherited))
+    if args.class_map:
+        table = in_classes(table, read_class_map(args.class_map, table.classes), drop_others=True)
+    return table.take(table.rows(TEST))
 
-    def inherited(*keys: str) -> dict[str, Any]:
-        return {key: run[key] for key in keys if run.get(key) and not getattr(args, key)}
 
-    columns = inherited("path_column", "label_column") if os.path.isfile(args.data) else {}
-    fallbacks = inherited("image_dir", "label_pattern")
-    attempts = [columns, columns | fallbacks, {}, fallbacks]
-    problems = []
-    for number, options in enumerate(attempts):
-        if options in attempts[:number]:
-            continue
-        try:
-            table = read_for_evaluation(args.data, updated(args, **options))
-        except UserError as problem:
-            problems.append(problem)
-            continue
-        if options:
-            log(f"As in the run: {', '.join(f'{key} {value}' for key, value in options.items())}")
-        if args.class_map:
-            table = in_classes(table, read_class_map(args.class_map, table.classes), drop_others=True)
-        return table.take(table.rows(TEST))
-    raise problems[0]
+def options_of_run_that_fit(args: Config, run: dict[str, Any], classes: list[str]) -> dict[str, Any]:
+    """A table is read by the run's columns if it has them. The run's label pattern serves if the set has no labels of
+    its own. Its image folder serves only if the images are not found without, since a test table's ids may well fit
+    the training images too."""
+    keys = ("path_column", "label_column", "label_pattern", "image_dir")
+    offered = {key: run[key] for key in keys if run.get(key) and not getattr(args, key)}
+    if offered and os.path.isdir(args.data):
+        names = {loosely(entry.name) for entry in folders.visible(args.data)}
+        is_labelled = names & set(map(loosely, classes)) or own_table(args.data, completed(args))
+        return {} if is_labelled or "label_pattern" not in offered else {"label_pattern": offered["label_pattern"]}
+    if not (offered and folders.is_table(args.data) and os.path.isfile(args.data)):
+        return {}
+    table, fitting = label_tables.open_with_fitting_options(args.data, completed(args, **offered))
+    with suppress(UserError):
+        label_tables.images_of(table, completed(args), excluded=None)
+        offered.pop("image_dir", None)
+    return {key: value for key, value in offered.items() if getattr(fitting, key)}
 
 
 def aligned(rows: list[list[str]], text_columns: list[int]) -> list[str]:

@@ -12,7 +12,6 @@ from pathlib import Path
 from plainfit import arguments, ranks, runtime
 from plainfit.errors import UserError, explained
 from plainfit.features import unfamiliar
-from plainfit.features.reader import FeatureReader
 from plainfit.imaging import images
 from plainfit.logs import log
 from plainfit.models import checkpoint, extra_import, models
@@ -35,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         splits = run_table.for_model(args.weights, classifier.trained_with, args.data)
     except UserError as error:
         raise UserError(f"this needs the model's training images: give --data ({error})") from None
-    reader = FeatureReader(completed(Config(), data=splits.train.location))
-    content["familiar"] = unfamiliar.measure(classifier, splits, unfamiliar.MOST_IMAGES, device, reader)
+    cfg = completed(Config(), data=splits.train.location)
+    content["familiar"] = unfamiliar.measure(classifier, splits, unfamiliar.MOST_IMAGES, device, cfg)
     if content["familiar"] is None:
         raise UserError(models.NO_FEATURES.format(classifier.name))
     path = Path(args.weights, "best.pth") if os.path.isdir(args.weights) else Path(args.weights)

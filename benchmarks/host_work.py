@@ -21,7 +21,7 @@ def epoch_ends(data: str) -> None:
     """ResNet-18's pause between two epochs, less the validation itself. Each epoch has a new best model."""
     import config
     import train
-    from plainfit.training import best_model
+    from plainfit.training import best_model, loop
 
     seconds: dict[str, list[tuple[float, float]]] = {"train_one_epoch": [], "evaluate": []}
 
@@ -33,8 +33,8 @@ def epoch_ends(data: str) -> None:
 
         return noted
 
-    for name in seconds:
-        setattr(train, name, noting(name, getattr(train, name)))
+    for name, module in zip(seconds, (train, loop), strict=True):
+        setattr(module, name, noting(name, getattr(module, name)))
     best_model.ranking_key = lambda cfg, scores: (scores.get("epoch", 0), 0)
     with tempfile.TemporaryDirectory() as out:
         train.main(

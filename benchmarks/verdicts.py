@@ -31,11 +31,12 @@ def train_with_fault(fault: str) -> None:
     import config
     import train
     from plainfit.data import cache
+    from plainfit.job import RANK
     from plainfit.models import checkpoint
 
     owner, name, seconds = {
         "loader": (cache.Pixels, "__getitem__", 0.005),
-        "rank": (train, "compute_loss", 0.06 * train.RANK),
+        "rank": (train, "compute_loss", 0.06 * RANK),
         "checkpoint": (checkpoint, "save", 8),  # in the background, so it must outlast an epoch to hold the loop up
     }[fault]
     setattr(owner, name, slowed(getattr(owner, name), seconds))

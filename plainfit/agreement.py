@@ -10,15 +10,11 @@ from typing import Any
 from plainfit import ranks
 from plainfit.errors import UserError, some
 from plainfit.files import checksum
-from plainfit.options import Config
+from plainfit.options import OPTIONS, Config, Stage, keys_of
 
-# Each machine may have its own of these.
-OWN_OPTIONS = {"device", "workers", "pin_memory", "cache", "cache_dir", "data_root", "data_download", "compile"}
-OWN_OPTIONS |= {"output_dir", "output", "profile", "use_tsboard", "checkpoint_minutes", "ExtraPath", "ExtraEnv"}
-OWN_OPTIONS |= {"ExtraImport", "extra_import"}
-# And may keep these in other places. What they hold is compared, as images or as a model.
-PLACES = {"data", "train_split", "val_split", "test_path", "class_map", "image_dir", "exclude", "amend", "preview"}
-PLACES |= {"init_checkpoint", "weights", "against", "paths", "explain", "embeddings", "sort_into", "review"}
+# The scripts' own arguments that each machine may have its own of, and those that it may keep in another place
+OWN_ARGUMENTS = {"output", "data_root", "ExtraPath", "ExtraEnv", "ExtraImport", "extra_import"}
+PATH_ARGUMENTS = {"weights", "against", "paths", "explain", "embeddings", "sort_into", "review"}
 
 
 def refuse_differences(facts: dict[str, Any]) -> None:
@@ -31,8 +27,11 @@ def refuse_differences(facts: dict[str, Any]) -> None:
 
 
 def refuse_other_options(cfg: Config) -> None:
-    shared = {key: value for key, value in vars(cfg).items() if key not in OWN_OPTIONS}
-    refuse_differences(shared | {key: "given" if shared[key] else "not given" for key in PLACES & shared.keys()})
+    """Paths may differ, since what they hold is compared, as images or as a model."""
+    own, paths = {*keys_of(Stage.MACHINE), *OWN_ARGUMENTS}, {key for key in OPTIONS if OPTIONS[key].is_path}
+    shared = {key: value for key, value in vars(cfg).items() if key not in own}
+    is_given = {key: "given" if shared[key] else "not given" for key in (paths | PATH_ARGUMENTS) & shared.keys()}
+    refuse_differences(shared | is_given)
 
 
 def digest_of(items: Iterable[object]) -> str:

@@ -10,13 +10,15 @@ from typing import Any
 from plainfit import rules
 from plainfit.errors import UserError, some, suggestion
 from plainfit.names import folded
-from plainfit.options import DEFAULT_TEXT, DEFAULTS, OPEN_LISTS, RULES, Config, convert, from_python
+from plainfit.options import DEFAULT_TEXT, DEFAULTS, OPTIONS, Config, Stage, convert, from_python, keys_of
 from plainfit.rules import EXPONENT_FORM, Rule
 
-MODEL_OPTIONS = ["model_kwargs", "class_map", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode"]
-MODEL_OPTIONS += ["interpolation", "pixel_range"]
-SOURCE_OPTIONS = ["path_column", "label_column", "image_dir", "data_root", "data_download", "cache_dir"]
-SOURCE_OPTIONS += ["label_pattern", "multi_label", "exclude", "amend"]
+MODEL_OPTIONS = ["model_kwargs", "class_map", *keys_of(Stage.PREPROCESSING)]
+SOURCE_OPTIONS = [key for key in keys_of(Stage.READING) if key != "class_map"] + [
+    "multi_label",
+    "data_download",
+    "cache_dir",
+]
 
 
 def model_parser(description: str | None) -> argparse.ArgumentParser:
@@ -53,17 +55,19 @@ def add_inference_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--flip", **switch, help="average each image with its mirror image")  # type: ignore[arg-type]
     group.add_argument("--profile", **switch, help="write PROFILE lines to stderr")  # type: ignore[arg-type]
     group.add_argument("--batch-size", type=as_argument(rules.count), help="default: 8 on a CPU, 64 on a GPU")
-    group.add_argument("--workers", type=as_argument(RULES["workers"]), help="threads; default: one a core")
+    group.add_argument("--workers", type=as_argument(OPTIONS["workers"].rule), help="threads; default: one a core")
     group.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
     amp_help = "mixed precision: true, bf16 or fp16 is quicker, but can change a close call; default: false"
-    group.add_argument("--amp", type=as_argument(RULES["amp"]), nargs="?", const=True, default=False, help=amp_help)
+    group.add_argument(
+        "--amp", type=as_argument(OPTIONS["amp"].rule), nargs="?", const=True, default=False, help=amp_help
+    )
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Config:
     """The parser's own arguments, with those from default.yaml checked and filled in."""
     args = parser.parse_args(with_dashes(argv))
     shared = [*MODEL_OPTIONS, *SOURCE_OPTIONS]
-    defaults = {key: DEFAULTS[key] for key in [*shared, "cache", "group_column", "group_pattern"]}
+    defaults = {key: DEFAULTS[key] for key in [*shared, "cache"]}
     return Config(**vars(args) | defaults | given_flags(args, [key for key in shared if key in args]))
 
 
@@ -99,7 +103,7 @@ def with_dashes(argv: Sequence[str] | None) -> list[str]:
     return [" " + word if word.startswith("-") and EXPONENT_FORM.match(word) else word for word in words]
 
 
-def as_argument(rule: Rule) -> Rule:
+def as_argument(rule: Any) -> Rule:
     """A rule as an argparse `type`, for the scripts that have no config file."""
 
     def convert(raw: str) -> Any:
@@ -116,7 +120,7 @@ def add_flags(parser: Any, keys: Sequence[str]) -> None:
     for key in keys:
         line = re.search(rf"^ +{key}: *(?P<default>.*?)(?: +# *(?P<comment>.*))?$", DEFAULT_TEXT, re.MULTILINE)
         about = f"{line['comment'] or ''} [{line['default']}]" if line else ""
-        adds_up = key in OPEN_LISTS or (isinstance(DEFAULTS[key], list) and key not in RULES)
+        adds_up = OPTIONS[key].adds_up or (isinstance(DEFAULTS[key], list) and not OPTIONS[key].rule)
         action = "extend" if adds_up else "store"
         parser.add_argument(flag(key), nargs="*", action=action, metavar="V", help=about.replace("%", "%%"))
 
@@ -127,7 +131,7 @@ def flag_value(key: str, words: list[str]) -> Any:
         return "true"  # a bare --ema
     if not words:
         raise UserError(f"{flag(key)} needs a value")
-    if isinstance(DEFAULTS[key], dict) or key in OPEN_LISTS:  # there, brackets and commas have a meaning
+    if isinstance(DEFAULTS[key], dict) or OPTIONS[key].adds_up:  # there, brackets and commas have a meaning
         return words
     return words[0] if len(words) == 1 else [word.strip("[], ") for word in words]
 

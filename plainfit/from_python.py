@@ -73,8 +73,8 @@ def answer_caller(cfg: Config) -> None:
     shared = os.environ.pop(CALLER_VARIABLE, None)
     if shared is None:
         return
-    if cfg.preview:
-        raise UserError("preview trains nothing, so there is no model to return. Run train.py for it.")
+    if cfg.preview or not cfg.epochs:
+        raise UserError("with preview or epochs 0 nothing trains, so there is no model to return. Run train.py for it.")
     Path(shared, ANSWER).write_text(json.dumps([cfg.output_dir, cfg.device, cfg.ExtraImport]))
     threading.Thread(target=stop_when_free, args=(Path(shared, LEASH),), daemon=True).start()
 

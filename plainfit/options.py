@@ -2,15 +2,16 @@
 
 import math
 import os
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from plainfit.commands import SCRIPTS
 from plainfit.errors import UserError, read_text, suggestion
-from plainfit.privacy import without_secrets
+from plainfit.privacy import public_name
 from plainfit.rules import (
     Rule,
     ValueLoader,
@@ -44,60 +45,115 @@ SECTIONS = {name: keys for name, keys in yaml.load(DEFAULT_TEXT, ValueLoader).it
 DEFAULTS = {key: value for keys in SECTIONS.values() for key, value in keys.items()}
 HEADINGS = {name.lower(): name for name in [*SECTIONS, "ImportConfig", "ExtraImport", "ExtraPath", "ExtraEnv"]}
 NO_GROUPS = "none"  # as group_column, it turns the guessing of groups off
-OPEN_LISTS = ("exclude", "amend")  # of any length, so such a flag given twice adds up
 NO_RESUME = (
     "there is no option resume, because the same command resumes a run by itself. Drop it, and name the run's folder "
     "with --output-dir. To start a new run from a model, use --init-checkpoint."
 )
 NULLS = ("", "~", "null", "none")
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(["output_dir", "preview", "class_map", "image_dir", "data_root", "cache_dir"], path),
-    **dict.fromkeys(["data", "train_split", "val_split", "test_path", "init_checkpoint"], path),
-    **dict.fromkeys(["batch_size", "validation_batch_size", "grad_accum_steps", "log_interval"], count),
-    **dict.fromkeys(["hflip", "vflip", "reprob", "mixup_prob", "mixup_switch_prob", "bce_target_thresh"], share),
-    **dict.fromkeys(["smoothing", "drop", "drop_path", "momentum", "ema_decay"], number(float, 0, 0.999999)),
-    **dict.fromkeys(["lr", "clip_grad", "decay_epochs", "checkpoint_minutes", "head_penalty"], positive),
-    **dict.fromkeys(["crop_pct", "layer_decay", "decay_rate"], positive_share),
-    **dict.fromkeys(["cache", "freeze_bn_stats"], choice("auto", True, False)),
-    **dict.fromkeys(["checkpoint_freq", "translate", "aug_repeats", "aug_splits", "epoch_repeats"], number(int)),
-    **dict.fromkeys(["epochs", "head_fit_images", "patience"], number(int)),
-    **dict.fromkeys(["color_jitter", "mixup", "cutmix", "weight_decay", "warmup_epochs", "min_lr"], number(float)),
-    "folds": number(int, 0, 100),
-    "fold": fold_number,
-    **dict.fromkeys(["seed", "split_seed"], number(int, 0, 2**32 - 1)),
-    "amp": choice("auto", True, False, "bf16", "fp16", bfloat16="bf16", float16="fp16"),
-    "trace_steps": numbers(count, 2, rising=True),
-    "val_fraction": number(float, 0, 0.9),
-    "workers": number(int, 0, 512),
-    "decode_scale": number(float, 1),
-    "img_size": image_size,
-    "in_chans": number(int, 1, 3),
-    "mean": numbers(share, 1, 3),
-    "std": numbers(positive_share, 1, 3),
-    "crop_mode": crop_mode,
-    "pixel_range": numbers(number(float, -math.inf), 2, rising=True),
-    "exclude": several(text),
-    "amend": several(path),
-    **dict.fromkeys(["label_pattern", "group_pattern"], pattern),
-    **dict.fromkeys(["path_column", "label_column", "group_column", "aa"], text),
-    "interpolation": choice("nearest", "bilinear", "bicubic"),
-    "scale": numbers(positive_share, 2, rising=True),
-    "ratio": numbers(positive, 2, rising=True),
-    "train_interpolation": choice("nearest", "bilinear", "bicubic", "random"),
-    "remode": choice("const", "rand", "pixel"),
-    "recount": count,
-    "cutmix_minmax": numbers(positive_share, 2, rising=True),
-    "mixup_mode": choice("batch", "pair", "elem"),
-    "balance": choice("none", "weights", "sampling"),
-    "lr_scaling": choice("none", "linear", "sqrt"),
-    "sched": lambda raw: text(raw).strip().lower(),  # train.py has the schedules
-    "eval_metric": choice("top1", "balanced_accuracy", "macro_f1", "loss", "steady_loss", "map", "micro_f1"),
+
+class Stage(Enum):
+    """Where an option acts. The first two alter no result, apart from its rounding."""
+
+    MACHINE = "each machine of a job may have its own"
+    LOGGING = "the same on all machines, as they log, validate and save together"
+    PARTS = "where the images are"
+    READING = "which of them are used, and their labels"
+    SPLITTING = "which train and which validate"
+    MODEL = "what is trained"
+    PREPROCESSING = "how the model sees an image; null takes the model's own value"
+    SETUP = "read once, when training begins"
+    AUGMENTING = "the random part of a batch"
+    LOOP = "read at every step"
+
+
+class Option(NamedTuple):
+    stage: Stage = Stage.LOOP
+    rule: Rule | None = None  # None goes by the type of its default
+    is_path: bool = False
+    adds_up: bool = False  # a list of any length, so that a flag which is given twice extends it
+
+
+def rows(stage: Stage, rule: Rule | None, keys: str, **properties: bool) -> dict[str, Option]:
+    return dict.fromkeys(keys.split(), Option(stage, rule, **properties))
+
+
+whole, amount, below_one = number(int), number(float), number(float, 0, 0.999999)
+PROPERTIES = {
+    **rows(Stage.MACHINE, path, "output_dir cache_dir", is_path=True),
+    **rows(Stage.MACHINE, None, "device compile pin_memory data_download profile use_tsboard"),
+    **rows(Stage.MACHINE, number(int, 0, 512), "workers"),
+    **rows(Stage.MACHINE, choice("auto", True, False), "cache"),
+    **rows(Stage.MACHINE, positive, "checkpoint_minutes"),
+    **rows(Stage.LOGGING, path, "preview", is_path=True),
+    **rows(Stage.LOGGING, None, "deterministic"),
+    **rows(Stage.LOGGING, count, "log_interval validation_batch_size"),
+    **rows(Stage.LOGGING, whole, "checkpoint_freq"),
+    **rows(Stage.LOGGING, numbers(count, 2, rising=True), "trace_steps"),
+    **rows(Stage.PARTS, path, "data train_split val_split test_path", is_path=True),
+    **rows(Stage.READING, path, "class_map image_dir data_root", is_path=True),
+    **rows(Stage.READING, several(text), "exclude", is_path=True, adds_up=True),
+    **rows(Stage.READING, several(path), "amend", is_path=True, adds_up=True),
+    **rows(Stage.READING, text, "path_column label_column"),
+    **rows(Stage.READING, pattern, "label_pattern"),
+    **rows(Stage.SPLITTING, number(float, 0, 0.9), "val_fraction"),
+    **rows(Stage.SPLITTING, number(int, 0, 2**32 - 1), "split_seed"),
+    **rows(Stage.SPLITTING, number(int, 0, 100), "folds"),
+    **rows(Stage.SPLITTING, fold_number, "fold"),
+    **rows(Stage.SPLITTING, text, "group_column"),
+    **rows(Stage.SPLITTING, pattern, "group_pattern"),
+    **rows(Stage.SPLITTING, None, "find_copies"),
+    **rows(Stage.MODEL, None, "model model_kwargs multi_label"),
+    **rows(Stage.MODEL, number(int, 0, 2**32 - 1), "seed"),
+    **rows(Stage.MODEL, choice("auto", True, False, "bf16", "fp16", bfloat16="bf16", float16="fp16"), "amp"),
+    **rows(Stage.PREPROCESSING, image_size, "img_size"),
+    **rows(Stage.PREPROCESSING, number(int, 1, 3), "in_chans"),
+    **rows(Stage.PREPROCESSING, numbers(share, 1, 3), "mean"),
+    **rows(Stage.PREPROCESSING, numbers(positive_share, 1, 3), "std"),
+    **rows(Stage.PREPROCESSING, positive_share, "crop_pct"),
+    **rows(Stage.PREPROCESSING, crop_mode, "crop_mode"),
+    **rows(Stage.PREPROCESSING, choice("nearest", "bilinear", "bicubic"), "interpolation"),
+    **rows(Stage.PREPROCESSING, numbers(number(float, -math.inf), 2, rising=True), "pixel_range"),
+    **rows(Stage.SETUP, path, "init_checkpoint", is_path=True),
+    **rows(Stage.SETUP, None, "pretrained sync_bn opt opt_kwargs ema"),
+    **rows(Stage.SETUP, whole, "epochs epoch_repeats head_fit_images patience"),
+    **rows(Stage.SETUP, below_one, "drop drop_path momentum ema_decay"),
+    **rows(Stage.SETUP, amount, "weight_decay"),
+    **rows(Stage.SETUP, positive, "head_penalty"),
+    **rows(Stage.SETUP, positive_share, "layer_decay"),
+    **rows(Stage.SETUP, number(float, 1), "decode_scale"),
+    **rows(Stage.SETUP, choice("none", "weights", "sampling"), "balance"),
+    **rows(
+        Stage.SETUP,
+        choice("top1", "balanced_accuracy", "macro_f1", "loss", "steady_loss", "map", "micro_f1"),
+        "eval_metric",
+    ),
+    **rows(Stage.AUGMENTING, None, "no_aug resplit"),
+    **rows(Stage.AUGMENTING, numbers(positive_share, 2, rising=True), "scale cutmix_minmax"),
+    **rows(Stage.AUGMENTING, numbers(positive, 2, rising=True), "ratio"),
+    **rows(Stage.AUGMENTING, whole, "translate aug_repeats aug_splits"),
+    **rows(Stage.AUGMENTING, share, "hflip vflip reprob mixup_prob mixup_switch_prob"),
+    **rows(Stage.AUGMENTING, amount, "color_jitter mixup cutmix"),
+    **rows(Stage.AUGMENTING, text, "aa"),
+    **rows(Stage.AUGMENTING, count, "recount"),
+    **rows(Stage.AUGMENTING, choice("nearest", "bilinear", "bicubic", "random"), "train_interpolation"),
+    **rows(Stage.AUGMENTING, choice("const", "rand", "pixel"), "remode"),
+    **rows(Stage.AUGMENTING, choice("batch", "pair", "elem"), "mixup_mode"),
+    **rows(Stage.LOOP, count, "batch_size grad_accum_steps"),
+    **rows(Stage.LOOP, positive, "lr clip_grad decay_epochs"),
+    **rows(Stage.LOOP, amount, "warmup_epochs min_lr"),
+    **rows(Stage.LOOP, positive_share, "decay_rate"),
+    **rows(Stage.LOOP, below_one, "smoothing"),
+    **rows(Stage.LOOP, share, "bce_target_thresh"),
+    **rows(Stage.LOOP, choice("auto", True, False), "freeze_bn_stats"),
+    **rows(Stage.LOOP, choice("none", "linear", "sqrt"), "lr_scaling"),
+    **rows(Stage.LOOP, lambda raw: text(raw).strip().lower(), "sched"),  # train.py has the schedules
 }
+OPTIONS = {key: PROPERTIES.get(key, Option()) for key in DEFAULTS}  # one that you add to default.yaml needs no row
 
 
-# For these, null means "choose for me". For the others it is a value like any other, and means "off".
-CHOSEN_IF_NULL = {"lr", "img_size", "in_chans", "mean", "std", "crop_pct", "crop_mode", "interpolation", "pixel_range"}
+def keys_of(*stages: Stage) -> list[str]:
+    return [key for key, option in OPTIONS.items() if option.stage in stages]
 
 
 def convert(key: str, raw: Any, where: str) -> Any:
@@ -110,7 +166,7 @@ def convert(key: str, raw: Any, where: str) -> Any:
     if DEFAULTS[key] is None and str(raw).lower() in NULLS:
         return None
     try:
-        return (RULES.get(key) or rule_like(DEFAULTS[key]))(raw)
+        return (OPTIONS[key].rule or rule_like(DEFAULTS[key]))(raw)
     except ValueError as wanted:
         raise UserError(f"{where}: {key} must be {wanted}, not {raw!r}") from None
 
@@ -137,7 +193,8 @@ def chosen_by_user(cfg: Config) -> dict[str, Any]:
     """The options that the user gave a value, even if it is the default's."""
     keys = {*changed(cfg), *getattr(cfg, "typed", ())}
     values = {key: getattr(cfg, key) for key in DEFAULTS if key in keys}
-    return {key: value for key, value in values.items() if value is not None or key not in CHOSEN_IF_NULL}
+    chosen_if_null = {"lr", *keys_of(Stage.PREPROCESSING)}  # for the others, null is a value and means "off"
+    return {key: value for key, value in values.items() if value is not None or key not in chosen_if_null}
 
 
 def updated(cfg: Config, **options: Any) -> Config:
@@ -217,8 +274,8 @@ def changed(cfg: Config) -> dict[str, Any]:
     return {key: getattr(cfg, key) for key, default in DEFAULTS.items() if getattr(cfg, key) != default}
 
 
-def idle_options(cfg: Config) -> list[str]:
-    """Notes on options that were set but that another option switches off."""
+def idle_options(cfg: Config) -> dict[str, str]:
+    """The options that were set but that another option switches off, each with the reason."""
     crops = ["scale", "ratio", "translate", "hflip", "vflip", "train_interpolation", "decode_scale"]
     switched_off = [  # when, which options, and why
         (cfg.no_aug, [*crops, "color_jitter", "aa", "reprob", "mixup", "cutmix", "cutmix_minmax"], "with no_aug"),
@@ -239,9 +296,11 @@ def idle_options(cfg: Config) -> list[str]:
         (cfg.bce_loss and not (mixes(cfg) or cfg.smoothing), ["bce_target_thresh"], "without mixing or smoothing"),
     ]
     given = changed(cfg)
-    return [
-        f"{key} has no effect {why}" for is_off, keys, why in switched_off for key in keys if is_off and key in given
-    ]
+    return {key: why for is_off, keys, why in switched_off for key in keys if is_off and key in given}
+
+
+def without_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {key: public_name(options[key]) for key in keys_of(Stage.PARTS) if options.get(key)}
 
 
 def to_yaml(cfg: Config) -> str:

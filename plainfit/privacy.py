@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 HIDDEN = "hidden:"  # begins what is left of a command or URL
-SOURCE_KEYS = ("data", "train_split", "val_split", "test_path")  # the options that may hold one
 HAS_SECRET = re.compile(r"pipe:|[a-zA-Z][\w+.-]+://([^/]*@|.*[?#])")  # a command; a URL with a user or a query
 SHARD_NAME = re.compile(r"(?<=[/\s])[\w.{},-]+\.(tar\.gz|tgz|tar)(?=$|[\s?#'\"])")
 
@@ -17,10 +16,6 @@ def public_name(location: str) -> str:
         return location
     found = SHARD_NAME.search(location)
     return HIDDEN + (found[0] if found else "shard.tar")
-
-
-def without_secrets(options: dict[str, Any]) -> dict[str, Any]:
-    return options | {key: public_name(options[key]) for key in SOURCE_KEYS if options.get(key)}
 
 
 def without_home(text: str) -> str:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,6 +24,11 @@ def in_threads(work: Callable[[Any], T], items: Iterable, threads: int, begin: C
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
+
+
+def in_chunks(work: Callable[[Any], T], items: Iterable, threads: int) -> Iterator[T]:
+    """Likewise, for items that are too quick to be worth a hand-over each."""
+    return chain.from_iterable(in_threads(lambda chunk: list(map(work, chunk)), batched(items, 32), threads))
 
 
 def in_passing_thread(work: Callable[[], T]) -> T:

@@ -11,7 +11,6 @@ import numpy as np
 from helpers import options
 from plainfit.data import layouts
 from plainfit.migration import old_runs
-from plainfit.options import updated
 
 NAMES = ["blue", "green", "red"]
 ROWS = [(i, NAMES[i % 3]) for i in range(6)]
@@ -42,10 +41,8 @@ class Parts(NamedTuple):
 def parts(data, flags="", version=None):
     """As the set comes, or as a run of an earlier format read it."""
     cfg = options(flags, data)
-    if version:
-        found = old_runs.read_set(updated(cfg, only_warns=True), {"reading_rules": version}, os.sep)
-    else:
-        found = layouts.read_for_training(cfg)
+    stored = {"reading_rules": version}
+    found = old_runs.read_set(cfg, stored, os.sep) if version else layouts.read_for_training(cfg)
     return Parts(*(found.source(rows) if len(rows := found.rows(split)) else None for split in Parts._fields))
 
 

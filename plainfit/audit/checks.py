@@ -10,7 +10,7 @@ from plainfit.audit.findings import Findings, Suspect
 from plainfit.data.image_set import label_array
 from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable, numbers_of
 from plainfit.errors import UserError, some
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.logs import log
 from plainfit.models import inference
 from plainfit.models.models import Classifier
@@ -98,7 +98,7 @@ def read_features(
     settings, read, vectors = inference.default_settings(backbone, device), [], []
     for split in USED:
         if len(own := np.intersect1d(table.rows(split), rows)):
-            kept, found = FeatureReader(args).read(backbone, table.images(own), settings).readable()
+            kept, found = features_of(backbone, table.images(own), settings, args).readable()
             read += own[kept].tolist()
             vectors.append(found)
     return read, torch.cat(vectors)

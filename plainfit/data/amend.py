@@ -196,9 +196,7 @@ def lay_over(
     renamed = {old: tuple(map(spelt, new)) for old, new in amendment.renamed.items()}
     unmatched += [f"{old}/" for old in renamed if old not in classes and TRAIN in table.locations]
     if unmatched:
-        doubt(
-            cfg, f"--amend: {len(unmatched)} rows of {location} name no image: {some(unmatched)}. Mend or delete them."
-        )
+        doubt(f"--amend: {len(unmatched)} rows of {location} name no image: {some(unmatched)}. Mend or delete them.")
     result = with_added(with_renamed(table, renamed), finder.paths[len(table) :], given, cfg)
     labels_given, are_guesses = [own.labels for own in given.values()], [own.is_guess for own in given.values()]
     result = result.changed(list(given), label=labels_given, is_guess=are_guesses)

@@ -38,7 +38,6 @@ def check(root: str, found: ImageTable, cfg: Config, training: bool) -> None:
         is_in_doubt = not has_few_tones(mask)  # then only its name speaks for it
         if not (is_in_doubt and cfg.class_map):
             doubt(
-                cfg,
                 f"{root}: files such as {mask} look like masks of others ({os.path.basename(photo)}). "
                 + "If they are photos, list the classes in a --class-map file. " * is_in_doubt
                 + f"To leave them out, add --exclude {quoted(pattern)}",
@@ -46,18 +45,16 @@ def check(root: str, found: ImageTable, cfg: Config, training: bool) -> None:
     if not training or cfg.class_map:  # which says what is a class
         return
     if "images" in map(str.lower, found.classes) and (others := list(filter(MASK_WORD.fullmatch, found.classes))):
-        doubt(cfg, f"{root} has images/ beside {others[0]}/, as for segmentation, and no class folders. {CONFIRM}")
+        doubt(f"{root} has images/ beside {others[0]}/, as for segmentation, and no class folders. {CONFIRM}")
     for name in filter(UNLABELLED.fullmatch, found.classes):
         doubt(
-            cfg,
             f"{root}: the images in {name}/ seem to have no label. {CONFIRM} Otherwise add --exclude {quoted(name)}",
         )
     if not cfg.label_pattern and (finding := nested_folders(root, found.path, bool(cfg.group_pattern))):
-        doubt(cfg, finding)
+        doubt(finding)
     for file in [] if cfg.label_pattern else tables_beside(root, cfg):
         if finding := contradiction(file, found, cfg):
             doubt(
-                cfg,
                 f"the folders in {root} would be its classes, but {file} labels their images otherwise: {finding}. To "
                 f"train on the table, give it as --data, or as --amend if it only corrects some. {CONFIRM}",
             )

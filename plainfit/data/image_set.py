@@ -4,7 +4,6 @@ import hashlib
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +18,7 @@ from plainfit.names import JOINER, composed, natural
 from plainfit.scores import label_kinds
 from plainfit.scores.novelty import Standing
 from plainfit.tables.table_paths import file_stamp
+from plainfit.threads import in_chunks
 
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
@@ -107,8 +107,8 @@ class Source:
     @cached_property
     def content_hashes(self) -> np.ndarray:
         """Of every image's bytes; 0 for a file that cannot be read."""
-        with ThreadPoolExecutor(8) as pool:  # a cold or remote disk answers several requests as quickly as one
-            return np.array([found or 0 for found in pool.map(self.content_hash, range(len(self)))], np.int64)
+        hashes = in_chunks(self.content_hash, range(len(self)), threads=8)  # a remote disk answers several at once
+        return np.array([found or 0 for found in hashes], np.int64)
 
     def lots(self, seed: int) -> np.ndarray:
         """A random number for each image, which stays the same when it is moved, or other images come and go."""

@@ -14,6 +14,7 @@ from plainfit.data.class_maps import as_one_class, in_classes
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_table import NONE, TEST, TRAIN, VAL, ImageTable
 from plainfit.data.sources import LAYOUT, OTHER_LABELS, how_to_label, is_torchvision, open_images, own_table
+from plainfit.doubts import only_warning
 from plainfit.errors import UserError, some
 from plainfit.imaging import folders
 from plainfit.imaging.folders import is_table
@@ -37,9 +38,10 @@ def read_for_training(cfg: Config, allows_one_class: bool = False) -> ImageTable
     return numbered(without_validation_part(with_model_classes(read_amended(cfg), cfg, allows_one_class), cfg))
 
 
+@only_warning()
 def read_for_audit(cfg: Config) -> ImageTable:
     """Every labelled part that is there, with the classes of them all."""
-    cfg = completed(cfg, only_warns=True)
+    cfg = completed(cfg)
     table = read_amended(cfg)
     classes = list(table.classes)
     for split in (VAL, TEST):

@@ -12,6 +12,7 @@ import torch
 
 from plainfit.data.cache import decoding_code
 from plainfit.data.cache_folder import entry_path
+from plainfit.models import extra_import
 from plainfit.models.inference import device_of
 from plainfit.models.models import Classifier, optimized
 from plainfit.options import Config
@@ -23,15 +24,19 @@ def entry_for(backbone: Classifier, dtype: torch.dtype | None, change: str, cfg:
         return None
     with suppress(OSError):
         return entry_path(
-            cfg, (weights_digest(backbone), backbone.preprocess, dtype, change, decoding_code()), ".features"
+            cfg, (model_digest(backbone), backbone.preprocess, dtype, change, decoding_code()), ".features"
         )
     return None
 
 
-def weights_digest(backbone: Classifier) -> str:
-    """As it runs, so that it is the same before and after its BatchNorm has been folded."""
+def model_digest(backbone: Classifier) -> str:
+    """As it runs, so that it is the same before and after its BatchNorm has been folded. Its arguments and its code
+    count too, since the same layers and weights can be pooled in another way."""
     model = optimized(backbone, device_of(backbone.model), share_weights=True).model
-    digest = hashlib.sha1(repr(model).encode())
+    arguments = sorted((key, repr(value)) for key, value in backbone.kwargs.items() if "drop" not in key)
+    digest = hashlib.sha1(ascii([repr(model), backbone.name, arguments]).encode())
+    for file in sorted(extra_import.IMPORTED.values()) if extra_import.file_of(backbone.name) else []:
+        digest.update(Path(file).read_bytes())
     for tensor in [*model.parameters(), *model.buffers()]:
         digest.update(tensor.detach().cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -15,7 +15,7 @@ from plainfit.data.cache_folder import cache_folder
 from plainfit.data.image_set import Source, file_hash
 from plainfit.errors import UserError
 from plainfit.features import feature_cache
-from plainfit.features.reader import through_cache, unchanged
+from plainfit.features.reader import features_of, unchanged
 from plainfit.features.scoring import evaluate
 from plainfit.models import inference
 from plainfit.models.inference import Result, Settings
@@ -24,10 +24,13 @@ from plainfit.options import Config, completed
 from plainfit.scores.label_kinds import AnyScores
 
 
+def cache_options(classifier: Classifier, cache_dir: str | None) -> Config:
+    return completed(Config(data=os.devnull, cache_dir=cache_dir or classifier.trained_with.get("cache_dir")))
+
+
 def entry_of(classifier: Classifier, settings: Settings, cache_dir: str | None = None) -> Path | None:
     """The cache's file for this model, if there is one that gives the answers that these settings ask for."""
-    run = classifier.trained_with
-    cfg = completed(Config(data=os.devnull, cache_dir=cache_dir or run.get("cache_dir")))
+    run, cfg = classifier.trained_with, cache_options(classifier, cache_dir)
     is_frozen = run.get("freeze_backbone") or run.get("model") == "auto"  # a pile's model is
     if not is_frozen or settings.flip or settings.dtype or not os.path.isdir(cache_folder(cfg.cache_dir)):
         return None
@@ -61,5 +64,7 @@ def evaluate_set(
     """Score a finished model. Call this on every rank."""
     pixels, entry = Pixels(source, classifier.preprocess.evaluation_view), entry_of(classifier, settings, cache_dir)
     if ranks.on_any_rank(entry is not None)[0] and not pixels.is_streamed:
-        pixels.features = through_cache(classifier.in_two_parts[0], source, settings, unchanged, entry)
+        pixels.features = features_of(
+            classifier.in_two_parts[0], source, settings, cache_options(classifier, cache_dir)
+        )
     return evaluate(classifier, pixels, settings, watched=watched)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from plainfit.data.image_set import Source
 from plainfit.errors import UserError
 from plainfit.features import ridge
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.models.dinov2 import SPOT_PATCHES, mean_of_highest
 from plainfit.models.inference import Settings
 from plainfit.models.models import Classifier
+from plainfit.options import Config
 from plainfit.scores import label_kinds
 
 MOST_IMAGES = 600  # each takes 400 KB at 224 px
@@ -42,11 +43,11 @@ class InOneRow(nn.Module):
         return torch.cat([whole, tokens.flatten(1)], 1)
 
 
-def read(classifier: Classifier, source: Source, settings: Settings, reader: FeatureReader) -> Patches:
+def read(classifier: Classifier, source: Source, settings: Settings, cfg: Config) -> Patches:
     """Call this on every rank."""
     model: Any = copy.deepcopy(classifier.model)
     model.head, model.spots = nn.Identity(), None  # they play no part, and would change the cache's key
-    rows, vectors = reader.read(replace(classifier, model=InOneRow(model)), source, settings).readable()
+    rows, vectors = features_of(replace(classifier, model=InOneRow(model)), source, settings, cfg).readable()
     if not len(rows):
         raise UserError(f"no training image in {source.location} could be read")
     first_token = vectors.shape[1] - model.patch_embed.num_patches * model.embed_dim

@@ -1,8 +1,6 @@
 """The one way to get a frozen backbone's features of a set: for a head, --model auto, the audit and --unfamiliar."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,27 +24,11 @@ def unchanged(pixels: np.ndarray) -> np.ndarray:
     return pixels
 
 
-@dataclass
-class FeatureReader:
-    cfg: Config  # says where the cache is, if anywhere. Only the images that it lacks are computed.
-    whole: Source | None = None  # folds read parts of one set, which is then computed once
-    of_whole: Features | None = None
-
-    def read(self, backbone: Classifier, source: Source, settings: Settings, change: Change = unchanged) -> Features:
-        """Call this on every rank."""
-        if self.whole is None:
-            entry = feature_cache.entry_for(backbone, settings.dtype, change.__name__, self.cfg)
-            return through_cache(backbone, source, settings, change, entry)
-        if self.of_whole is None:
-            in_float32 = replace(settings, dtype=None)  # since every image validates in some fold
-            self.of_whole = FeatureReader(self.cfg).read(backbone, self.whole, in_float32)
-        row_of = {name: row for row, name in enumerate(self.whole.names)}
-        return self.of_whole.subset([row_of[name] for name in source.names])
-
-
-def through_cache(
-    backbone: Classifier, source: Source, settings: Settings, change: Change, entry: Path | None
+def features_of(
+    backbone: Classifier, source: Source, settings: Settings, cfg: Config, change: Change = unchanged
 ) -> Features:
+    """Only the images that the cache lacks are computed. `cfg` says where that is. Call this on every rank."""
+    entry = feature_cache.entry_for(backbone, settings.dtype, change.__name__, cfg)
     contents = ranks.on_rank_0(lambda: source.content_hashes).tolist()
     known = ranks.on_rank_0(lambda: feature_cache.stored(entry, contents))
     missing = np.flatnonzero([content not in known for content in contents])

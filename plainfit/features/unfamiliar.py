@@ -11,9 +11,10 @@ import torch
 from torch.nn import functional
 
 from plainfit.data.image_set import sample_rows
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.models import inference, models
 from plainfit.models.models import Classifier
+from plainfit.options import Config
 from plainfit.splits.splits import Splits
 
 FLAGGED_SHARE = 0.05
@@ -28,7 +29,7 @@ def measure(
     splits: Splits,
     images: int,
     device: torch.device,
-    reader: FeatureReader,
+    cfg: Config,
     training_dtype: torch.dtype | None = None,
 ) -> dict[str, Any] | None:
     """On a sample of so many `images`. None if the model has no features.
@@ -43,10 +44,10 @@ def measure(
 
     sampled = sample_rows(splits.train, images - val_images, seed=0)
     for_training = replace(settings, dtype=training_dtype)
-    readable, train_vectors = reader.read(backbone, splits.train.subset(sampled), for_training).readable()
+    readable, train_vectors = features_of(backbone, splits.train.subset(sampled), for_training, cfg).readable()
     if val_images:
         val_sample = val.subset(sample_rows(val, val_images, seed=0))
-        _, val_vectors = reader.read(backbone, val_sample, settings).readable()
+        _, val_vectors = features_of(backbone, val_sample, settings, cfg).readable()
         if len(val_vectors):
             return against(train_vectors, val_vectors)
     groups = np.arange(len(splits.train)) if splits.train.groups is None else splits.train.groups

@@ -1,9 +1,10 @@
 """Checkpoints and commands of earlier formats, in today's terms. Never imports torch."""
 
+import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from plainfit.options import NO_GROUPS, OPEN_LISTS, Config, chosen_by_user, updated
+from plainfit.options import NO_GROUPS, Config, chosen_by_user, updated
 
 
 def upgraded(content: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +45,11 @@ def died_in_first_epoch(best: dict[str, Any], folder: Path) -> bool:
     return best.get("format_version") == 1 and was_written_here and best["epoch"] < 2
 
 
+def begun_under_secret_name(folder: str) -> str | None:
+    """Up to format 4, a URL's secret could be in the name of a run's folder."""
+    return folder if os.path.exists(os.path.join(folder, "checkpoint.pth")) else None
+
+
 def as_first_meant(cfg: Config, saved: dict[str, Any]) -> Config:
     """A resume's command is read by the rules that the run began with, which outlast the format of its checkpoint."""
     version, stored = saved["split"].get("old_split", {}).get("reading_rules", 6), saved["config"]
@@ -51,7 +57,9 @@ def as_first_meant(cfg: Config, saved: dict[str, Any]) -> Config:
     if version < 5 and given.get("group_column") == NO_GROUPS and stored.get("group_column") is None:
         cfg = updated(cfg, group_column=None)  # none was a spelling of null
     if version < 4:  # of a flag that was given twice, only the second counted
-        cfg = updated(cfg, **{key: last_given(given[key], stored.get(key, [])) for key in OPEN_LISTS if key in given})
+        cfg = updated(
+            cfg, **{key: last_given(given[key], stored.get(key, [])) for key in ("exclude", "amend") if key in given}
+        )
     return cfg
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from plainfit.data import layouts
 from plainfit.data.image_table import TEST, TRAIN, VAL, ImageTable
+from plainfit.doubts import only_warning
 from plainfit.migration import first_format, old_readers
 from plainfit.options import Config, updated
 from plainfit.similarity.trained_on import TrainedOn
@@ -22,7 +23,6 @@ def table_of(
     cfg: Config, stored: dict[str, Any], fingerprints: list[str] | None, listing: ImageTable | None
 ) -> ImageTable:
     """`stored` is the old checkpoint's `split`. The rows get their numbers from the `listing` of today's readers."""
-    cfg = updated(cfg, only_warns=True)
     # An early run did not store how its system sorted the files, but its fingerprints tell.
     other_separator = ["/" if os.sep == "\\" else "\\"] * (stored["reading_rules"] in (2, 3))
     for separator in [stored["separator"]] if "separator" in stored else [os.sep, *other_separator]:
@@ -39,6 +39,7 @@ def table_of(
     return table.changed(slice(None), number=[number_of.get(path, 0) * is_same_reading for path in table.path])
 
 
+@only_warning()
 def read_set(cfg: Config, stored: dict[str, Any], separator: str) -> ImageTable:
     version = stored["reading_rules"]
     if version == 1:

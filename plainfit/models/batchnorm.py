@@ -30,7 +30,8 @@ def conv_bn_pairs(model: nn.Module, example: torch.Tensor) -> list[tuple[str, st
         for hook in hooks:
             hook.remove()
     node_of = {module: nodes[0] for module, nodes in calls.items() if len(nodes) == 1 and readers[nodes[0]] == 1}
-    conv_of = {node: module for module, node in node_of.items() if type(module) is nn.Conv2d}
+    convs = [module for module in node_of if type(module) is nn.Conv2d and isinstance(module.weight, nn.Parameter)]
+    conv_of = {node_of[conv]: conv for conv in convs}  # not those whose weight is computed, as by weight_norm
     norms = [module for module in node_of if type(module) is nn.BatchNorm2d and module.track_running_stats]
     return [(names[conv_of[node_of[norm]]], names[norm]) for norm in norms if node_of[norm] in conv_of]
 

@@ -21,7 +21,8 @@ from plainfit.imaging.preprocess import Preprocess
 from plainfit.migration import old_checkpoints
 from plainfit.models import exported, extra_import, foreign_weights, inference, models, onnx_model
 from plainfit.models.models import Classifier
-from plainfit.privacy import each_text, with_home, without_home, without_secrets
+from plainfit.options import without_secrets
+from plainfit.privacy import each_text, with_home, without_home
 from plainfit.similarity.trained_on import TrainedOn
 
 FORMAT_VERSION = 6
@@ -189,8 +190,9 @@ def restore(content: dict[str, Any], origin: str | Path) -> Classifier:
 def probe(classifier: Classifier) -> torch.Tensor:
     """The output for a fixed input. It is stored for a model that people edit, since its weights may still fit."""
     shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
+    model = copy.deepcopy(models.make_copyable(classifier.model, classifier.preprocess))
     inputs = torch.arange(math.prod(shape)).sin().view(shape)
-    return copy.deepcopy(classifier.model).eval()(inputs.to(inference.device_of(classifier.model))).cpu()
+    return model.eval()(inputs.to(inference.device_of(model))).cpu()
 
 
 def load(path: str | Path) -> Classifier:

@@ -15,6 +15,7 @@ from plainfit.scores.answers import label_names
 from plainfit.tables.class_lists import read_class_map
 
 Model = TypeVar("Model", bound=Any)  # a Classifier or an ExportedModel
+MOST_COMPARED = 100  # new names
 
 
 def as_asked(model: Model, args: Config) -> Model:
@@ -86,13 +87,7 @@ def labels_of(listed: list[str], model: Any, file: str) -> list[int]:
         )
 
     unnamed = sorted(set(range(len(listed))) - set(known.values()))
-    old_names = [loosely(label_names(model)[label]) for label in unnamed]
-    hints = (
-        (resembled(loosely(listed[line]), old_names), own) for line, own in zip(new[:100], old_names, strict=False)
-    )
-    numbers = [int(number) for number in re.findall(r"(?m)^\s*(\d+)[.):]? ", read_text(file))]
-    is_elsewhere = any(alike and own not in alike for alike, own in hints) or numbers != sorted(numbers)
-    if len(new) > 1 and (is_elsewhere or any(line != label for line, label in known.items())):
+    if len(new) > 1 and seems_reordered(listed, known, label_names(model), file):
         raise UserError(
             f"{file} seems to be in another order than the model's classes, so renaming could swap them. "
             f"List the new names in this order: {some(label_names(model))}"
@@ -101,9 +96,20 @@ def labels_of(listed: list[str], model: Any, file: str) -> list[int]:
     return [by_line[line] for line in range(len(listed))]
 
 
-def resembled(name: str, old_names: list[str]) -> list[str]:
-    """Those that a new name holds, shares a meaning with, or else is nearly spelt like."""
-    words = re.findall(r"[^\W_]+", name)
-    held = [old for old in old_names if old in words or (len(old) > 2 and old in name)]
-    good = [old for old in old_names if GOOD.fullmatch(old) and GOOD.fullmatch(name)]
-    return held or good or get_close_matches(name, old_names, n=1)
+def seems_reordered(listed: list[str], known: dict[int, int], old_names: list[str], file: str) -> bool:
+    """A list that renames several classes goes by its order alone. It is refused at any sign of another order, since a
+    swap would be silent: a known name on another's line, numbers that do not rise, or a name like another line's."""
+    numbers = [int(number) for number in re.findall(r"(?m)^\s*(\d+)[.):]? ", read_text(file))]
+    if numbers != sorted(numbers) or any(line != label for line, label in known.items()):
+        return True
+    renamed = {line: loosely(old) for line, old in enumerate(old_names) if line not in known}
+    for line in list(renamed)[:MOST_COMPARED]:
+        name = loosely(listed[line])
+        held = [
+            old for old in renamed.values() if old in re.findall(r"[^\W_]+", name) or (len(old) > 2 and old in name)
+        ]
+        good = [old for old in renamed.values() if GOOD.fullmatch(old) and GOOD.fullmatch(name)]
+        alike = held or good or get_close_matches(name, renamed.values(), n=1)
+        if alike and renamed[line] not in alike:
+            return True
+    return False

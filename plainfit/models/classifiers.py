@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ from plainfit.runtime import seed_all
 from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn
 from plainfit.spans import announce
 from plainfit.tables.class_lists import read_class_map
+from plainfit.tables.table_paths import file_stamp
 from plainfit.threads import in_passing_thread
 
 
@@ -151,7 +153,7 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
     architecture, published, kwargs = published_config(name)
     preprocess = resolve_preprocess(vars(args), published)
     kwargs |= shape_arguments(preprocess, published) | args.model_kwargs
-    model = models.build(name, kwargs, None, pretrained=weights is None)
+    model = models.make_copyable(models.build(name, kwargs, None, pretrained=weights is None), preprocess)
     by_timm = weights is not None and "arch" in weights  # its training script sorts classes in a way of its own
     weights = None if weights is None else foreign_weights.find(weights, model, args.weights)
     head = next(iter(heads.head_parameters(model)), None)
@@ -186,7 +188,7 @@ def from_architecture(name: str, args: Config, weights: dict | None, folder_clas
         log("These weights name no classes, so labels are numbers. --class-map FILE names them.")
     classifier = Classifier(model.eval(), architecture, kwargs, classes, preprocess, 1.0, descriptions)
     if weights is not None:
-        classifier.model = models.build(name, kwargs, count).eval()
+        classifier.model = models.make_copyable(models.build(name, kwargs, count).eval(), preprocess)
         checkpoint.load_weights(classifier, foreign_weights.adapted(weights, classifier.model), args.weights)
     if any(vars(args).get(key) for key in vars(preprocess)) or args.model_kwargs:
         models.check_runs(classifier)
@@ -208,9 +210,20 @@ def imagenet_ids(classes: list[str], classifier: Classifier) -> list[str]:
     return [classifier.classes[int(name)] for name in classes] if classifier.descriptions and are_numbers else classes
 
 
+def start_of(init_checkpoint: str | None) -> dict[str, Any]:
+    """Its content. A run asks for that several times before its first step, and the file is read once."""
+    file = checkpoint.file_of_model(Path(init_checkpoint or ""))
+    return read_once(init_checkpoint, file_stamp(str(file))) if init_checkpoint else {}
+
+
+@lru_cache(maxsize=1)
+def read_once(location: str, _stamp: tuple[int, int]) -> dict[str, Any]:
+    return checkpoint.read(location)
+
+
 def starting_point(cfg: Config) -> tuple[str, dict[str, Any], Preprocess]:
     """(the model's name, the content of init_checkpoint, the preprocessing) of a new run."""
-    start: dict[str, Any] = checkpoint.read(cfg.init_checkpoint) if cfg.init_checkpoint else {}
+    start: dict[str, Any] = start_of(cfg.init_checkpoint)
     name, base = cfg.model, None
     if checkpoint.is_ours(start):
         base = Preprocess(**start["preprocess"])
@@ -224,7 +237,7 @@ def starting_point(cfg: Config) -> tuple[str, dict[str, Any], Preprocess]:
 
 def inherited_preprocess(cfg: Config) -> dict[str, Any]:
     """That of init_checkpoint, if it is one of ours."""
-    start = checkpoint.read(cfg.init_checkpoint) if cfg.init_checkpoint else {}
+    start = start_of(cfg.init_checkpoint)
     return start["preprocess"] if checkpoint.is_ours(start) else {}
 
 
@@ -232,7 +245,7 @@ def check_start(cfg: Config, classes: list[str], holds_out: bool) -> None:
     """Say what init_checkpoint brings, and refuse it if the validation score could not be believed."""
     if not cfg.init_checkpoint:
         return
-    start = checkpoint.read(cfg.init_checkpoint)
+    start = start_of(cfg.init_checkpoint)
     known = start["classes"] if checkpoint.is_ours(start) else []
     if holds_out and set(known) & set(classes) and not checkpoint.trained_on_in(start).is_complete:
         raise UserError(
@@ -254,7 +267,7 @@ def needs_new_head(start: dict[str, Any], cfg: Config, classes: list[str]) -> bo
 
 
 def trained_on_at_start(init_checkpoint: str | None) -> TrainedOn:
-    return checkpoint.trained_on_in(checkpoint.read(init_checkpoint) if init_checkpoint else {})
+    return checkpoint.trained_on_in(start_of(init_checkpoint))
 
 
 def without_false_pretraining(cfg: Config) -> Config:

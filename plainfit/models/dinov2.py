@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import safetensors.torch
-import timm
 import torch
 from huggingface_hub import hf_hub_download
-from timm.models import register_model
-from timm.models.vision_transformer import VisionTransformer
+from timm.models import build_model_with_cfg, register_model
+from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import nn
 from torch.nn import functional
 
 PATCH = 14  # pixels
+WIDTHS = {"small": {"embed_dim": 384, "num_heads": 6}, "base": {"embed_dim": 768, "num_heads": 12}}
 MOST_PLAIN_PATCHES = 256  # plain attention's memory grows with their square
 LAYOUT_BLOCK = 8  # counted from 0. The last blocks know what is in an image, but forget where.
 LAYOUT_WEIGHT = 1.5  # the grid varies less from image to image than the class token does
@@ -118,11 +118,17 @@ def oddness(patches: torch.Tensor, bank: torch.Tensor) -> torch.Tensor:
     return mean_of_highest(distances, ODD_PATCHES)
 
 
+def without_head(kind: type, size: str, pretrained: bool, kwargs: dict[str, Any]) -> Any:
+    """As timm builds its own DINOv2 and loads the weights, but of one of the classes above."""
+    layers: dict[str, Any] = {"patch_size": PATCH, "depth": 12, "init_values": 1e-5, "num_classes": 0, **WIDTHS[size]}
+    name = f"vit_{size}_patch14_dinov2"
+    return build_model_with_cfg(kind, name, pretrained, pretrained_filter_fn=checkpoint_filter_fn, **layers | kwargs)
+
+
 def with_grid(
     size: str, pretrained: bool, num_classes: int = 0, grid: int = 3, spots: int = 0, **kwargs: Any
 ) -> WithGrid:
-    model: Any = timm.create_model(f"vit_{size}_patch14_dinov2", pretrained, num_classes=0, **kwargs)
-    model.__class__ = WithGrid  # timm builds it and loads its weights; only the head differs
+    model = without_head(WithGrid, size, pretrained, kwargs)
     model.add_grid(grid, spots, num_classes)
     return model
 
@@ -139,8 +145,7 @@ def grid_base_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGri
 
 @register_model
 def bank_small_patch14_dinov2(pretrained: bool = False, num_classes: int = 0, **kwargs: Any) -> WithBank:
-    model: Any = timm.create_model("vit_small_patch14_dinov2", pretrained, num_classes=0, **kwargs)
-    model.__class__ = WithBank
+    model = without_head(WithBank, "small", pretrained, kwargs)
     model.add_bank(num_classes)
     return model
 

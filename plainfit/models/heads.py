@@ -6,20 +6,25 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.parametrize import is_parametrized
 
 
 def last_layer(model: Any) -> Any:
     """timm's models name theirs. In any other, it is taken to be the last one with weights."""
     if hasattr(model, "get_classifier"):
         return model.get_classifier()
-    return [model, *(module for module in model.modules() if list(module.parameters(recurse=False)))][-1]
+    layers = [module for name, module in model.named_modules() if "parametrizations" not in name.split(".")]
+    return [model, *(layer for layer in layers if list(layer.parameters(recurse=False)) or is_parametrized(layer))][-1]
 
 
 def linear_head(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
     """The last layer, if it is a linear one or the 1x1 convolution that some models use in its place."""
     head = last_layer(model)
     is_pointwise = isinstance(head, nn.Conv2d) and head.kernel_size == (1, 1) and head.groups == 1
-    return head if (isinstance(head, nn.Linear) or is_pointwise) and head.bias is not None else None
+    if not (isinstance(head, nn.Linear) or is_pointwise):
+        return None
+    is_plain = isinstance(head.weight, nn.Parameter) and head.bias is not None  # a normed weight cannot be set
+    return head if is_plain else None
 
 
 class HeadAlone(nn.Module):

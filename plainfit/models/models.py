@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,9 @@ class Classifier:
     usual_temperature: float | None = None  # of models trained like this one; a fit on few images stays near it
     set_thresholds: dict[str, float] = field(default_factory=dict)  # by class, from --threshold
     kept_outputs: list[int] | None = None  # the model's outputs that `classes` stand for, if not all in their order
+
+    def __post_init__(self) -> None:
+        make_copyable(self.model, self.preprocess)
 
     @property
     def multi_label(self) -> bool:
@@ -110,6 +114,17 @@ class Classifier:
         return [(*answer, flag) for answer, flag in zip(found, flags, strict=True)]
 
 
+@torch.no_grad()
+def make_copyable(model: nn.Module, preprocess: Preprocess) -> nn.Module:
+    """In place. Lazy layers get their weights from a first image. What a forward pass has left on a layer, as
+    weight_norm does, is cut from autograd's graph, which deepcopy refuses."""
+    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+        model.eval()(torch.zeros(1, len(preprocess.mean), *preprocess.img_size))
+    for attributes in map(vars, model.modules()):
+        attributes |= {name: value.detach() for name, value in attributes.items() if getattr(value, "grad_fn", None)}
+    return model
+
+
 def optimized(classifier: Classifier, device: torch.device, share_weights: bool = False) -> Classifier:
     """A copy for inference alone, with BatchNorm folded into the convolutions where that can be done.
     With `share_weights` it is quick to make, and valid only until the model changes."""
@@ -117,7 +132,7 @@ def optimized(classifier: Classifier, device: torch.device, share_weights: bool 
     if classifier.is_exported:
         return classifier
     shared = {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters() if share_weights}
-    model: Any = copy.deepcopy(original, shared).eval().requires_grad_(False)
+    model: Any = copy.deepcopy(make_copyable(original, classifier.preprocess), shared).eval().requires_grad_(False)
     shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
     batchnorm.fold(model, original, torch.zeros(shape, device=inference.device_of(model)))
     return replace(classifier, model=model.to(device, memory_format=memory_format(device)))
@@ -130,7 +145,7 @@ def backbone_of(classifier: Classifier) -> Classifier | None:
     head = linear_head(classifier.model)
     if head is None:
         return None
-    trial = copy.deepcopy(classifier.model).eval()
+    trial = copy.deepcopy(make_copyable(classifier.model, classifier.preprocess)).eval()
     name = next(name for name, part in classifier.model.named_modules() if part is head)
     trial_head, generator = HeadAlone(trial), torch.Generator().manual_seed(0)
     trial_head.head.weight.copy_(torch.randn(head.weight.shape, generator=generator))  # a new head may be all zeros
@@ -180,8 +195,9 @@ def build(name: str, kwargs: dict[str, Any], classes: int | None, pretrained: bo
 def check_runs(classifier: Classifier) -> None:
     """Find out now, and not inside a loop, that the model cannot take these images."""
     height, width = classifier.preprocess.img_size
+    blank = torch.zeros(1, len(classifier.preprocess.mean), height, width)
     try:
-        logits = classifier.model.eval()(torch.zeros(1, len(classifier.preprocess.mean), height, width))
+        logits = classifier.model.eval()(blank.to(inference.device_of(classifier.model)))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise UserError(f"{classifier.name} cannot take {height}x{width} images: {error}. Change --img-size.") from None
     if getattr(logits, "shape", None) != (1, len(classifier.classes)):

@@ -14,8 +14,8 @@ from plainfit.errors import UserError, by_product
 from plainfit.models import explain
 from plainfit.models.models import Classifier
 from plainfit.names import JOINER
+from plainfit.options import without_secrets
 from plainfit.pages.elements import Card, chart, document, picture, row_of_cards, section, table
-from plainfit.privacy import without_secrets
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval
 from plainfit.scores.novelty import novelty_in_words

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plainfit.options import DEFAULTS
+from plainfit.options import DEFAULTS, Stage, keys_of
 from plainfit.scores.label_kinds import AnyScores
 
 CHANCE = 0.05
-# These change no result.
-UNIMPORTANT = {"output_dir", "device", "workers", "pin_memory", "cache", "cache_dir", "profile", "trace_steps"}
-UNIMPORTANT |= {"log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "validation_batch_size"}
 
 
 @dataclass
@@ -83,7 +80,8 @@ def shipped(model: str, trained_with: dict[str, Any]) -> str:
 def own_options(entrants: list[Entrant]) -> list[str]:
     """For each, its values of the options in which the runs differ."""
     runs = [DEFAULTS | each.trained_with if "model" in each.trained_with else {} for each in entrants]
-    keys = [key for key in DEFAULTS if key not in UNIMPORTANT and len({repr(run[key]) for run in runs if run}) > 1]
+    unimportant = keys_of(Stage.MACHINE, Stage.LOGGING)
+    keys = [key for key in DEFAULTS if key not in unimportant and len({repr(run[key]) for run in runs if run}) > 1]
     differing = ([f"{key}: {run[key]}" for key in keys if run] for run in runs)
     thresholds = ([f"threshold {name}={p:g}" for name, p in each.thresholds.items()] for each in entrants)
     return [", ".join(options + own) or "-" for options, own in zip(differing, thresholds, strict=True)]

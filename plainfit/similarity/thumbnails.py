@@ -1,7 +1,6 @@
 """Small copies of a set's images, on which they are compared without a model."""
 
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,6 +19,7 @@ from plainfit.imaging import images
 from plainfit.job import CORES
 from plainfit.logs import progress_bar
 from plainfit.options import Config
+from plainfit.threads import in_chunks
 
 SIDE = 64
 COLOUR_SIDE = 4
@@ -79,21 +79,14 @@ def read_thumbnails(source: Source) -> Thumbnails:
     found, rows = Thumbnails.blank(len(source)), range(len(source))
     grey, colour, sizes, plainness, digests = (column.numpy() for column in found.columns)
 
-    def read(chunk: range) -> list[tuple | str]:
-        return [thumbnail(source.read(row)) for row in chunk]
-
-    pool = ThreadPoolExecutor(min(16, CORES) if source.store is None else 1)  # shards are read in order
-    try:
-        chunks = pool.map(read, (rows[start : start + 32] for start in rows[::32]))
-        results = (result for chunk in chunks for result in chunk)
-        for row, result in zip(progress_bar("Reading images", len(rows), rows), results, strict=True):
-            if isinstance(result, str):
-                found.errors[row] = result
-            else:
-                grey[row], colour[row], sizes[row], plainness[row] = result
-                digests[row] = content_stamp(grey[row].tobytes() + colour[row].tobytes())[1]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = min(16, CORES) if source.store is None else 1  # shards are read in order
+    results = in_chunks(lambda row: thumbnail(source.read(row)), rows, threads)
+    for row, result in zip(progress_bar("Reading images", len(rows), rows), results, strict=True):
+        if isinstance(result, str):
+            found.errors[row] = result
+        else:
+            grey[row], colour[row], sizes[row], plainness[row] = result
+            digests[row] = content_stamp(grey[row].tobytes() + colour[row].tobytes())[1]
     return found
 
 

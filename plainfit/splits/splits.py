@@ -34,6 +34,7 @@ class Splits:
     record: dict = field(default_factory=dict)  # what checkpoints say of the table; see training/run_table.py
     signatures: np.ndarray | None = None  # of the table's rows, where the search has just given them
     keeps_file: bool = False  # the run's images.csv is the user's version of this table
+    is_fold: bool = False  # of a cross-validation
 
     def part(self, split: str) -> Source:
         return replace(self.table.source(self.table.rows(split)), knows_leaks=self.record.get("is_searched", True))

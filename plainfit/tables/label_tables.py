@@ -271,7 +271,7 @@ def respelled(table: Table, labels: Labels, cfg: Config, training: bool) -> Labe
     elif training and not cfg.class_map:  # which says what is a class
         finding = table_labels.doubt_of_classes(table.file, set(spelling.values()), len(labels))
         if finding:
-            doubt(cfg, finding)
+            doubt(finding)
     return [spelling[label] for label in labels]
 
 

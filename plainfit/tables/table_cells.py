@@ -91,6 +91,8 @@ def split_line(line: str, separator: str) -> list[str]:
 
 
 def read_table(file: str, path_column: str | None = None, label_column: str | None = None) -> Table:
+    """The first of these decides the separator: a first line that is a file's whole path; a header with the name of an
+    image column; the first line that names an image; a header parted by spaces."""
     text = read_text(file)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # an unused column may hold a mask or a whole image
     lines = FENCE.sub("", text).split("\n")
@@ -156,18 +158,27 @@ def named_header(head: list[str], separators: str, image_names: list[str], label
     return max(found, key=lambda start: len(start[2]), default=None)
 
 
+def separator_after_image(line: str, lines: list[str]) -> str | None:
+    """Of a `line` that names an image, and otherwise None. A separator qualifies if most `lines` have it and it leaves
+    a cell that ends in an image's extension. The one that follows that extension wins, and then the one that leaves the
+    shortest such cell. If none qualifies, spaces part the cells."""
+    qualified = [
+        (not re.search(rf"\.\w+\"? *{re.escape(separator)}", line), len(cell), rank)
+        for rank, separator in enumerate(SEPARATORS)
+        if separator in line and 2 * sum(separator in other for other in lines) > len(lines)
+        for cell in filter(names_image, split_line(line, separator))
+    ]
+    if qualified:
+        return SEPARATORS[min(qualified)[2]]
+    return SPACES if IMAGE_ENDING.search(line.replace('"', " ")) else None
+
+
 def around_first_image(head: list[str], image_names: list[str]) -> Start | None:
     """The first file name shows where the rows begin and what parts their cells. The line above may be a header."""
     for first, line in enumerate(head):
-        splits = {separator: split_line(line, separator) for separator in SEPARATORS if separator in line}
-        # A wrong separator leaves other cells stuck to the file name, or cuts it short at a comma of its own.
-        names = [(len(cell), mark) for mark, cells in splits.items() for cell in cells if names_image(cell)]
-        below = [other for other in head[first:] if other.strip()]
-        usual = [(size, mark) for size, mark in names if 2 * sum(mark in other for other in below) > len(below)]
-        if not usual and not IMAGE_ENDING.search(line.replace('"', " ")):
+        separator = separator_after_image(line, [other for other in head[first:] if other.strip()])
+        if separator is None:
             continue
-        following = [mark for mark in SEPARATORS if re.search(rf"\.\w+\"? *{re.escape(mark)}", line)]
-        separator = min(usual, key=lambda name: (name[1] not in following, name[0]))[1] if usual else SPACES
         above = split_line(
             next((other for other in head[:first][::-1] if other.strip(SEPARATORS + " ")), ""), separator
         )

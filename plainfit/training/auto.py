@@ -19,7 +19,7 @@ from plainfit import devices, ranks
 from plainfit.data.image_set import Source, sample_rows
 from plainfit.errors import UserError, some
 from plainfit.features import class_names, patches, ridge
-from plainfit.features.reader import Change, FeatureReader
+from plainfit.features.reader import Change, features_of
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import classifiers, hub, inference, models
@@ -210,10 +210,10 @@ def run_trial(
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
     settings.dtype = devices.amp_dtype(cfg.amp, device)
     if "model_kwargs" in options:
-        rows, features, tokens = patches.read(classifier, sample, settings, FeatureReader(cfg))
+        rows, features, tokens = patches.read(classifier, sample, settings, cfg)
         classifier.model.spots = None  # type: ignore[assignment]  # from here on it gives the whole image's features
     else:
-        (rows, features), tokens = FeatureReader(cfg).read(classifier, sample, settings).readable(), None
+        (rows, features), tokens = features_of(classifier, sample, settings, cfg).readable(), None
     if not len(rows):
         raise UserError(f"no training image in {sample.location} could be read")
 
@@ -279,8 +279,7 @@ def augmentation(cfg: Config, trial: Trial, undecided: set[str]) -> dict[str, An
 
 def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
     rows = sample_rows(trial.sample, CHANGED_IMAGES, cfg.seed)
-    reader = FeatureReader(cfg)
-    readable, features = reader.read(trial.backbone, trial.sample.subset(rows), trial.settings, change).readable()
+    readable, features = features_of(trial.backbone, trial.sample.subset(rows), trial.settings, cfg, change).readable()
     rows, changed = rows[readable], trial.features.clone()
     changed[rows] = features
     labels = torch.from_numpy(trial.sample.labels[rows])
@@ -312,7 +311,7 @@ def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: tor
 def options_of_fine_tuning(cfg: Config, given: dict[str, Any]) -> list[str]:
     """Those that the user gave, and that a frozen model without augmentation would ignore or undo."""
     frozen = updated(cfg, freeze_backbone=True, no_aug=True)
-    idle = [note.split()[0] for note in idle_options(frozen) if note not in idle_options(cfg)]
+    idle = [key for key, why in idle_options(frozen).items() if idle_options(cfg).get(key) != why]
     turned_off = [key for key in ("freeze_backbone", "no_aug", "head_fit_images") if key in given and not given[key]]
     return idle + turned_off + [key for key in ("layer_decay", "drop", "drop_path") if given.get(key)]
 

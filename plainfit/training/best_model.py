@@ -10,12 +10,11 @@ from plainfit.data.lost_images import refuse_if_many_are_lost
 from plainfit.errors import UserError, by_product
 from plainfit.features import unfamiliar
 from plainfit.features.known_features import evaluate_set
-from plainfit.features.reader import FeatureReader, training_features_dtype
+from plainfit.features.reader import training_features_dtype
 from plainfit.files import remove_output
 from plainfit.logs import log
 from plainfit.migration import old_checkpoints
 from plainfit.models import checkpoint, inference
-from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier, optimized
 from plainfit.options import Config
 from plainfit.scores import label_kinds
@@ -105,19 +104,21 @@ def record_head_fit(run: Run, scores: AnyScores) -> None:
     log(f"Head fit  {label_kinds.in_words(run.progress.head_fit)}  (saved as best.pth)")
 
 
-def record_epoch(run: Run, splits: Splits, scores: AnyScores | None, skipped_here: dict[str, str]) -> None:
+def record_epoch(run: Run, scores: AnyScores | None, skipped_here: dict[str, str]) -> None:
     """Judge the epoch, add it to the history, and move on to the next."""
     progress = run.progress
     if not progress.images_seen:
-        raise UserError(f"no training image in {splits.train.location} could be read")
+        raise UserError(f"no training image in {run.splits.train.location} could be read")
     headline, skipped_in_validation = (scores.headline(), scores.skipped) if scores else ({}, {})
     for name in skipped_in_validation.keys() - progress.skipped.keys():
         log(f"Skipped {name}: {skipped_in_validation[name]}")
     for skipped in [*ranks.gather(skipped_here), skipped_in_validation]:
         progress.skipped |= skipped
     if progress.epoch == 1 and progress.skipped:  # with find_copies false, this shows only now
-        lost = {row: progress.skipped[name] for row, name in enumerate(splits.train.names) if name in progress.skipped}
-        ranks.on_rank_0(lambda: refuse_if_many_are_lost(splits.train, lost, run.folder / "unreadable.csv"))
+        lost = {
+            row: progress.skipped[name] for row, name in enumerate(run.splits.train.names) if name in progress.skipped
+        }
+        ranks.on_rank_0(lambda: refuse_if_many_are_lost(run.splits.train, lost, run.folder / "unreadable.csv"))
     offer_as_best(run, scores, progress.epoch)
     assert progress.best is not None
     metric = label_kinds.main_metric(progress.best)
@@ -155,13 +156,6 @@ def unscored(run: Run) -> str:
     return "not scored" if run.classifier.usual_temperature else "neither scored nor calibrated"
 
 
-def set_usual_temperature(classifier: Classifier, cfg: Config) -> None:
-    """It serves until a validation fits one, and steadies that fit."""
-    traits = traits_of(cfg.model)
-    if traits.usual_temperature and traits.usual_with.items() <= vars(cfg).items():
-        classifier.temperature = classifier.usual_temperature = traits.usual_temperature
-
-
 def load_best(cfg: Config, device: torch.device) -> tuple[Classifier, inference.Settings]:
     """best.pth as it is on the disk, ready to be scored. Call this on every rank."""
     best = ranks.on_rank_0(lambda: checkpoint.read(cfg.output_dir))
@@ -175,7 +169,7 @@ def score_best_on_test(cfg: Config, splits: Splits, device: torch.device) -> Any
     return evaluate_set(classifier, splits.test, settings, cache_dir=cfg.cache_dir)
 
 
-def add_familiar(run: Run, splits: Splits) -> None:
+def add_familiar(run: Run) -> None:
     """Store what --unfamiliar needs. Call this on every rank, once the run is finished."""
     with by_product("storing what --unfamiliar needs"):
         best = ranks.on_rank_0(lambda: checkpoint.read(run.folder))
@@ -183,7 +177,7 @@ def add_familiar(run: Run, splits: Splits) -> None:
             return
         passes = sum(line["train_images"] for line in run.progress.history) * (1 if run.cfg.freeze_backbone else 3)
         images = min(unfamiliar.MOST_IMAGES, max(FEWEST_FAMILIAR, round(FAMILIAR_SHARE * passes)))
-        classifier, reader = checkpoint.restore(best, run.folder), FeatureReader(run.cfg)
+        classifier = checkpoint.restore(best, run.folder)
         dtype = training_features_dtype(run.cfg, run.device)
-        best["familiar"] = unfamiliar.measure(classifier, splits, images, run.device, reader, dtype)
+        best["familiar"] = unfamiliar.measure(classifier, run.splits, images, run.device, run.cfg, dtype)
         ranks.on_rank_0(lambda: checkpoint.save(best, run.folder / "best.pth"))

@@ -1,15 +1,29 @@
-"""An edit of train.py must do what it says. These keep a few common ones from being undone without a word."""
+"""An edit of train.py must do what it says. These carry some out, and keep others from being undone without a word."""
 
-from collections.abc import Iterator
+import io
+import pickle
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
+from torch import nn
 from torch.optim import Optimizer
 
+from plainfit import ranks
 from plainfit.errors import UserError, some
+from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models.models import Classifier
-from plainfit.options import Config
-from plainfit.training.run_state import Run
+from plainfit.options import OPTIONS, Config, Stage, check_combinations, from_python, updated
+from plainfit.training.run_state import Run, load_state, state_of
+from plainfit.training.saving import on_cpu
+
+BeginEpoch = Callable[[Run, int], dict[str, Any] | None]  # train.py's
+UNFREEZING = (
+    "Start without freeze_backbone, and freeze layers in begin_epoch: "
+    "see 'What changes with the epoch' in docs/editing.md."
+)
 
 
 def keep_rates_in_proportion(optimizer: Optimizer, cfg: Config) -> None:
@@ -23,19 +37,83 @@ def keep_rates_in_proportion(optimizer: Optimizer, cfg: Config) -> None:
 def set_rates(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
         if "initial_lr" in group or group["lr"] != group.get("last_set", group["lr"]):
-            raise UserError("the loop would overwrite your scheduler's rates. Add the schedule to learning_rate.")
+            raise UserError("the loop would overwrite your scheduler's rates. Add yours to `schedules` in train.py.")
         group["lr"] = group["last_set"] = lr * group.get("lr_scale", 1)
 
 
+def optimized_weights(run: Run) -> set[torch.Tensor]:
+    optimizers = [run.optimizer, *(part for part in run.extra_state.values() if isinstance(part, Optimizer))]
+    return {weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+
+
 def refuse_unoptimized_weights(run: Run) -> None:
-    """The optimizer and DDP know only the weights that could learn at the start."""
-    optimized = {weight for group in run.optimizer.param_groups for weight in group["params"]}
+    """Call this after a backward pass. The optimizer knows only the weights that could learn at the start."""
+    optimized = optimized_weights(run)
     learning = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
     if left_out := [name for name, weight in learning.items() if weight not in optimized]:
         raise UserError(
-            f"{some(left_out, 3)} were unfrozen or added in mid-run, and are not in the optimizer. Train in two runs, "
-            "the second with --init-checkpoint, or see 'Unfreezing at an epoch' in minimal/README.md."
+            f"{some(left_out, 3)} were unfrozen or added in mid-run, and are not in the optimizer. {UNFREEZING}"
         )
+    if any(weight.grad is not None and weight not in optimized for weight in run.extra_weights):
+        raise UserError(
+            "the loss depends on a weight of extra_state that no optimizer has. Add it with optimizer.add_param_group, "
+            "or freeze it with requires_grad_(False)."
+        )
+
+
+def check_extra_state(run: Run) -> None:
+    """Before training: that a checkpoint will hold all that learns, and will open again."""
+    for name, part in run.extra_state.items():
+        try:
+            torch.save(state_of(part), stored := io.BytesIO())
+            torch.load(io.BytesIO(stored.getvalue()), weights_only=True)
+        except (AttributeError, TypeError, pickle.PickleError):
+            raise UserError(
+                f"extra_state['{name}'] cannot be saved. It must be a tensor, or have a state_dict of tensors and "
+                "plain Python values, and a load_state_dict."
+            ) from None
+    if unsaved := optimized_weights(run).difference(run.model.parameters(), run.extra_weights):
+        raise UserError(
+            f"the optimizer has {len(unsaved)} weights that are not the model's, and that a resume would reset. "
+            "Put them, or their module, into extra_state in build_run."
+        )
+    share_extra_state(run, with_weights=True)
+
+
+def sum_extra_gradients(run: Run) -> None:
+    """As DDP does for the model."""
+    for weight in run.extra_weights if WORLD_SIZE > 1 else []:
+        if weight.requires_grad and ranks.on_any_rank(weight.grad is not None)[0]:
+            weight.grad = (torch.zeros_like(weight) if weight.grad is None else weight.grad) / WORLD_SIZE
+            torch.distributed.all_reduce(weight.grad)
+
+
+def share_extra_state(run: Run, with_weights: bool = False) -> None:
+    """What no gradient changes, such as running centres, follows rank 0, whose state is the one that is saved."""
+    for part in run.extra_state.values() if WORLD_SIZE > 1 else []:
+        if isinstance(part, nn.Module):
+            weights = [weight for weight in part.parameters() if with_weights or not weight.requires_grad]
+            ranks.share_from_rank_0([*weights, *part.buffers()])
+        elif isinstance(part, torch.Tensor):
+            ranks.share_from_rank_0([part])
+        elif not isinstance(part, Optimizer):
+            state = ranks.gather(on_cpu(part.state_dict()) if RANK == 0 else None)[0]
+            load_state(part, state)
+
+
+def options_of_epoch(run: Run, changes: dict[str, Any] | None) -> Config:
+    """The run's, with what `begin_epoch` has returned. Workers get theirs from here, and see no other change."""
+    for key in changes or {}:
+        if key not in OPTIONS or (OPTIONS[key].stage not in (Stage.AUGMENTING, Stage.LOOP) and key != "img_size"):
+            why = "read only at the start" if key in OPTIONS else "no option"
+            raise UserError(f"begin_epoch cannot change '{key}', which is {why}")
+    values = {key: from_python(key, value) for key, value in (changes or {}).items()}
+    values |= {"img_size": (values["img_size"] * 2)[:2]} if values.get("img_size") else {}
+    if all(getattr(run.cfg, key) == value for key, value in values.items()):
+        return run.cfg
+    cfg = updated(run.cfg, **values)
+    check_combinations(updated(cfg, freeze_backbone=False, freeze_bn_stats=False, eval_metric="loss"))
+    return cfg
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.novelty import novelty_in_words
 from plainfit.splits.splits import Splits
-from plainfit.training import best_model, diagnoses, one_class, saving
+from plainfit.training import best_model, diagnoses, saving
 from plainfit.training.best_model import history_from_head_fit, origin, unscored
 from plainfit.training.run_folder import earlier_result
 from plainfit.training.run_report import Outcome, outcome_of, write_final_report
@@ -34,20 +34,20 @@ def finish(outcome: Outcome) -> None:
     write_final_report(outcome, test_scores)
 
 
-def finish_training(run: Run, splits: Splits) -> None:
+def finish_training(run: Run) -> None:
     """The same, for a run that has trained."""
     ranks.on_rank_0(lambda: saving.write_epoch_log(run.folder, run.progress))
-    best_model.add_familiar(run, splits)
-    finish(outcome_of(run, splits))
-    log_outcome(run, len(splits.val.counted()))
+    best_model.add_familiar(run)
+    finish(outcome_of(run))
+    log_outcome(run, len(run.splits.val.counted()))
     if run.best_scores and run.best_scores.novelty.other_figures:
         log(f"Validation: {novelty_in_words(run.best_scores.as_json())}")
-    if splits.has_one_class:
-        log(one_class.in_words(run.progress.history[-1]["train_images"], splits))
-    else:
-        diagnoses.warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
-    caveat = " Its score measures agreement with guesses." if len(splits.val) and splits.val.has_only_guesses else ""
-    log(f"{describe_best(run, splits)}.{caveat} Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
+    if not run.splits.has_one_class:
+        diagnoses.warn_if_nothing_was_learnt(run.cfg, run.splits.train, run.best_scores)
+    caveat = (
+        " Its score measures agreement with guesses." if len(run.splits.val) and run.splits.val.has_only_guesses else ""
+    )
+    log(f"{describe_best(run)}.{caveat} Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
 
 
 def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScores | None:
@@ -71,12 +71,12 @@ def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScor
     return scores
 
 
-def describe_best(run: Run, splits: Splits) -> str:
+def describe_best(run: Run) -> str:
     best, metric, path = run.progress.best, run.cfg.eval_metric, run.folder / "best.pth"
     assert best is not None
-    if splits.has_one_class:
+    if run.splits.has_one_class:
         right = (
-            f", and is right on {best['top1']:.1f}% of {len(splits.val.counted())} validation images"
+            f", and is right on {best['top1']:.1f}% of {len(run.splits.val.counted())} validation images"
             if "top1" in best
             else ""
         )

@@ -5,25 +5,26 @@ by the fold's own images would flatter the score, and the last model, which has 
 """
 
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from plainfit import ranks
-from plainfit.data.cache import Pixels
+from plainfit.data.cache import Features, Pixels
 from plainfit.data.image_set import Source
 from plainfit.data.image_table import TEST, TRAIN
 from plainfit.features import scoring
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.files import write_output
 from plainfit.logs import log
 from plainfit.models import inference
 from plainfit.models.models import Classifier
 from plainfit.names import JOINER
-from plainfit.options import updated
+from plainfit.options import Config, updated
 from plainfit.scores import answers, label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES, interval
@@ -31,11 +32,9 @@ from plainfit.splits.splits import Splits
 from plainfit.tables.writing import csv_bytes, safe_path, safe_text
 from plainfit.threads import batched
 from plainfit.training import run_folder, run_report, run_table, saving
-from plainfit.training.loaders import open_inputs
-from plainfit.training.run_state import Run, is_finished
+from plainfit.training.loaders import validation_pixels
+from plainfit.training.run_state import Run
 
-OpenRun = Callable[..., AbstractContextManager[tuple[Run, Splits, bool]]]  # train.py's opened_run
-Fit = Callable[[Run, Splits, bool], None]  # and its fit
 HEADER = ["path", "label", "predicted", "probability", "fold"]
 
 
@@ -46,20 +45,43 @@ class Answers(NamedTuple):
     logits: torch.Tensor
 
 
-def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> None:
-    """Runs or resumes every fold, and gives `run` the pooled scores and their calibration. Call this on every rank."""
-    cfg, whole = run.cfg, splits.train
-    if is_finished(cfg, run.progress) and not ranks.on_rank_0((run.folder / "folds").exists):
-        return  # the user has cleared the folds away, and their scores stand
+@dataclass
+class SharedFeatures:
+    """The folds read parts of one set, whose features are then computed once."""
+
+    whole: Source
+    of_whole: Features | None = None
+
+    def __call__(self, backbone: Classifier, source: Source, settings: inference.Settings, cfg: Config) -> Features:
+        if self.of_whole is None:  # in float32, since every image validates in some fold
+            self.of_whole = features_of(backbone, self.whole, replace(settings, dtype=None), cfg)
+        row_of = {name: row for row, name in enumerate(self.whole.names)}
+        return self.of_whole.subset([row_of[name] for name in source.names])
+
+
+def each_fold(run: Run) -> Iterator[tuple[Config, Splits, dict[str, Any] | None]]:
+    """The options, the images and the saved state of each fold, whose folder is held meanwhile. A run without
+    `fold: all` has none, and nor has a finished one whose folds the user has cleared away."""
+    if run.cfg.fold != "all" or (run.is_finished and not ranks.on_rank_0((run.folder / "folds").exists)):
+        return
     if not run.progress.step:  # this pins the options and the folds, so that a resume does not choose again
         ranks.on_rank_0(lambda: saving.save_state(run))
-    run.feature_reader = FeatureReader(cfg, whole=splits.train)
-    fold_of = splits.table.fold[splits.table.rows(TRAIN)]
-    folds = [
-        run_fold(run, splits, fold, np.flatnonzero(fold_of == fold), open_run, fit) for fold in range(1, cfg.folds + 1)
-    ]
+    run.shared_features, whole = SharedFeatures(run.splits.train), run.splits.table
+    for fold in range(1, run.cfg.folds + 1):
+        folder = run.folder / "folds" / str(fold)
+        table = whole.of_fold(fold).without(whole.rows(TEST), "only the last model is tested")
+        splits = Splits(table, run.splits.record | run_table.record_of(table), is_fold=True)
+        log(f"Fold {fold} of {run.cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
+        with run_folder.opened(str(folder)) as saved:
+            yield updated(run.cfg, fold=fold, output_dir=str(folder), test_path=None), splits, saved
+            ranks.on_rank_0(partial((folder / "checkpoint.prev.pth").unlink, missing_ok=True))  # folds fill a disk
 
-    temperatures = None if splits.has_one_class else TEMPERATURES
+
+def pool(run: Run, folds: list[Answers]) -> None:
+    """Gives `run` the scores of all folds together, and their calibration. Call this on every rank."""
+    cfg, splits, whole = run.cfg, run.splits, run.splits.train
+    fold_of = splits.table.fold[splits.table.rows(TRAIN)]
+    temperatures = None if run.splits.has_one_class else TEMPERATURES
     scores = ranks.on_rank_0(lambda: pooled_scores(run.classifier, whole, folds, fold_of, temperatures))
     label_kinds.calibrate(run.classifier, scores)
     run.best_scores = scores
@@ -67,29 +89,16 @@ def cross_validate(run: Run, splits: Splits, open_run: OpenRun, fit: Fit) -> Non
     pooled = label_kinds.in_words(scores.headline())
     if not whole.multi_label:
         pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval(scores.headline()["top1"], scores.count))
-    caveat = run_report.AUTO_SAW_FOLDS if run.progress.by_auto and not splits.has_one_class else ""
+    caveat = run_report.AUTO_SAW_FOLDS if run.progress.by_auto and not run.splits.has_one_class else ""
     caveat += " (agreement with guesses)" if whole.has_only_guesses else ""
     log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")
 
 
-def run_fold(outer: Run, whole: Splits, fold: int, held_out: np.ndarray, open_run: OpenRun, fit: Fit) -> Answers:
-    folder = outer.folder / "folds" / str(fold)
-    cfg = updated(outer.cfg, fold=fold, output_dir=str(folder), test_path=None)
-    table = whole.table.of_fold(fold).without(whole.table.rows(TEST), "only the last model is tested")
-    splits = Splits(table, whole.record | run_table.record_of(table))
-    log(f"Fold {fold} of {cfg.folds}: {len(splits.train)} + {len(splits.val)} images")
-    with open_run(cfg, outer.device, splits) as (run, _, new_head):
-        run.feature_reader = outer.feature_reader
-        run_folder.begin(run, splits)
-        fit(run, splits, new_head)
-        ranks.on_rank_0(lambda: (folder / "checkpoint.prev.pth").unlink(missing_ok=True))  # folds fill a disk
-    return answers_of(run, splits, held_out)
-
-
-def answers_of(run: Run, splits: Splits, held_out: np.ndarray) -> Answers:
+def answers_of(run: Run, outer: Run) -> Answers:
     classifier = run.classifier
     ranks.share_from_rank_0(classifier.model.buffers())
-    _, pixels = open_inputs(run, splits.train, splits.val)
+    pixels = validation_pixels(run)
+    held_out = np.flatnonzero(outer.splits.table.fold[outer.splits.table.rows(TRAIN)] == run.cfg.fold)
     settings = inference.default_settings(classifier, run.device, run.cfg.validation_batch_size)
     readable, logits = scoring.outputs_of(classifier, pixels, settings, "Scoring the fold")
     return Answers(held_out[readable], logits)
@@ -127,7 +136,7 @@ def write_results(run: Run, whole: Source, folds: list[Answers], scores: AnyScor
     figures = scores.as_json() | {f"{metric}_by_fold": by_fold, "auto_saw_folds": run.progress.by_auto}
     table = csv_bytes([HEADER, *(rows[row] for row in sorted(rows))])
     for name, content in (("folds.csv", table), ("folds.json", json.dumps(figures).encode())):
-        if not ((run.folder / name).exists() and is_finished(run.cfg, run.progress)):
+        if not ((run.folder / name).exists() and run.is_finished):
             write_output(run.folder / name, content)
 
 

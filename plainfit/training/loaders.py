@@ -17,17 +17,17 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from plainfit import devices, ranks, runtime, stopping
 from plainfit.data import cache
+from plainfit.data.cache import Features
 from plainfit.data.image_set import Source
 from plainfit.data.shards import Shards
 from plainfit.errors import WORKER_KILLED, UnreadableImage, UserError
-from plainfit.features.reader import FeatureReader, training_features_dtype
+from plainfit.features.reader import features_of, training_features_dtype
 from plainfit.imaging.images import configure_process
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.imaging.tensors import normalized
 from plainfit.job import CORES, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models import heads, inference, models
-from plainfit.models.inference import Settings
 from plainfit.models.models import Classifier
 from plainfit.options import Config, updated
 from plainfit.scores import label_kinds
@@ -177,10 +177,14 @@ class TrainLoader:
     def __init__(
         self, cfg: Config, source: Source, preprocess: Preprocess, device: torch.device, own: OwnTransform | None = None
     ) -> None:
+        """`preprocess` is the model's. Another img_size in an epoch's `cfg` is cropped from the same cache."""
+        cached_for, preprocess = preprocess, replace(preprocess, img_size=cfg.img_size or preprocess.img_size)
         transform = augment.Augment(cfg, preprocess, own)
-        pixels = training_pixels(cfg, source, preprocess)
+        pixels = training_pixels(cfg, source, preprocess if cfg.no_aug else cached_for)
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
         self.pixels, self.has_started = pixels, False
+        self.class_weights = label_kinds.class_weights(source, balanced=cfg.balance == "weights").to(device)
+        self.length = epoch_length(cfg, source)
         self.workers = cfg.workers
         # On a CPU, workers would take their cores from the model, and loading from the cache is 2% of a step.
         if self.workers is None and device.type == "cpu":
@@ -257,9 +261,9 @@ class TrainLoader:
 class FeatureLoader(TrainLoader):
     """For a frozen backbone without augmentation: features are computed once, and batches hold them for the head."""
 
-    def __init__(self, cfg: Config, source: Source, backbone: Classifier, settings: Settings, reader: FeatureReader):
-        super().__init__(updated(cfg, workers=0), source, backbone.preprocess, settings.device)
-        self.features = reader.read(backbone, source, settings)
+    def __init__(self, cfg: Config, source: Source, backbone: Classifier, device: torch.device, features: Features):
+        super().__init__(updated(cfg, workers=0), source, backbone.preprocess, device)
+        self.features = features
         self.pixels = replace(self.pixels, features=self.features)
         self.streams_shards = False
         if not self.features.is_readable.any():
@@ -284,23 +288,30 @@ class FeatureLoader(TrainLoader):
         return augment.mix(self.cfg, batch.pixels, batch.labels, len(self.source.classes))
 
 
-def open_inputs(run: Run, train: Source, val: Source) -> tuple[TrainLoader, cache.Pixels]:
-    """The training batches, and the validation images."""
-    cfg, classifier = run.cfg, run.classifier
-    val_pixels = cache.cached(val, classifier.preprocess.evaluation_view, cfg)
-    backbone = None if run.own_transform else unchanging_backbone(cfg, classifier, len(train) + len(val))
+def training_batches(run: Run, own: OwnTransform | None) -> TrainLoader:
+    """For the options of the epoch that is under way."""
+    cfg, train = run.epoch_cfg, run.splits.train
+    backbone = unchanging_backbone(run) if cfg is run.cfg and not own else None
     if backbone is None:
-        return TrainLoader(cfg, train, classifier.preprocess, run.device, run.own_transform), val_pixels
+        return TrainLoader(cfg, train, run.classifier.preprocess, run.device, own)
+    settings = inference.default_settings(run.classifier, run.device, cfg.validation_batch_size)
+    settings.dtype = training_features_dtype(cfg, run.device)
+    return FeatureLoader(
+        cfg, train, backbone, run.device, (run.shared_features or features_of)(backbone, train, settings, cfg)
+    )
 
-    settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-    for_training = replace(settings, dtype=training_features_dtype(cfg, run.device))
-    loader = FeatureLoader(cfg, train, backbone, for_training, run.feature_reader)
-    val_features = run.feature_reader.read(backbone, val, settings)
-    return loader, replace(val_pixels, features=val_features)
+
+def validation_pixels(run: Run) -> cache.Pixels:
+    pixels = cache.cached(run.splits.val, run.classifier.preprocess.evaluation_view, run.cfg)
+    if backbone := unchanging_backbone(run):
+        settings = inference.default_settings(run.classifier, run.device, run.cfg.validation_batch_size)
+        pixels.features = (run.shared_features or features_of)(backbone, run.splits.val, settings, run.cfg)
+    return pixels
 
 
-def unchanging_backbone(cfg: Config, classifier: Classifier, images: int) -> Classifier | None:
+def unchanging_backbone(run: Run) -> Classifier | None:
     """The backbone, if its features of an image are the same at every step, and all of them fit the memory."""
+    cfg, classifier, images = run.cfg, run.classifier, len(run.splits.train) + len(run.splits.val)
     head = heads.linear_head(classifier.model)
     drops = any(key.endswith("rate") and "drop" in key for key in classifier.kwargs)
     is_fixed = cfg.freeze_backbone and cfg.no_aug and not drops

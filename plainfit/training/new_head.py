@@ -13,7 +13,7 @@ from plainfit.data.cache import Features
 from plainfit.data.image_set import Source, sample_rows
 from plainfit.features import class_names, patches
 from plainfit.features.head_fit import logistic_regression
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.logs import log
 from plainfit.models import heads, inference, models
 from plainfit.models.backbones import traits_of
@@ -23,11 +23,11 @@ from plainfit.training.run_state import Run
 IMAGES_PER_CLASS = 2  # with fewer, the fit is no better a start than a random head
 
 
-def fit_head(run: Run, source: Source, known: Features | None) -> bool:
+def fit_head(run: Run, known: Features | None) -> bool:
     """Sets the head's weights on every rank. Returns False, and says why, where that cannot be done.
 
-    `known` has the features of `source`, if they have been read already."""
-    cfg, classifier = run.cfg, run.classifier
+    `known` has the features of the training images, if they have been read already."""
+    cfg, classifier, source = run.cfg, run.classifier, run.splits.train
     head, backbone = heads.linear_head(classifier.model), models.backbone_of(classifier)
     if head is None or backbone is None:
         log(f"No head fit: {models.NO_FEATURES.format(classifier.name)}")
@@ -45,7 +45,7 @@ def fit_head(run: Run, source: Source, known: Features | None) -> bool:
     sample = source.subset(chosen)
     if known is None:
         settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-        rows, vectors = FeatureReader(cfg).read(backbone, sample, replace(settings, dtype=run.dtype)).readable()
+        rows, vectors = features_of(backbone, sample, replace(settings, dtype=run.dtype), cfg).readable()
     else:
         rows, vectors = known.subset(chosen).readable()
     if not len(rows):
@@ -71,7 +71,7 @@ def fit_both_heads(run: Run, source: Source) -> None:
     cfg, classifier = run.cfg, run.classifier
     sample = source.subset(sample_rows(source, min(cfg.head_fit_images, patches.MOST_IMAGES), cfg.seed))
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-    found = patches.read(classifier, sample, replace(settings, dtype=run.dtype), FeatureReader(cfg))
+    found = patches.read(classifier, sample, replace(settings, dtype=run.dtype), cfg)
 
     def both_fits() -> dict[str, torch.Tensor]:
         labels = torch.from_numpy(sample.labels[found.rows])

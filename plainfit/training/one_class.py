@@ -13,23 +13,20 @@ from plainfit.data.cache import Pixels
 from plainfit.data.image_set import sample_rows
 from plainfit.errors import UserError, some
 from plainfit.features import patches, unfamiliar
-from plainfit.features.reader import FeatureReader
 from plainfit.features.scoring import evaluate
 from plainfit.logs import log
 from plainfit.models import dinov2, hub, inference
 from plainfit.models.backbones import BANK
-from plainfit.options import DEFAULTS, SECTIONS, Config, changed, updated
+from plainfit.options import DEFAULTS, Config, Stage, changed, keys_of, updated
 from plainfit.splits.splits import Splits
 from plainfit.training import best_model, saving
-from plainfit.training.run_state import Run, is_finished
+from plainfit.training.run_state import Run
 
 FALSE_ALARMS = 0.05
 FEWEST_GROUPS, MOST_IMAGES = 5, 200
 VIEW = {"img_size": [224], "crop_mode": "squash"}
 RECIPE = {"model": BANK.name, "epochs": 1, "freeze_backbone": True, "no_aug": True, "lr": 1e-3}
-AUGMENTATION = list(DEFAULTS)[list(DEFAULTS).index("scale") : list(DEFAULTS).index("balance") + 1]
-OF_TRAINING = {*SECTIONS["TrainerConfig"], *SECTIONS["ModelConfig"], *AUGMENTATION, "no_aug", "trace_steps"}
-OF_TRAINING -= {"model", "model_kwargs", "freeze_bn_stats", "validation_batch_size"}
+OF_TRAINING = {*keys_of(Stage.SETUP, Stage.AUGMENTING, Stage.LOOP), "trace_steps"} - {"freeze_bn_stats"}
 
 
 def is_allowed(cfg: Config) -> bool:
@@ -45,16 +42,19 @@ def with_recipe(cfg: Config) -> Config:
     return updated(cfg, **unused | RECIPE | {key: getattr(cfg, key) or value for key, value in VIEW.items()})
 
 
-def fit(run: Run, splits: Splits, _new_head: bool) -> None:
+def fit(run: Run) -> None:
     """In place of train.py's `fit`. The run has one epoch, which fills the bank. Call this on every rank."""
+    if not run.is_finished:
+        fill_bank(run)
+    if not run.splits.is_fold:
+        log(in_words(run.progress.history[-1]["train_images"], run.splits))
+
+
+def fill_bank(run: Run) -> None:
     cfg, classifier, progress = run.cfg, run.classifier, run.progress
-    if is_finished(cfg, progress):
-        return
-    if run.own_transform:
-        log("Note: with one class nothing is augmented, so own_transform has no effect")
-    sample = splits.train.subset(sample_rows(splits.train, MOST_IMAGES, cfg.seed))
+    sample = run.splits.train.subset(sample_rows(run.splits.train, MOST_IMAGES, cfg.seed))
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-    found = patches.read(classifier, sample, settings, FeatureReader(cfg))  # in float32, as the model will be used
+    found = patches.read(classifier, sample, settings, cfg)  # in float32, as the model will be used
     pixels = Pixels(sample, classifier.preprocess.evaluation_view)
     skipped = {
         sample.names[row]: pixels.why_unreadable(row)
@@ -62,8 +62,8 @@ def fit(run: Run, splits: Splits, _new_head: bool) -> None:
     }
     for name, reason in skipped.items():
         log(f"Skipped {name}: {reason}")
-    if len(sample) < len(splits.train):
-        log(f"The bank is drawn from {len(sample)} of the {len(splits.train)} training images. More add little.")
+    if len(sample) < len(run.splits.train):
+        log(f"The bank is drawn from {len(sample)} of the {len(run.splits.train)} training images. More add little.")
     groups = found.rows if sample.groups is None else sample.groups[found.rows]
     if (count := len(set(groups))) < FEWEST_GROUPS:
         raise UserError(
@@ -75,10 +75,10 @@ def fit(run: Run, splits: Splits, _new_head: bool) -> None:
     set_answers(classifier.model, bank, oddness)
     classifier.familiar = unfamiliar.among(torch.cat([found.whole, oddness[:, None]], 1), groups)
 
-    val_pixels = Pixels(splits.val, classifier.preprocess.evaluation_view)
-    scores = evaluate(classifier, val_pixels, settings) if len(splits.val) else None
+    val_pixels = Pixels(run.splits.val, classifier.preprocess.evaluation_view)
+    scores = evaluate(classifier, val_pixels, settings) if len(run.splits.val) else None
     progress.step, progress.images_seen = 1, len(found.rows)
-    best_model.record_epoch(run, splits, scores, skipped)
+    best_model.record_epoch(run, scores, skipped)
     ranks.on_rank_0(lambda: saving.save_state(run))
 
 

@@ -20,7 +20,7 @@ from plainfit.data.image_set import Source, fingerprint, sample_rows
 from plainfit.data.image_table import TRAIN, ImageTable
 from plainfit.errors import UserError, quoted, some
 from plainfit.features import class_names, unfamiliar
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.files import remove_output
 from plainfit.imaging import folders
 from plainfit.logs import log
@@ -156,7 +156,7 @@ def with_amendment_as_data(cfg: Config) -> Config:
     return updated(cfg, data=cfg.amend[0], amend=cfg.amend[1:])
 
 
-def train(cfg: Config, device: torch.device) -> None:
+def make_model(cfg: Config, device: torch.device) -> None:
     """Writes a run folder. Call this on every rank."""
     if cfg.multi_label:
         raise UserError("names alone give one label an image. Drop --multi-label, or label some images.")
@@ -236,7 +236,7 @@ def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.devi
 def features_of_sample(cfg: Config, classifier: Classifier, pile: Source, device: torch.device) -> torch.Tensor:
     sample, backbone = pile.subset(sample_rows(pile, MOST_IMAGES, cfg.seed)), classifier.in_two_parts[0]
     settings = inference.default_settings(classifier, device)
-    features = FeatureReader(cfg).read(backbone, sample, settings)  # in float32, so that predict.py can use them
+    features = features_of(backbone, sample, settings, cfg)  # in float32, so that predict.py can use them
     pixels = Pixels(sample, classifier.preprocess.evaluation_view)
     for row in np.flatnonzero(~features.is_readable).tolist():
         log(f"Skipped {sample.names[row]}: {pixels.why_unreadable(row)}")

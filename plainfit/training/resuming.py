@@ -13,9 +13,9 @@ from plainfit.imaging.folders import is_table
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.moved_paths import PATH_OPTIONS, relocated
-from plainfit.options import DEFAULTS, Config, chosen_by_user, seed_of_split, updated
+from plainfit.options import DEFAULTS, Config, Stage, chosen_by_user, keys_of, seed_of_split, updated
 from plainfit.splits.splits import Splits
-from plainfit.training.run_state import Progress, Run
+from plainfit.training.run_state import Progress, Run, load_state
 
 
 def start_afresh(folder: Path | str) -> str:
@@ -23,14 +23,9 @@ def start_afresh(folder: Path | str) -> str:
 
 
 # A resume takes these from its own command. Where the data lies is among them, because its content is compared.
-LOCAL_OPTIONS = {
-    *("output_dir", "device", "compile", "deterministic", "workers", "pin_memory", "cache", "cache_dir"),
-    *("log_interval", "checkpoint_freq", "checkpoint_minutes", "use_tsboard", "profile", "trace_steps", "preview"),
-    *("data", "data_download", "validation_batch_size"),
-}
+LOCAL_OPTIONS = {*keys_of(Stage.MACHINE, Stage.LOGGING), "data"}
 # These may differ on a resume. Those that are not local keep the run's value until the command gives another.
-FREE_OPTIONS = LOCAL_OPTIONS | {"amp", "patience", "path_column", "label_column", "label_pattern", "data_root"}
-FREE_OPTIONS |= set(PATH_OPTIONS)
+FREE_OPTIONS = {*LOCAL_OPTIONS, *keys_of(Stage.PARTS, Stage.READING), "amp", "patience"}
 
 
 def with_stored_options(cfg: Config, stored_options: dict[str, Any]) -> Config:
@@ -116,4 +111,16 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     if training["scaler"]:
         run.scaler.load_state_dict(training["scaler"])
+    extra = training.get("extra_state", {})
+    if extra.keys() != run.extra_state.keys():
+        raise UserError(
+            f"this run's extra_state had {list(extra)}, and train.py now gives another. {start_afresh(run.folder)}"
+        )
+    for name, state in extra.items():
+        try:
+            load_state(run.extra_state[name], state)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise UserError(
+                f"extra_state['{name}'] no longer fits this run: {error} {start_afresh(run.folder)}"
+            ) from None
     run.progress = Progress(**training["progress"])

@@ -1,28 +1,39 @@
 """A run's folder: hold it, find what is in it, and make it ready for a run."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
-from plainfit import ranks
+from plainfit import agreement, ranks
 from plainfit.data import table_file
 from plainfit.errors import UserError, by_product
 from plainfit.files import disown, is_output, keep_as_backup, set_aside_on_drive, write_output
+from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
-from plainfit.migration import old_checkpoints
-from plainfit.models import checkpoint
+from plainfit.migration import old_checkpoints, old_outputs
+from plainfit.models import checkpoint, classifiers
+from plainfit.models.backbones import traits_of
+from plainfit.models.models import Classifier
 from plainfit.options import Config, input_files, to_yaml
 from plainfit.splits.splits import Splits
-from plainfit.training import run_table
+from plainfit.training import resuming, run_table
 from plainfit.training.resuming import is_same_run, start_afresh
-from plainfit.training.run_state import Run, is_finished
-from plainfit.training.run_table import UNSAVED
+from plainfit.training.run_state import UNSAVED, Run
+from plainfit.training.saving import save_state
 
 LOCK_WAIT_SECONDS = 10  # the ranks of a killed torchrun need a moment to save and leave
+
+
+@contextmanager
+def opened(output_dir: str) -> Iterator[dict[str, Any] | None]:
+    """Holds the folder, and gives the state to resume, if it has one. Call this on every rank."""
+    with lock(Path(output_dir)):
+        yield ranks.on_rank_0(lambda: latest_checkpoint(Path(output_dir)))
 
 
 @contextmanager
@@ -84,21 +95,72 @@ def died_unsaved(folder: Path) -> bool:
     return (folder / UNSAVED).exists() or old_checkpoints.died_in_first_epoch(checkpoint.read(folder), folder)
 
 
-def begin(run: Run, splits: Splits) -> None:
-    """Unless the run is finished: record how it is set up, and see that its best model is still there."""
-    if is_finished(run.cfg, run.progress):
+def model_of(cfg: Config, splits: Splits, saved: dict[str, Any] | None) -> tuple[Classifier, bool]:
+    """The model as the run has it, and whether its head is still to be fitted. Call this on every rank."""
+    if saved:
+        agreement.refuse_other_options(cfg)  # again, since what one machine leaves out now has the run's value
+        resuming.refuse_changes(cfg, saved, splits)
+    if saved and saved["training"]["progress"]["step"]:
+        classifier, needs_head_fit = checkpoint.restore(saved, cfg.output_dir), False
+    else:
+        classifier, needs_head_fit = classifiers.for_training(cfg, splits.train.classes)
+    classifiers.read_once.cache_clear()
+    classifiers.refuse_other_models(classifier)
+    traits = traits_of(cfg.model)
+    if traits.usual_temperature and traits.usual_with.items() <= vars(cfg).items():  # until a validation fits one
+        classifier.temperature = classifier.usual_temperature = traits.usual_temperature
+    earlier = classifier.trained_on
+    classifier.trained_on = checkpoint.trained_on_in(saved) if saved else run_table.remembering(earlier, splits, cfg)
+    return classifier, needs_head_fit
+
+
+def restore(run: Run, saved: dict[str, Any]) -> None:
+    """Also for a finished run: its table may be lost, be made from an earlier format, or have another test part."""
+    resuming.restore(run, saved)
+    stored, splits = saved["split"], run.splits
+
+    def bring_up_to_date() -> None:
+        old_outputs.adopt(run.folder, saved, lambda: run_table.listing_of(splits.val))
+        if stored != splits.record or not (run.folder / table_file.NAME).exists():
+            with by_product(f"writing {table_file.NAME}"):
+                run_table.write(splits, run.folder)
+        if stored != splits.record and "table" in stored:
+            save_state(run)
+
+    ranks.on_rank_0(bring_up_to_date)
+    saved.clear()  # a second copy of all the weights
+
+
+def announce_run(run: Run) -> None:
+    if run.is_finished:
+        advice = " Raise --epochs (or --patience, if it stopped early) to extend it."
+        log(f"{run.folder} is finished.{'' if run.splits.has_one_class else advice}")
+        return
+    precision = str(run.dtype or torch.float32).removeprefix("torch.")
+    log(f"Model: {run.classifier.name}, {run.parameter_count:,} parameters, input {run.cfg.img_size}")
+    log(f"Device: {run.device.type}, {precision}, {WORLD_SIZE} process{'es' * (WORLD_SIZE > 1)}")
+
+
+def begin(run: Run, saved: dict[str, Any] | None) -> None:
+    """Bring the run to where it was `saved`. Unless it is finished, record how it is set up, and see that its best
+    model is still there. Call this on every rank."""
+    if saved:
+        restore(run, saved)
+    if not run.splits.is_fold:
+        announce_run(run)
+    if run.is_finished:
         return
 
     def write_setup() -> None:
         disown(input_files(run.cfg), run.folder)  # before any of them is cleared away
         if not run.progress.step and not (run.folder / "checkpoint.pth").exists():
-            clear_for_new_run(run, splits)
+            clear_for_new_run(run)
         elif (run.folder / "best.pth").exists() and best_on_disk(run) is None:
             keep_as_backup(run.folder / "best.pth")
         write_config(run.cfg)
         with by_product("writing the lists of images"):  # they may be open in a spreadsheet
-            run_table.write(splits, run.folder)
-            run_table.write_val_split(splits, run.folder)
+            run_table.write(run.splits, run.folder)
+            run_table.write_val_split(run.splits, run.folder)
 
     ranks.on_rank_0(write_setup)
     if run.progress.step:
@@ -108,28 +170,19 @@ def begin(run: Run, splits: Splits) -> None:
         run.progress.best = None
 
 
-def bring_up_to_date(run: Run, splits: Splits, stored: dict[str, Any], save: Callable[[Run], None]) -> None:
-    """Also for a finished run: its table may be lost, be made from an earlier format, or have another test part."""
-    if stored != splits.record or not (run.folder / table_file.NAME).exists():
-        with by_product(f"writing {table_file.NAME}"):
-            run_table.write(splits, run.folder)
-    if stored != splits.record and "table" in stored:
-        save(run)
-
-
 def write_config(cfg: Config) -> None:
     disown(input_files(cfg), Path(cfg.output_dir))
     write_output(Path(cfg.output_dir, "config.yaml"), to_yaml(cfg).encode())
 
 
-def clear_for_new_run(run: Run, splits: Splits) -> None:
+def clear_for_new_run(run: Run) -> None:
     """What an earlier start of this very run left is made again. Any other model is kept."""
-    best, holds_out = run.folder / "best.pth", splits.held_out and len(splits.val) > 0
-    is_same_start = run_table.unsaved_record(run.folder) == splits.record and best_on_disk(run) is not None
+    best, holds_out = run.folder / "best.pth", run.splits.held_out and len(run.splits.val) > 0
+    is_same_start = run_table.unsaved_record(run.folder) == run.splits.record and best_on_disk(run) is not None
     if best.exists() and not is_same_start:
         keep_as_backup(best)
     best.unlink(missing_ok=True)
-    run_table.mark_unsaved(splits, run.folder)
+    run_table.mark_unsaved(run.splits, run.folder)
     if not (run.folder / "config.yaml").exists():  # then no run has been here
         return
     inputs = input_files(run.cfg)

@@ -62,18 +62,18 @@ class Final:
     mark: bytes  # ends the page, and tells whether it is up to date
 
 
-def outcome_of(run: Run, splits: Splits) -> Outcome:
+def outcome_of(run: Run) -> Outcome:
     why_unscored = f"Trained on every image, so the model is {unscored(run)}."
     progress = deepcopy(run.progress)
-    return Outcome(run.cfg, run.device, splits, run.classifier.name, progress, run.best_scores, why_unscored)
+    return Outcome(run.cfg, run.device, run.splits, run.classifier.name, progress, run.best_scores, why_unscored)
 
 
-def write_report(run: Run, splits: Splits) -> None:
+def write_report(run: Run) -> None:
     """After an epoch. Call this on every rank."""
     if run.best_scores is None:  # the best epoch came before this process began
-        run.best_scores = rescored(run.cfg, splits.val, run.device)
+        run.best_scores = rescored(run.cfg, run.splits.val, run.device)
     if RANK == 0:
-        run.writer.submit(partial(write_page, outcome_of(run, splits), final=None))
+        run.writer.submit(partial(write_page, outcome_of(run), final=None))
 
 
 def write_final_report(outcome: Outcome, test_scores: AnyScores | None) -> None:

@@ -3,6 +3,8 @@
 import math
 import time
 import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,16 +14,16 @@ from timm.utils import ModelEmaV3
 from torch import nn
 
 from plainfit import devices, ranks
+from plainfit.data.cache import Features
 from plainfit.errors import UserError
-from plainfit.features.reader import FeatureReader
 from plainfit.files import Writer
 from plainfit.job import WORLD_SIZE
 from plainfit.models.models import Classifier
-from plainfit.options import DEFAULTS, Config
-from plainfit.privacy import without_secrets
+from plainfit.options import DEFAULTS, Config, without_secrets
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.training.own_transform import OwnTransform
+from plainfit.splits.splits import Splits
 
+UNSAVED = ".unsaved"  # holds the record of the table from a run's start to its first checkpoint
 DIVERGED = "Lower lr, lengthen warmup_epochs or set clip_grad, with another --output-dir; or resume with --amp false."
 
 
@@ -73,12 +75,11 @@ class Progress:
     def epochs_done(self, epoch_images: int) -> float:
         return self.epoch - 1 + self.position / epoch_images
 
-    def add_batch(self, mean_loss: torch.Tensor, images: int, data_seconds: float) -> None:
+    def add_batch(self, mean_loss: torch.Tensor, images: int) -> None:
         window = self.window
         window.losses.append(mean_loss.detach() * images)
         window.images.append(images)
         window.steps.append(self.step + 1)
-        window.data_seconds += data_seconds
 
     def close_window(self, device: torch.device) -> dict[str, Any]:
         """Call this on every rank. Returns the window's figures, for a log."""
@@ -114,6 +115,7 @@ class Progress:
 @dataclass
 class Run:
     cfg: Config
+    splits: Splits
     device: torch.device
     dtype: torch.dtype | None  # of mixed precision
     classifier: Classifier  # its model is the one that is evaluated and shipped: the moving average, if there is one
@@ -121,13 +123,33 @@ class Run:
     ema: ModelEmaV3 | None
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
-    progress: Progress
-    feature_reader: FeatureReader  # folds share theirs
-    own_transform: OwnTransform | None = None
+    extra_state: dict[str, Any] = field(default_factory=dict)  # the user's own objects; see build_run in train.py
+    needs_head_fit: bool = False
+    shared_features: Callable[..., Features] | None = None  # in place of `features_of`, since folds share theirs
     saved_at: float = field(default_factory=time.monotonic)
-    split: dict = field(default_factory=dict)  # `Splits.record`
     best_scores: AnyScores | None = None  # in full, if this process saw the best epoch
     writer: Writer = field(default_factory=Writer)
+
+    def __post_init__(self) -> None:
+        self.progress = Progress(self.splits.fingerprints, skipped=self.splits.table.unreadable())
+        self.epoch_cfg = self.cfg  # with what train.py's `begin_epoch` has changed
+
+    @property
+    def is_finished(self) -> bool:
+        done, best, patience = len(self.progress.history), self.progress.best, self.cfg.patience
+        return done >= self.cfg.epochs or bool(patience and best and done - best["epoch"] >= patience)
+
+    @property
+    def extra_weights(self) -> list[torch.Tensor]:
+        """Those of `extra_state` that are not the model's."""
+        parts = self.extra_state.values()
+        weights = [part for part in parts if isinstance(part, torch.Tensor)]
+        weights += [weight for part in parts if isinstance(part, nn.Module) for weight in part.parameters()]
+        own = set(self.model.parameters()) if weights else set()
+        return [weight for weight in dict.fromkeys(weights) if weight not in own]
+
+    def autocast(self) -> AbstractContextManager:
+        return devices.autocast(self.device, self.dtype)
 
     @property
     def parameter_count(self) -> int:
@@ -147,9 +169,13 @@ class Run:
         return without_secrets({key: getattr(self.cfg, key) for key in DEFAULTS})
 
 
-def is_finished(cfg: Config, progress: Progress) -> bool:
-    done = len(progress.history)
-    return done >= cfg.epochs or bool(cfg.patience and progress.best and done - progress.best["epoch"] >= cfg.patience)
+def state_of(part: Any) -> Any:
+    """Of an entry of `extra_state`."""
+    return part.detach() if isinstance(part, torch.Tensor) else part.state_dict()
+
+
+def load_state(part: Any, state: Any) -> None:
+    part.detach().copy_(state) if isinstance(part, torch.Tensor) else part.load_state_dict(state)
 
 
 def steps_for(cfg: Config, images: int) -> int:

@@ -19,6 +19,7 @@ from plainfit import agreement, ranks
 from plainfit.data import layouts, sources, table_file
 from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable
+from plainfit.doubts import only_warning
 from plainfit.errors import UserError, quoted, some
 from plainfit.files import is_output, remove_output, write_output
 from plainfit.job import WORLD_SIZE
@@ -26,16 +27,14 @@ from plainfit.logs import log
 from plainfit.migration import old_runs
 from plainfit.models import checkpoint, classifiers
 from plainfit.moved_paths import relocated
-from plainfit.options import Config, completed, seed_of_split, updated
+from plainfit.options import Config, Stage, completed, keys_of, seed_of_split
 from plainfit.scores import label_kinds
 from plainfit.similarity.thumbnails import cached_thumbnails
 from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn, signatures_of
 from plainfit.splits.splits import Splits, decide, describe, with_other_test_part
 from plainfit.tables.writing import listing_bytes
 from plainfit.training import resuming
-
-UNSAVED = ".unsaved"  # holds the record from a run's start to its first checkpoint
-SPLIT_OPTIONS = ["val_fraction", "folds", "fold", "group_column", "group_pattern", "find_copies", "init_checkpoint"]
+from plainfit.training.run_state import UNSAVED
 
 
 def digests(table: ImageTable) -> list[str]:
@@ -78,7 +77,8 @@ def from_rank_0(make: Callable[[], Splits], listing: ImageTable | None) -> Split
 def for_new_run(cfg: Config, allows_one_class: bool = False) -> Splits:
     """Call this on every rank. A table that this command has made before, as with --epochs 0, is taken as it stands."""
     listing, file = read_set(cfg, allows_one_class), Path(cfg.output_dir, table_file.NAME)
-    options = [getattr(cfg, key) for key in SPLIT_OPTIONS] + [seed_of_split(cfg), sorted(set(listing.subject))]
+    options = [getattr(cfg, key) for key in (*keys_of(Stage.SPLITTING), "init_checkpoint")]
+    options += [seed_of_split(cfg), sorted(set(listing.subject))]
     origin = {"set": digests(listing), "options": agreement.digest_of([*options, listing.classes])}
     origin |= {"is_searched": cfg.find_copies}
 
@@ -125,7 +125,8 @@ def for_resume(cfg: Config, record: dict[str, Any], fingerprints: list[str] | No
     The caller compares the fingerprints."""
     file, listing = Path(cfg.output_dir, table_file.NAME), None
     try:
-        listing = read_set(updated(cfg, only_warns=True), record["one_class"])
+        with only_warning():
+            listing = read_set(cfg, record["one_class"])
     except UserError:
         if "set" in record:  # otherwise only the rules of its own release can read it
             raise
@@ -246,11 +247,12 @@ def listing_of(part: Source) -> bytes:
     return listing_bytes(zip(map(part.whole_path, range(len(part))), labels, strict=True))
 
 
-def remembering(earlier: TrainedOn, splits: Splits, cfg: Config, with_signatures: bool) -> TrainedOn:
-    """What the model will have trained on, so that no later score counts it. Call this on every rank."""
+def remembering(earlier: TrainedOn, splits: Splits, cfg: Config) -> TrainedOn:
+    """What the model will have trained on, so that no later score counts it. Call this on every rank.
+    A fold's model is passed on to nobody, and needs no signatures."""
 
     def signatures() -> np.ndarray | None:
-        if not with_signatures or len(splits.train) > MOST_REMEMBERED:
+        if not cfg.find_copies or splits.is_fold or len(splits.train) > MOST_REMEMBERED:
             return None
         if splits.signatures is None:
             return signatures_of(cached_thumbnails(splits.train, cfg))

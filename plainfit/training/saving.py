@@ -14,14 +14,13 @@ from plainfit.files import write_output
 from plainfit.job import WORLD_SIZE
 from plainfit.models import checkpoint
 from plainfit.options import DEFAULTS
-from plainfit.training.run_state import DIVERGED, Progress, Run
-from plainfit.training.run_table import UNSAVED
+from plainfit.training.run_state import DIVERGED, UNSAVED, Progress, Run, state_of
 
 
 def model_record(run: Run, epoch: int) -> dict[str, Any]:
     """What best.pth and the checkpoints have in common."""
     options = {key: getattr(run.cfg, key) for key in DEFAULTS}
-    about_run = {"epoch": epoch, "config": options, "fingerprints": run.progress.data, "split": run.split}
+    about_run = {"epoch": epoch, "config": options, "fingerprints": run.progress.data, "split": run.splits.record}
     return checkpoint.describe(run.classifier) | about_run
 
 
@@ -31,6 +30,7 @@ def save_state(run: Run, numbered: bool = False) -> None:
         "live_model": run.model.state_dict() if run.ema else None,
         "optimizer": run.optimizer.state_dict(),
         "scaler": run.scaler.state_dict(),
+        "extra_state": {name: state_of(part) for name, part in run.extra_state.items()},
         "world_size": WORLD_SIZE,
     }
     progress = asdict(run.progress)

@@ -7,46 +7,33 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from plainfit.errors import by_product, optional_import
 from plainfit.files import record_output
-from plainfit.job import RANK, WORLD_SIZE
+from plainfit.job import RANK
 from plainfit.logs import log, progress_bar
 from plainfit.models import inference
-from plainfit.options import Config, changed, idle_options
-from plainfit.privacy import without_secrets
+from plainfit.options import Config, changed, idle_options, without_secrets
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.spans import announce
 from plainfit.training.ending import why_lower_score_won
 from plainfit.training.loaders import TrainLoader
-from plainfit.training.run_state import Progress, Run, is_finished, steps_for
+from plainfit.training.run_state import Progress, Run, steps_for
 
 
 def announce_options(cfg: Config) -> None:
     log("Options: " + ", ".join(f"{key}: {value}" for key, value in without_secrets(changed(cfg)).items()))
-    for note in idle_options(cfg):
-        log(f"Note: {note}")
+    for key, why in idle_options(cfg).items():
+        log(f"Note: {key} has no effect {why}")
 
 
-def announce_run(run: Run) -> None:
-    if is_finished(run.cfg, run.progress):
-        advice = " Raise --epochs (or --patience, if it stopped early) to extend it."
-        log(f"{run.folder} is finished.{'' if run.split['one_class'] else advice}")
-        return
-    precision = str(run.dtype or torch.float32).removeprefix("torch.")
-    log(f"Model: {run.classifier.name}, {run.parameter_count:,} parameters, input {run.cfg.img_size}")
-    log(f"Device: {run.device.type}, {precision}, {WORLD_SIZE} process{'es' * (WORLD_SIZE > 1)}")
-
-
-def announce_training(run: Run, loader: TrainLoader, held_out: bool) -> None:
+def announce_training(run: Run, loader: TrainLoader) -> None:
     """Tell analyze_profile.py which of its advice applies to this run."""
     cfg = run.cfg
     about = {
         **{key: getattr(cfg, key) for key in ("compile", "checkpoint_freq", "checkpoint_minutes")},
         "amp": bool(run.dtype),
-        "held_out": held_out,
+        "held_out": run.splits.held_out,
         "val_fraction": None if cfg.folds else cfg.val_fraction,
         "validation_batch_size": inference.default_settings(
             run.classifier, run.device, cfg.validation_batch_size
@@ -61,7 +48,6 @@ def announce_training(run: Run, loader: TrainLoader, held_out: bool) -> None:
 class StepLog:
     def __init__(self, cfg: Config, progress: Progress, epoch_images: int, track: Callable[[dict], None]) -> None:
         self.cfg, self.progress, self.epoch_images, self.track = cfg, progress, epoch_images, track
-        self.steps_per_epoch = steps_for(cfg, epoch_images)
         self.file = Path(cfg.output_dir, progress.step_log)
         self.board: Any = None
         if RANK == 0 and not self.file.exists():
@@ -74,7 +60,8 @@ class StepLog:
             with by_product("TensorBoard"):
                 self.board = writer(Path(cfg.output_dir, "tensorboard"), purge_step=progress.step + 1)
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, cfg: Config) -> None:
+        self.cfg, self.steps_per_epoch = cfg, steps_for(cfg, self.epoch_images)
         title = f"Epoch {self.progress.epoch}/{self.cfg.epochs}"
         self.bar = progress_bar(title, self.epoch_images, initial=self.progress.position, unit="img")
 

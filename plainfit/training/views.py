@@ -12,7 +12,7 @@ from plainfit import devices, ranks
 from plainfit.data.image_set import Source, sample_rows
 from plainfit.errors import UnreadableImage, UserError
 from plainfit.features import ridge
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.imaging import intensities
 from plainfit.imaging.images import TIFF_BITS, Encoded, decode, decode_with, open_file
 from plainfit.logs import log
@@ -138,7 +138,7 @@ def trial_losses(cfg: Config, backbone: Classifier, sample: Source, device: torc
     backbone = replace(backbone, preprocess=classifiers.starting_point(cfg)[2])
     settings = inference.default_settings(backbone, device, cfg.validation_batch_size)
     settings.dtype = devices.amp_dtype(cfg.amp, device)
-    rows, features = FeatureReader(cfg).read(backbone, sample, settings).readable()
+    rows, features = features_of(backbone, sample, settings, cfg).readable()
     readable = sample.subset(rows)
 
     def losses() -> tuple[float, float]:

@@ -24,6 +24,7 @@ from helpers import (
 from plainfit.data import cache
 from plainfit.errors import UserError
 from plainfit.imaging.preprocess import Preprocess
+from plainfit.training import loop
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,13 @@ from plainfit.imaging.preprocess import Preprocess
 def test_vanishing_images_stop_the_run_and_it_resumes_exactly(data, plain, tmp_path, gone, during, call):
     copy, flags = shutil.copytree(data, tmp_path / "data"), f"{TINY} --cache false {ALWAYS_SAVE}"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="gone or changed"):
-        on_call(patch, train_script, during, call, lambda: (copy / gone).rename(tmp_path / "away"))
+        on_call(
+            patch,
+            loop if during == "evaluate" else train_script,
+            during,
+            call,
+            lambda: (copy / gone).rename(tmp_path / "away"),
+        )
         train(copy, tmp_path / "out", flags)
     (tmp_path / "away").rename(copy / gone)
     assert_same_run(plain, train(copy, tmp_path / "out", flags))
@@ -41,7 +48,7 @@ def test_vanishing_images_stop_the_run_and_it_resumes_exactly(data, plain, tmp_p
 
 def test_one_deleted_image_is_only_skipped(data, tmp_path, monkeypatch):
     copy = shutil.copytree(data, tmp_path / "data")
-    on_call(monkeypatch, train_script, "evaluate", 1, (copy / "train/red/red0_0.png").unlink)
+    on_call(monkeypatch, loop, "evaluate", 1, (copy / "train/red/red0_0.png").unlink)
     assert history(train(copy, tmp_path / "out", f"{TINY} --cache false"))[1]["train_images"] == 44
 
 
@@ -50,7 +57,7 @@ def test_a_cut_or_cleared_cache_changes_nothing(data, plain, tmp_path, monkeypat
     train(data, tmp_path / "first", flags)
     for entry in (tmp_path / "cache").iterdir():
         entry.write_bytes(entry.read_bytes()[:-3000])
-    on_call(monkeypatch, train_script, "wrap", 1, lambda: shutil.rmtree(tmp_path / "cache"))
+    on_call(monkeypatch, loop, "wrapped", 1, lambda: shutil.rmtree(tmp_path / "cache"))
     assert_same_run(plain, train(data, tmp_path / "second", flags))
     source = splits_of(data).val
     assert cache.Pixels(source, lambda _: "decoded", tmp_path / "gone.pixels")[0] == "decoded"

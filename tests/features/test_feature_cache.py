@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from helpers import open_source, options, predict, train
-from plainfit.features.reader import FeatureReader
+from plainfit.features.reader import features_of
 from plainfit.models import checkpoint, inference, models
 
 
@@ -12,7 +12,7 @@ from plainfit.models import checkpoint, inference, models
 def read(trained, data, tmp_path):
     cfg, backbone = options(f"--cache-dir {tmp_path}", data), models.backbone_of(checkpoint.load(trained))
     source, settings = open_source(str(data / "val"), cfg), inference.default_settings(backbone, torch.device("cpu"))
-    return backbone.model, lambda: FeatureReader(cfg).read(backbone, source, settings).vectors
+    return backbone.model, lambda: features_of(backbone, source, settings, cfg).vectors
 
 
 def test_any_changed_weight_gives_new_features(read):

@@ -30,7 +30,7 @@ from helpers import (
 )
 from listings import write
 from plainfit.errors import UserError
-from plainfit.training import edits, freezing, own_transform
+from plainfit.training import edits, loop, own_transform
 
 
 def blocks(page):
@@ -54,9 +54,6 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
     insert("plainfit/data/sources.py", "    elif shards.is_shards(location)", source, "    ")
     insert("plainfit/scores/metrics.py", "    def confusion(", metric, "    ")  # the later definition wins
     insert("plainfit/options.py", '"balanced_accuracy", "macro_f1"', '"worst_recall", ')
-    # The page also says that these can go.
-    (tmp_path / "train.py").write_text(re.sub(r" +write_report\(.*\n", "", (tmp_path / "train.py").read_text()))
-    insert("train.py", "def resolve", "from unittest.mock import Mock\nStepLog = lambda *_: Mock()\n")
 
     (tmp_path / "set.json").write_text(json.dumps({str(path): path.parent.name for path in data.glob("train/*/*")}))
     jobs = {
@@ -128,7 +125,7 @@ def test_a_batchs_rows_stay_in_step_with_its_labels(data, trained, tmp_path, mon
 
 
 def test_unfreezing_in_mid_run_is_not_ignored(data, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(freezing, "set_training", lambda model, *_: model.requires_grad_(True))
+    monkeypatch.setattr(loop, "set_training", lambda model, *_: model.requires_grad_(True))
     with pytest.raises(UserError, match=r"features\.0\.weight.* not in the optimizer"):
         train(data, tmp_path, f"--init-checkpoint {trained} --freeze-backbone --device cpu")
 
@@ -140,7 +137,10 @@ def unedited(data, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("heading", ["A transform", "Your own model", "A lower rate", "A schedule", "A tracker"])
+HEADINGS = ["A transform", "Your own model", "A lower rate", "A schedule", "A tracker", "What changes", "A weight of"]
+
+
+@pytest.mark.parametrize("heading", HEADINGS)
 def test_the_short_edits_on_two_ranks_and_across_a_resume(data, unedited, tmp_path, heading):
     project, (own_model, *_) = copy_of_project(tmp_path), blocks("editing.md")
     flags = {"A schedule": "--sched linear"}.get(heading, "")
@@ -161,8 +161,98 @@ def test_the_short_edits_on_two_ranks_and_across_a_resume(data, unedited, tmp_pa
     if heading == "A lower rate":
         backbone, head = saved(tmp_path / "broken")["training"]["optimizer"]["param_groups"]
         assert backbone["lr"] == pytest.approx(head["lr"] / 10)
+    if heading == "A weight of":
+        assert abs(saved(tmp_path / "broken")["training"]["extra_state"]["scale"] - 1) > 0.01
     if heading == "A schedule":
         assert history(tmp_path / "whole")[0]["train_lr"] == pytest.approx(0.02 * (1 - (32 / 45 - 0.5) / 1.5))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_epoch_has_its_own_size_mixing_and_frozen_layers(data, tmp_path, monkeypatch, workers):
+    plan = {1: {"img_size": 12, "freeze_backbone": True}, 2: {"img_size": [8, 20]}, 3: {"mixup": 0}}
+    compute_loss, seen = train_script.compute_loss, set()
+
+    def noting(cfg, logits, labels, targets, weights, inputs, run, batch):
+        is_mixed, learns = bool(targets.max() < 1), next(run.model.parameters()).requires_grad
+        seen.add((run.progress.epoch, *inputs.shape[2:], is_mixed, learns))
+        return compute_loss(cfg, logits, labels, targets, weights, inputs, run, batch)
+
+    monkeypatch.setattr(train_script, "begin_epoch", lambda run, epoch: plan[epoch])
+    monkeypatch.setattr(train_script, "compute_loss", noting)
+    train(data, tmp_path, f"{TINY} --img-size 16 --epochs 3 --mixup 8 --smoothing 0 --workers {workers}")
+    assert {(epoch, *size, learns) for epoch, *size, _, learns in seen} == {
+        (1, 12, 12, False),
+        (2, 8, 20, True),
+        (3, 16, 16, True),
+    }
+    assert {epoch for epoch, _, _, is_mixed, _ in seen if is_mixed} == {1, 2}
+    assert saved(tmp_path)["preprocess"]["img_size"] == [16, 16]
+
+
+@pytest.mark.parametrize(
+    ("begin_epoch", "flags", "cause"),
+    [
+        (lambda run, epoch: {"opt": "sgd"}, "", "read only at the start"),
+        (lambda run, epoch: {"image_size": 8}, "", "no option"),
+        (lambda run, epoch: setattr(run.cfg, "mixup", 1), "", "Return the new values"),
+        (lambda run, epoch: {"freeze_backbone": epoch == 1}, "--freeze-backbone", "not in the optimizer"),
+    ],
+)
+def test_a_change_that_an_epoch_cannot_make_is_refused(data, trained, tmp_path, monkeypatch, begin_epoch, flags, cause):
+    monkeypatch.setattr(train_script, "begin_epoch", begin_epoch)
+    with pytest.raises(UserError, match=cause):
+        train(data, tmp_path, f"--init-checkpoint {trained} --epochs 2 --workers 0 {flags}")
+
+
+def test_an_optimized_weight_outside_extra_state_is_refused(data, tmp_path, monkeypatch):
+    def with_a_stray_weight(cfg, model, *_):
+        return torch.optim.AdamW([*model.parameters(), torch.nn.Parameter(torch.ones(()))])
+
+    monkeypatch.setattr(train_script, "build_optimizer", with_a_stray_weight)
+    with pytest.raises(UserError, match="into extra_state"):
+        train(data, tmp_path)
+    assert not list(tmp_path.glob("*.pth"))
+
+
+CENTRES = """
+import config, torch, train
+from plainfit import ranks
+from plainfit.job import RANK
+
+build_run, compute_loss = train.build_run, train.compute_loss
+
+def with_centres(*given):
+    run = build_run(*given)
+    torch.manual_seed(RANK)
+    run.extra_state["centres"] = centres = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    run.optimizer.add_param_group({"params": list(centres.parameters())})
+    return run
+
+def through_centres(cfg, logits, *others):
+    centres = others[-2].extra_state["centres"]
+    torch.testing.assert_close(*ranks.gather(centres.state_dict()), rtol=0, atol=0)
+    return compute_loss(cfg, centres(logits), *others)
+
+train.build_run, train.compute_loss = with_centres, through_centres
+train.main(config.parse())
+"""
+
+
+def test_extra_state_is_equal_on_all_ranks_at_every_step(data, tmp_path):
+    (tmp_path / "edited.py").write_text(CENTRES)
+    run(tmp_path / "edited.py", f"--data {data} {TINY} --output-dir {tmp_path / 'out'}", processes=2)
+    assert saved(tmp_path / "out")["training"]["extra_state"]["centres"]["1.num_batches_tracked"] == 6
+    with pytest.raises(UserError, match="extra_state"):
+        train(data, tmp_path / "out", f"{TINY} --epochs 3")
+
+
+@pytest.mark.parametrize("layer", ["nn.LazyLinear(num_classes)", "nn.utils.weight_norm(nn.Linear(192, num_classes))"])
+def test_lazy_layers_and_weight_norm(data, tmp_path, layer):
+    source = blocks("editing.md")[0].replace("nn.Linear(64 * in_chans, num_classes)", layer)
+    flags = f"--extra-import {write(tmp_path / 'mynet.py', source)}"
+    jobs = f"'train --data {data} {TINY} --model mynet --ema {flags} --output-dir {tmp_path / 'out'}'"
+    out = run("tests/jobs.py", f"{jobs} 'evaluate {tmp_path / 'out'} {data} --json {flags}'")[0]
+    assert json.loads(out)["top1"] == saved(tmp_path / "out", "best.pth")["scores"]["top1"]
 
 
 def test_a_model_in_the_users_file(data, tmp_path, monkeypatch):

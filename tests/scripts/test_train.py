@@ -28,8 +28,7 @@ from plainfit import runtime
 from plainfit.errors import UserError
 from plainfit.models import checkpoint, models, published
 from plainfit.spans import Spans
-from plainfit.training import loaders
-from plainfit.training.run_state import Progress
+from plainfit.training import choosing, loop
 from plainfit.training.step_log import StepLog
 
 THREE_STEPS = f"{TINY} --epochs 1 --batch-size 15"
@@ -96,7 +95,7 @@ def test_schedules(monkeypatch):
 
 def test_the_default_rate_follows_the_task():
     cases = [("--pretrained false", 99), ("--freeze-backbone", 99), ("", 99), ("", 99_999)]
-    assert [train_script.default_lr(options(flags), images) for flags, images in cases] == [1e-3, 1e-3, 5e-5, 3e-4]
+    assert [choosing.default_lr(options(flags), images) for flags, images in cases] == [1e-3, 1e-3, 5e-5, 3e-4]
 
 
 def test_weight_decay_spares_norms_and_biases():
@@ -249,18 +248,18 @@ def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch, flags):
     small = "--model test_resnet --model-kwargs {} --img-size 32 --batch-size 4 --workers 0 --crop-mode center"
     unfused = "--opt-kwargs fused=False" if options(flags).opt == "adamw" else ""  # the meta device has no fused kernel
     typed = options(f"{flags} {small} {unfused} --amp false --output-dir {tmp_path}", draw_set(tmp_path / "data", 5))
-    cfg, splits = train_script.resolve(typed, None, device := torch.device("meta"))
+    cfg, splits = choosing.resolve(typed, None, device := torch.device("meta"))
     preprocess = published.resolve_preprocess(vars(cfg), {})
     model = models.build(cfg.model, {"in_chans": cfg.in_chans}, 3)
     run = train_script.build_run(
-        cfg, models.Classifier(model, "", {}, splits.train.classes, preprocess), Progress([]), device
+        cfg, splits, models.Classifier(model, "", {}, splits.train.classes, preprocess), device
     )
-    loader, syncs, counts = loaders.TrainLoader(cfg, splits.train, preprocess, device), HostSyncs(), []
     steps = StepLog(cfg, run.progress, len(splits.train), print)
-    with syncs:
-        train_script.train_one_epoch(
-            run, run.model, loader, steps, Spans(False, ""), lambda: counts.append(len(syncs.found))
-        )
+    job = loop.Loop(run, steps, Spans(False, ""), train_script.own_transform, train_script.begin_epoch)
+    syncs, counts = HostSyncs(), []
+    monkeypatch.setattr(loop, "end_step", lambda job: counts.append(len(syncs.found)))
+    with loop.epoch(job) as batches, syncs:
+        train_script.train_one_epoch(run, job, batches)
     assert len(counts) >= 3 and syncs.found[counts[0] :] == []  # the first step sets things up
 
 

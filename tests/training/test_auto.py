@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 import export
-import train as train_script
 from helpers import (
     assert_same_run,
     draw_parts,
@@ -30,7 +29,7 @@ from plainfit.imaging import images as images_module
 from plainfit.imaging.images import open_file
 from plainfit.models import models
 from plainfit.models.backbones import GRID_SMALL
-from plainfit.training import auto, short_tuning
+from plainfit.training import auto, choosing, short_tuning
 
 AUTO = "--model auto --device cpu --amp false --epochs 2"
 
@@ -132,7 +131,7 @@ def test_given_options_bound_the_candidates_also_with_folds(tiny, data, tmp_path
 
 @pytest.mark.parametrize(("flags", "is_tried"), [("", True), ("--epochs 3", True), ("--mixup 0.2", False)])
 def test_siglip_stays_frozen_or_is_not_tried(tiny_siglip, data, capsys, flags, is_tried):
-    cfg = train_script.resolve(options(f"--model auto --amp false {flags}", data), None, torch.device("cpu"))[0]
+    cfg = choosing.resolve(options(f"--model auto --amp false {flags}", data), None, torch.device("cpu"))[0]
     assert (cfg.model == models.SIGLIP) == cfg.freeze_backbone == cfg.no_aug == is_tried
     err = capsys.readouterr().err
     assert ("815 MB will be downloaded" in err) == is_tried != ("no part for mixup" in err)

@@ -38,11 +38,11 @@ from helpers import (
 from plainfit.errors import UserError
 from plainfit.files import Writer
 from plainfit.imaging import tensors
-from plainfit.models import checkpoint
+from plainfit.models import checkpoint, models
 from plainfit.options import DEFAULTS
 from plainfit.pages import report
 from plainfit.splits import cutting
-from plainfit.training import run_folder, saving
+from plainfit.training import choosing, loop, run_folder, saving
 
 
 def test_training_goes_on_while_a_snapshot_is_written(data, tmp_path, monkeypatch):
@@ -122,7 +122,7 @@ def test_a_run_moves_to_a_device_with_another_layout(data, plain, tmp_path, monk
     whole = train(data, tmp_path / "whole", f"{TINY} --checkpoint-freq 1")
     (tmp_path / "moved").mkdir()
     shutil.copy(whole / "checkpoint0001.pth", tmp_path / "moved/checkpoint.pth")
-    for module in (tensors, train_script, train_script.models):
+    for module in (tensors, loop, models):
         monkeypatch.setattr(module, "memory_format", lambda _: torch.contiguous_format)
     moved = saved(train(data, tmp_path / "moved"))
     assert all(state["exp_avg"].is_contiguous() for state in moved["training"]["optimizer"]["state"].values())
@@ -222,7 +222,9 @@ def test_kill_9_and_a_restart_with_spawned_workers(data, unbroken, tmp_path):
 )
 def test_a_signal_saves_and_fails(data, unbroken, tmp_path, number, during, call, step):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
-        on_call(patch, train_script, during, call, lambda: os.kill(os.getpid(), number))
+        on_call(
+            patch, loop if during == "evaluate" else train_script, during, call, lambda: os.kill(os.getpid(), number)
+        )
         train(data, tmp_path, f"{EVENTFUL} --workers 0")
     assert stop.value.code == 128 + number and saved(tmp_path)["training"]["progress"]["step"] == step
     assert_same_run(unbroken, train(data, tmp_path, EVENTFUL))
@@ -294,7 +296,7 @@ def test_a_diverged_run_stops_and_saves_nothing(data, tmp_path):
 @pytest.mark.parametrize("spoilt", ["loss", "weights"])
 def test_the_last_finite_step_is_the_last_one_saved(data, tmp_path, monkeypatch, spoilt):
     name = "compute_loss" if spoilt == "loss" else "learning_rate"
-    original, factors = getattr(train_script, name), iter([1] * (3 if spoilt == "loss" else 4))  # one checks the sched
+    original, factors = getattr(train_script, name), iter([1] * 3)
     monkeypatch.setattr(train_script, name, lambda *args: original(*args) * next(factors, float("nan")))
     with pytest.raises(UserError, match=rf"the {spoilt} .* step 4"):
         train(data, tmp_path, f"{TINY} {ALWAYS_SAVE}")
@@ -309,7 +311,7 @@ def test_a_resume_keeps_its_options_and_split_whatever_the_defaults_become(tmp_p
     shutil.copy(whole / "images.csv", tmp_path / "resumed")
     for key, value in {"hflip": 0.5, "weight_decay": 0.5, "val_fraction": 0.5, "seed": 7}.items():
         monkeypatch.setitem(DEFAULTS, key, value)
-    monkeypatch.setattr(train_script, "default_lr", lambda *_: 9.0)
+    monkeypatch.setattr(choosing, "default_lr", lambda *_: 9.0)
     monkeypatch.setattr(cutting, "assign_folds", None)
     cfg = options(f"{flags} --output-dir {tmp_path / 'resumed'}", data)
     before = dict(vars(cfg))

@@ -5,10 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-import train as train_script
 from helpers import ONE_EPOCH, TINY, evaluate, history, options, saved, splits_of, train
 from plainfit.errors import UserError
-from plainfit.training import views
+from plainfit.training import choosing, views
 
 
 def photos(folder, columns):
@@ -28,7 +27,7 @@ def photos(folder, columns):
 def test_the_training_images_decide_the_crop(trained, tmp_path, columns, mode):
     torch.save(saved(trained, "best.pth")["model"], tmp_path / "bare.pth")
     typed = options(f"{TINY} --init-checkpoint {tmp_path / 'bare.pth'}", photos(tmp_path / "data", columns))
-    assert train_script.resolve(typed, None, torch.device("cpu"))[0].crop_mode == mode
+    assert choosing.resolve(typed, None, torch.device("cpu"))[0].crop_mode == mode
 
 
 def test_without_pretrained_features_the_whole_image_is_kept(tmp_path):
