@@ -12,7 +12,7 @@ not, and tells them apart by content. docs/profiling.md has the formats and defi
 #   1. PROFILE lines to spans          parse_log, add_text
 #   2. Statistics and concurrency      summarize_log, analyze_concurrency
 #   3. Intervals                       union, overlap
-#   4. Where a run's time goes         summarize_training, summarize_inference; the step and rank dicts
+#   4. Where a run's time goes         summarize_training, summarize_inference
 #   5. Verdicts and advice             judge_training, judge_inference; the limits
 #   6. Spans to a Chrome trace         write_chrome_trace
 #   7. torch.profiler traces           load_trace, summarize_trace
@@ -48,22 +48,125 @@ from decimal import Decimal
 from itertools import chain, pairwise, repeat
 from pathlib import Path
 from statistics import fmean, median
-from typing import IO, Any
+from typing import IO, Any, TypedDict, cast, get_type_hints
 
-# The shapes of dict in this file. They go into the JSON as they are, and docs/profiling.md lists their keys.
-Report = dict[str, Any]  # the whole result: what --json prints
-Info = dict[str, Any]  # the fields of one rank's profile-info line
-SpanFigures = dict[str, Any]  # count, mean_ms, the percentiles, max_ms and qps of one kind of span
-Concurrency = dict[str, Any]  # a pipeline's bottleneck, and the workers that each op needs
-Step = dict[str, float]  # one batch of one process, by phase: see part 4
-RankFigures = dict[str, Any]  # one rank's means: see part 4
-RunFigures = dict[str, Any]  # the means of all ranks, and the verdict
-Verdict = dict[str, Any]  # kind, rank, workers, expected_images_per_s and text
-Trace = dict[str, Any]  # a torch.profiler file, as it was read
-TraceEvent = dict[str, Any]  # one of its events: name, cat, ts, dur and so on
-TraceFigures = dict[str, Any]  # its summary: steps, GPU time, and the top kernels and operators
+Json = dict[str, Any]  # an object of a torch.profiler file, as it was read
 Interval = tuple[float, float]  # begin and end in microseconds
 Spans = dict[str, list[Interval]]  # by name, in time order
+
+
+# The dicts below go into the JSON as they are, and docs/profiling.md defines their keys.
+class SpanFigures(TypedDict):
+    count: int
+    mean_ms: float
+    p50_ms: float
+    p95_ms: float
+    p99_ms: float
+    max_ms: float
+    qps: float | None
+
+
+class Concurrency(TypedDict):
+    bottleneck: str
+    bottleneck_step: str
+    bottleneck_ms: float
+    theoretical_qps: float
+    ops: dict[str, float]  # the workers that each needs
+
+
+class Verdict(TypedDict):
+    kind: str
+    rank: int | None
+    workers: int | None
+    expected_images_per_s: float | None
+    text: str
+
+
+class Timings(TypedDict, total=False):
+    steps: int  # that were measured
+    warmup_steps: int  # that were set apart
+    step_ms: float  # of a steady step
+    phases: dict[str, dict[str, float]]  # each one's mean_ms and share_pct of that step
+    # Only in training:
+    warmup_ms: float  # in all
+    epoch_start_wait_ms: float  # for an epoch's first batch
+    overall_step_ms: float  # with its share of the pauses
+
+
+class RankFigures(Timings, total=False):
+    rank: int
+    workers: int  # loader processes or inference threads
+    # Only in training:
+    pause_ms: dict[str, float]  # a step's share of each kind of pause
+    decode_ms: float  # one worker's time for a batch
+    augment_ms: float
+    loader_ms: float  # the sum of those two
+    backlog_ms: float | None  # the median step's larger backlog, on CUDA
+    mid_epoch_saves: int  # checkpoints that followed no evaluation
+
+
+class RunFigures(Timings, total=False):
+    """The means of the ranks."""
+
+    script: str
+    world_size: int
+    batch_size: int | None
+    batches_per_s: float
+    images_per_s: float | None
+    overall_images_per_s: float | None
+    pauses: dict[str, dict[str, float]]
+    ranks: list[RankFigures]
+    verdict: Verdict
+
+
+class TraceFigures(TypedDict, total=False):
+    file: str
+    rank: int | None
+    damaged_events: int
+    gpu: dict[str, Any] | None  # see summarize_gpu
+    top_kernels: list[Json]
+    steps: list[Json]
+    mean_step_us: float | None
+    top_cpu_ops: list[Json]
+
+
+class Report(TypedDict, total=False):
+    """What --json prints. It also has the counts of FAULTS."""
+
+    call_count: int
+    call_ms: float | None
+    prepack_ms: float | None
+    postpack_ms: float | None
+    observed_qps: float | None
+    requests: dict[str, SpanFigures]
+    ops: dict[str, dict[str, SpanFigures]]
+    other_spans: dict[str, SpanFigures]
+    run: RunFigures
+    concurrency: Concurrency
+    traces: list[TraceFigures]
+
+
+class Info(TypedDict, total=False):
+    """One rank's profile-info line. Advice that rests on a field is not given when the line lacks it."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    workers: int
+    cores: int
+    device: str
+    amp: bool
+    fast_amp: bool
+    compile: bool
+    can_compile: bool
+    held_out: bool
+    cached: bool
+    cache_mode: Any
+    checkpoint_freq: float
+    checkpoint_minutes: float
+    decode_scale: float
+    val_fraction: float
+    validation_batch_size: float
 
 
 class ProfileError(Exception):
@@ -83,10 +186,9 @@ WHOLE_SPAN = re.compile(r"([^:\s]+)_0:(\d{1,18}) \1_1:(\d{1,18})(?:\s+|$)|(.+)\s
 EVENT = re.compile(r"(?<!\S)([^\s#]+#\[(?:(?!#\[).){1,200}?\]|\S+)_([01]):(\d{1,18})(?!\S)", re.ASCII)
 REQUEST_LABEL = re.compile(r"(call|prepack|postpack)_(\d{1,18})#(DAG|@\w+)(?:-\2)?", re.ASCII)
 OP_TID = re.compile(r"\[(.*)\|([^|]*)\]")
-# What a profile-info line may say. Advice that rests on a field is not given when the line lacks it.
-INFO_COUNTS = ("rank", "world_size", "batch_size", "workers", "cores")
-INFO_SWITCHES = ("amp", "fast_amp", "compile", "can_compile", "held_out", "cached")
-INFO_AMOUNTS = ("checkpoint_freq", "checkpoint_minutes", "decode_scale", "val_fraction", "validation_batch_size")
+INFO_COUNTS, INFO_SWITCHES, INFO_AMOUNTS = (
+    [key for key, kind in get_type_hints(Info).items() if kind is wanted] for wanted in (int, bool, float)
+)
 
 
 @dataclass
@@ -129,7 +231,7 @@ def add_info(log: Log, fields: str) -> None:
         numbers = {key: info[key] for key in INFO_AMOUNTS if isinstance(info.get(key), int | float)}
         amounts = {key: number for key, number in numbers.items() if 0 <= number < 10**9}
         modes = {"device": str(info.get("device", "cpu")), "cache_mode": info.get("cache_mode")}
-        log.info[str(info["script"]), counts["rank"]] = counts | switches | amounts | modes
+        log.info[str(info["script"]), counts["rank"]] = cast(Info, counts | switches | amounts | modes)
     except (ValueError, KeyError, RecursionError):
         log.faults["damaged_lines"] += 1
 
@@ -218,12 +320,21 @@ OP_CONFIG_FORM = "Write '<op>:' and, indented below it, '<step>: <cards>', such 
 def describe(tracks: Iterable[Track]) -> SpanFigures:
     durations = sorted(chain.from_iterable(map(operator.sub, track.ends, track.begins) for track in tracks))
     mean_ms = sum(durations) / len(durations) / 1000
-    figures: SpanFigures = {"count": len(durations), "mean_ms": mean_ms}
-    for percent in (50, 95, 99):
+
+    def percentile(percent: int) -> float:
         index, fraction = divmod((len(durations) - 1) * percent, 100)
         lower, upper = durations[index], durations[index + (fraction > 0)]
-        figures[f"p{percent}_ms"] = (lower + (upper - lower) * fraction / 100) / 1000
-    return {**figures, "max_ms": durations[-1] / 1000, "qps": 1000 / mean_ms if mean_ms else None}
+        return (lower + (upper - lower) * fraction / 100) / 1000
+
+    return {
+        "count": len(durations),
+        "mean_ms": mean_ms,
+        "p50_ms": percentile(50),
+        "p95_ms": percentile(95),
+        "p99_ms": percentile(99),
+        "max_ms": durations[-1] / 1000,
+        "qps": 1000 / mean_ms if mean_ms else None,
+    }
 
 
 def summarize_log(log: Log, warmup_steps: int | None = None) -> Report:
@@ -238,12 +349,13 @@ def summarize_log(log: Log, warmup_steps: int | None = None) -> Report:
         else:
             others[name].append(track)
     request_figures = {name: describe(tracks) for name, tracks in requests.items()}
+    means = {name: figures["mean_ms"] for name, figures in request_figures.items()}
     calls = requests["call"]
     call_count = sum(len(track.begins) for track in calls)
     elapsed = max(max(track.ends) for track in calls) - calls[0].begins[0] if calls else 0
     report = {
         "call_count": call_count,
-        **{f"{name}_ms": request_figures.get(name, {}).get("mean_ms") for name in ("call", "prepack", "postpack")},
+        **{f"{name}_ms": means.get(name) for name in ("call", "prepack", "postpack")},
         "observed_qps": call_count * 1e6 / elapsed if elapsed else None,
         **{fault: log.faults[fault] for fault in FAULTS},
         "requests": request_figures,
@@ -251,7 +363,7 @@ def summarize_log(log: Log, warmup_steps: int | None = None) -> Report:
         "other_spans": {name: describe(tracks) for name, tracks in others.items()},
     }
     run = summarize_training(log, warmup_steps) or summarize_inference(log, warmup_steps)
-    return {**report, "run": run} if run else report
+    return cast(Report, {**report, "run": run} if run else report)
 
 
 def read_op_config(path: str | Path) -> dict[tuple[str, str], list[int]]:
@@ -301,7 +413,7 @@ def read_op_config(path: str | Path) -> dict[tuple[str, str], list[int]]:
     return config
 
 
-def look_up(entries: dict[str, dict], name: str, what: str) -> dict:
+def look_up(entries: dict[str, Any], name: str, what: str) -> Any:
     if name not in entries:
         choices = f"Choose from: {', '.join(entries)}." if entries else "It has no spans with a tid [<op>|<worker>]."
         raise ProfileError(f"the log has no {what} named '{name}'. {choices}")
@@ -353,26 +465,6 @@ def overlap(merged: list[Interval], begin: float, end: float) -> float:
 
 
 # ---- 4. Where a run's time goes ----
-#
-# A Step (split_steps) is one batch of one process:
-#   data, transfer, forward, backward, optimizer, sync   ms in each phase
-#   checkpoint, evaluation                               ms in the pauses that follow it
-#   step                                                 ms in all, without those pauses
-#   forward_backlog, backward_backlog                    ms that a GPU still had to work when the host was done
-#   begin_us, after_pause                                when it began, and whether a pause came just before
-#
-# RankFigures (summarize_rank, summarize_loader) are one rank's means, and an entry of the report's run.ranks:
-#   rank, workers                                        its number, and its loader processes or inference threads
-#   steps, warmup_steps                                  how many were measured, and how many set apart
-#   step_ms, phases                                      a steady step, and each phase's mean_ms and share_pct of it
-# and in training also:
-#   warmup_ms, epoch_start_wait_ms                       the whole warm-up; the wait for an epoch's first batch
-#   overall_step_ms, pause_ms                            a step with its share of the pauses; that share, by pause
-#   decode_ms, augment_ms, loader_ms                     one worker's time for a batch; the last is their sum
-#   backlog_ms                                           the median step's larger backlog; None unless on CUDA
-#   mid_epoch_saves                                      checkpoints that followed no evaluation
-#
-# RunFigures (combine_ranks) average the ranks.
 
 DEVICE_PHASES = ("transfer", "forward", "backward", "optimizer")
 STEP_PHASES = ("data", *DEVICE_PHASES, "sync")
@@ -380,6 +472,17 @@ INFERENCE_PHASES = ("decode", "transfer", "forward")
 PAUSES = ("checkpoint", "evaluation")
 BACKLOGS = ("forward_backlog", "backward_backlog")
 WARMUP_STEPS = 5
+
+
+@dataclass
+class Step:
+    """One batch of one process."""
+
+    begin_us: float
+    after_pause: bool = False
+    whole_ms: float = 0  # without the pauses that follow it
+    ms: dict[str, float] = field(default_factory=lambda: dict.fromkeys((*STEP_PHASES, *PAUSES), 0.0))
+    backlogs_ms: dict[str, float] = field(default_factory=dict)  # what a GPU had left to do when the host was done
 
 
 @dataclass
@@ -396,9 +499,11 @@ class Job:
         unit = "images" if self.batch_size else "batches"
         return f"{self.world_size * (self.batch_size or 1) * 1000 / step_ms:,.1f} {unit}/s"
 
-    def verdict(self, kind: str, text: str, step_ms: float, **advice: int | None) -> Verdict:
+    def verdict(
+        self, kind: str, text: str, step_ms: float, rank: int | None = None, workers: int | None = None
+    ) -> Verdict:
         expected = self.images_per_s(step_ms)
-        return {"kind": kind, "rank": None, "workers": None, **advice, "expected_images_per_s": expected, "text": text}
+        return {"kind": kind, "rank": rank, "workers": workers, "expected_images_per_s": expected, "text": text}
 
 
 def spans_by_rank(log: Log, op: str) -> dict[int, dict[tuple[int, str], Spans]]:
@@ -415,7 +520,7 @@ def split_steps(spans: Spans) -> list[Step]:
     if not spans["forward"]:
         return []
     starts = [begin for begin, _ in spans["data"]]
-    steps = [dict.fromkeys((*STEP_PHASES, *PAUSES), 0.0) for _ in starts]
+    steps = [Step(start) for start in starts]
     # A step lasts until the next one starts. One that a pause follows, and the last, end with their own work instead.
     work_ends, paused = starts.copy(), {len(starts) - 1}
     device_busy = union(chain.from_iterable(spans[name] for name in DEVICE_PHASES))
@@ -425,7 +530,7 @@ def split_steps(spans: Spans) -> list[Step]:
                 continue
             # The host's waiting costs nothing while a GPU is still at work.
             hidden = overlap(device_busy, begin, end) if name in ("data", "sync") else 0
-            steps[index][name] += (end - begin - hidden) / 1000
+            steps[index].ms[name] += (end - begin - hidden) / 1000
             if name in PAUSES:
                 paused.add(index)
             else:
@@ -433,10 +538,10 @@ def split_steps(spans: Spans) -> list[Step]:
     for name in BACKLOGS:
         for begin, end in spans[name]:
             if (index := bisect_right(starts, begin) - 1) >= 0:
-                steps[index][name] = (end - begin) / 1000
+                steps[index].backlogs_ms[name] = (end - begin) / 1000
     for index, step in enumerate(steps):
         end = work_ends[index] if index in paused else starts[index + 1]
-        step.update(begin_us=starts[index], step=(end - starts[index]) / 1000, after_pause=index - 1 in paused)
+        step.whole_ms, step.after_pause = (end - step.begin_us) / 1000, index - 1 in paused
     return steps[: bisect_right(starts, spans["forward"][-1][0])]  # a cut log lacks the last device spans
 
 
@@ -457,12 +562,12 @@ def summarize_training(log: Log, warmup_steps: int | None) -> RunFigures | None:
             warmup += steps[:count]
             later += steps[count:]
         # An epoch starts after an evaluation or a checkpoint, and its first batch waits however fast the loader is.
-        steady = [step for step in later if not step["after_pause"]] or later
-        if any(step["step"] for step in steady):
+        steady = [step for step in later if not step.after_pause] or later
+        if any(step.whole_ms for step in steady):
             ranks[rank] = summarize_rank(warmup, later, steady)
-            ranks[rank] |= summarize_loader(loaders.get(rank, {}), min(step["begin_us"] for step in steady))
+            ranks[rank] |= summarize_loader(loaders.get(rank, {}), min(step.begin_us for step in steady))
             ranks[rank]["workers"] = log.info.get(("train", rank), {}).get("workers", ranks[rank]["workers"])
-            waits.append([step["data"] for step in steady])
+            waits.append([step.ms["data"] for step in steady])
     if not ranks:
         return None
     info = log.info.get(("train", min(ranks)), {})
@@ -475,37 +580,38 @@ def summarize_training(log: Log, warmup_steps: int | None) -> RunFigures | None:
     run["pauses"] = shares(pause_ms, run["overall_step_ms"])
     # Ranks move in lockstep, so each step waits for whichever rank gets its batch last.
     step_waits = [max(step) for step in zip(*waits, strict=False)]
-    return {**run, "verdict": judge_training(run, job, step_waits, info.get("cores"), info)}
+    return {**run, "verdict": judge_training(run, job, step_waits, info)}
 
 
 def summarize_rank(warmup: list[Step], later: list[Step], steady: list[Step]) -> RankFigures:
     """`later` has the steps after the warm-up, and `steady` those of them that no pause came before."""
-    step_ms = fmean(step["step"] for step in steady)
-    phase_ms = {name: fmean(step[name] for step in steady) for name in STEP_PHASES}
+    step_ms = fmean(step.whole_ms for step in steady)
+    phase_ms = {name: fmean(step.ms[name] for step in steady) for name in STEP_PHASES}
     phase_ms["other"] = max(0, step_ms - sum(phase_ms.values()))
-    pause_ms = {name: fmean(step[name] for step in warmup + later) for name in PAUSES}
-    backlogs = [max(step[name] for name in BACKLOGS) for step in steady if all(name in step for name in BACKLOGS)]
+    pause_ms = {name: fmean(step.ms[name] for step in warmup + later) for name in PAUSES}
+    backlogs = [max(step.backlogs_ms.values()) for step in steady if len(step.backlogs_ms) == len(BACKLOGS)]
     return {
         "steps": len(steady),
         "warmup_steps": len(warmup),
-        "warmup_ms": sum(step["step"] for step in warmup),
-        "epoch_start_wait_ms": fmean([step["data"] for step in later if step["after_pause"]] or [0]),
+        "warmup_ms": sum(step.whole_ms for step in warmup),
+        "epoch_start_wait_ms": fmean([step.ms["data"] for step in later if step.after_pause] or [0]),
         "step_ms": step_ms,
-        "overall_step_ms": fmean(step["step"] for step in later) + sum(pause_ms.values()),
+        "overall_step_ms": fmean(step.whole_ms for step in later) + sum(pause_ms.values()),
         "phases": shares(phase_ms, step_ms),
         "pause_ms": pause_ms,
         "backlog_ms": median(backlogs) if backlogs else None,
-        "mid_epoch_saves": sum(1 for step in warmup + later if step["checkpoint"] and not step["evaluation"]),
+        "mid_epoch_saves": sum(1 for step in warmup + later if step.ms["checkpoint"] and not step.ms["evaluation"]),
     }
 
 
 def summarize_loader(workers: dict[tuple[int, str], Spans], steady_begin: float) -> RankFigures:
-    figures: RankFigures = {"workers": len({worker for _, worker in workers})}
-    for name in ("decode", "augment"):
+    def mean_ms(name: str) -> float:
         spans = [span for worker in workers.values() for span in worker[name]]
         spans = [span for span in spans if span[0] >= steady_begin] or spans
-        figures[f"{name}_ms"] = length(spans) / len(spans) / 1000 if spans else 0.0
-    return {**figures, "loader_ms": figures["decode_ms"] + figures["augment_ms"]}
+        return length(spans) / len(spans) / 1000 if spans else 0.0
+
+    decode_ms, augment_ms, count = mean_ms("decode"), mean_ms("augment"), len({worker for _, worker in workers})
+    return {"workers": count, "decode_ms": decode_ms, "augment_ms": augment_ms, "loader_ms": decode_ms + augment_ms}
 
 
 def shares(times_ms: dict[str, float], total_ms: float) -> dict[str, dict[str, float]]:
@@ -530,13 +636,13 @@ def combine_ranks(script: str, job: Job, ranks: dict[int, RankFigures]) -> RunFi
     }
 
 
-def time_in(rank: RankFigures, *phases: str) -> float:
+def time_in(rank: Timings, *phases: str) -> float:
     return sum(rank["phases"][name]["mean_ms"] for name in phases)
 
 
 def summarize_inference(log: Log, warmup_steps: int | None) -> RunFigures | None:
     script = "evaluate" if spans_by_rank(log, "evaluate") else "predict"
-    ranks = {}
+    ranks: dict[int, RankFigures] = {}
     for rank, threads in spans_by_rank(log, script).items():
         steady: Spans = {name: [] for name in INFERENCE_PHASES}
         lifetimes, warmup = [], 0
@@ -561,7 +667,7 @@ def summarize_inference(log: Log, warmup_steps: int | None) -> RunFigures | None
     info = log.info.get((script, min(ranks)), {})
     job = Job(info.get("world_size") or len(ranks), info.get("batch_size"))
     run = combine_ranks(script, job, ranks)
-    return {**run, "verdict": judge_inference(run, job, info.get("device", "cpu"), info.get("cores"), info)}
+    return {**run, "verdict": judge_inference(run, job, info)}
 
 
 # ---- 5. Verdicts and advice ----
@@ -585,11 +691,8 @@ PAUSE_ADVICE = {  # what holds for any run
 COMPUTE_ADVICE = "A smaller model or image size is quicker, in a new run."
 
 
-def judge_training(
-    run: RunFigures, job: Job, step_waits: list[float], cores: int | None, info: Info | None = None
-) -> Verdict:
+def judge_training(run: RunFigures, job: Job, step_waits: list[float], info: Info) -> Verdict:
     """Name the largest loss that passes its limit, and mention the others that do."""
-    info = info or {}
     step_ms, overall_ms = run["step_ms"], run["overall_step_ms"]
     wait_ms = min(fmean(step_waits), 0.999 * step_ms)  # rates are divided by what is left
     fed_ms = step_ms - wait_ms  # a step that never waits for data
@@ -599,10 +702,10 @@ def judge_training(
     # that no pause marked. More workers would help with neither.
     idle_workers = 0 < hungriest["loader_ms"] < 0.5 * step_ms * hungriest["workers"]
     harmless_waits = idle_workers and median(step_waits) < HANDOVER_LIMIT * step_ms
-    if slow_rank := find_slow_rank(run, job, cores, info):
+    if slow_rank := find_slow_rank(run, job, info):
         findings.append(slow_rank)
     elif wait_ms > INPUT_LIMIT * step_ms and not harmless_waits:
-        workers, advice = advise_loader(hungriest, wait_ms, cores, info)
+        workers, advice = advise_loader(hungriest, wait_ms, info)
         text = f"Input-bound: {wait_ms / step_ms:.0%} of each step is spent waiting for data. {advice} "
         text += f"Without the wait, expect {job.rate(fed_ms)}, up from {job.rate(step_ms)}."
         findings.append((wait_ms, job.verdict("input-bound", text, fed_ms, workers=workers)))
@@ -627,8 +730,10 @@ def judge_training(
 
 def find_launch_bound(run: RunFigures, job: Job, fed_ms: float, info: Info) -> Verdict | None:
     """A GPU that is the limit falls behind the host. One that finishes along with the host has been waiting for it."""
-    backlogs = [rank["backlog_ms"] for rank in run["ranks"]]
-    if None in backlogs or (backlog_ms := median(backlogs)) >= min(BACKLOG_LIMIT * fed_ms, BACKLOG_LIMIT_MS):
+    backlogs = [rank["backlog_ms"] for rank in run["ranks"] if rank["backlog_ms"] is not None]
+    if len(backlogs) < len(run["ranks"]):
+        return None
+    if (backlog_ms := median(backlogs)) >= min(BACKLOG_LIMIT * fed_ms, BACKLOG_LIMIT_MS):
         return None
     larger = in_new_run("batch-size", 2 * job.batch_size) if job.batch_size else "a larger batch, in a new run,"
     sentences = [
@@ -641,9 +746,7 @@ def find_launch_bound(run: RunFigures, job: Job, fed_ms: float, info: Info) -> V
     return job.verdict("launch-bound", " ".join(sentences), fed_ms)
 
 
-def find_slow_rank(
-    run: RunFigures, job: Job, cores: int | None, info: Info | None = None
-) -> tuple[float, Verdict] | None:
+def find_slow_rank(run: RunFigures, job: Job, info: Info) -> tuple[float, Verdict] | None:
     """The slow rank is the one that does not wait: the others wait for it, in backward and sync."""
     slow, *peers = sorted(run["ranks"], key=lambda rank: time_in(rank, "backward", "sync"))
     if not peers:
@@ -659,7 +762,7 @@ def find_slow_rank(
         # When all loaders are slow, only the slowest shows it: the others catch up while their ranks wait.
         if median(peer["loader_ms"] for peer in peers) > 0.75 * slow["loader_ms"]:
             return None
-        workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), cores, info)
+        workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), info)
     text = (
         f"Waiting on a slow rank: rank {slow['rank']} holds the others up for {lost_ms / step_ms:.0%} of each step. "
         f"It spends {time_in(slow, phase):.1f} ms in {phase}, against their {usual_ms[phase]:.1f} ms. {advice} "
@@ -701,9 +804,7 @@ def advise_evaluations(info: Info) -> str:
     return " ".join(sentences)
 
 
-def advise_loader(
-    rank: RankFigures, wait_ms: float, cores: int | None, info: Info | None = None
-) -> tuple[int | None, str]:
+def advise_loader(rank: RankFigures, wait_ms: float, info: Info) -> tuple[int | None, str]:
     """The concurrency analysis with the model as bottleneck: workers = a batch's loading time / its model time."""
     # Workers that fall behind never rest, so their pace also shows the costs that no span covers, such as collating.
     pace_ms = rank["step_ms"] * rank["workers"] if rank["workers"] else wait_ms
@@ -713,9 +814,9 @@ def advise_loader(
     workers = min(needed, MOST_WORKERS) if rank["workers"] < MOST_WORKERS else None
     sentences = [f"A batch takes {loader_ms:.1f} ms to load and {model_ms:.1f} ms to train on."]
     if rank["decode_ms"] > rank["augment_ms"]:
-        sentences.append(advise_cache(info or {}))
+        sentences.append(advise_cache(info))
     if workers:
-        sentences.append(f"Use --workers {workers} to load more at once.{warn_of_cores(workers, cores)}")
+        sentences.append(f"Use --workers {workers} to load more at once.{warn_of_cores(workers, info)}")
     return workers, " ".join(sentences)
 
 
@@ -738,21 +839,21 @@ def advise_cache(info: Info) -> str:
     return advice
 
 
-def warn_of_cores(workers: int, cores: int | None) -> str:
-    if not cores or workers <= cores:
+def warn_of_cores(workers: int, info: Info) -> str:
+    if not (cores := info.get("cores")) or workers <= cores:
         return ""
     return f" With {cores} core(s) a rank, that many help only if they wait on storage rather than compute."
 
 
-def judge_inference(run: RunFigures, job: Job, device: str, cores: int | None, info: Info | None = None) -> Verdict:
+def judge_inference(run: RunFigures, job: Job, info: Info) -> Verdict:
     *peers, slow = sorted(run["ranks"], key=operator.itemgetter("step_ms"))
     if peers and (usual_ms := median(peer["step_ms"] for peer in peers)) < (1 - 2 * RANK_LIMIT) * slow["step_ms"]:
         text = f"Waiting on a slow rank: rank {slow['rank']} takes {slow['step_ms']:.1f} ms a batch, against "
         text += f"{usual_ms:.1f} ms. Check its device and storage. Once it keeps up, expect {job.rate(usual_ms)}."
         return job.verdict("slow-rank", text, usual_ms, rank=slow["rank"])
     decode_ms, model_ms, threads = time_in(run, "decode"), time_in(run, "transfer", "forward"), slow["workers"]
-    if device == "cpu":  # each thread does everything, on a core of its own
-        input_bound, workers = decode_ms > model_ms, max(threads, min(cores or 0, MOST_WORKERS))
+    if info.get("device", "cpu") == "cpu":  # each thread does everything, on a core of its own
+        input_bound, workers = decode_ms > model_ms, max(threads, min(info.get("cores", 0), MOST_WORKERS))
         best_ms = run["step_ms"] * threads / workers
     else:  # threads decode side by side and take turns on the device
         input_bound, best_ms = decode_ms + model_ms > HEADROOM * threads * model_ms, model_ms
@@ -761,10 +862,12 @@ def judge_inference(run: RunFigures, job: Job, device: str, cores: int | None, i
     kind = "input-bound" if input_bound else "compute-bound"
     text = f"{kind.capitalize()}: a batch takes {decode_ms:.1f} ms to decode and {model_ms:.1f} ms in the model. "
     if workers > threads:
-        text += f"Use --workers {workers} for more threads.{warn_of_cores(workers, cores)} Expect {job.rate(best_ms)}."
+        text += f"Use --workers {workers} for more threads.{warn_of_cores(workers, info)} Expect {job.rate(best_ms)}."
         return job.verdict(kind, text, best_ms, workers=workers)
-    if device == "cuda" and not input_bound:  # on a CPU the model may be an ONNX file, which refuses the flag
-        text += "".join(f"{sentence} " for sentence in advise_amp(info or {}))
+    if (
+        info.get("device") == "cuda" and not input_bound
+    ):  # on a CPU the model may be an ONNX file, which refuses the flag
+        text += "".join(f"{sentence} " for sentence in advise_amp(info))
     remedy = "smaller image files, faster storage or more cores" if input_bound else "a smaller model or more devices"
     return job.verdict(kind, f"{text}Use {remedy}. Without such a change, expect at most {job.rate(best_ms)}.", best_ms)
 
@@ -851,7 +954,7 @@ TRACE_RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d+)')
 TRACE_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 
 
-def load_trace(data: bytes) -> Trace:
+def load_trace(data: bytes) -> Json:
     """Read either form of the Trace Event Format, an object or a bare array of events, as the object."""
     text = data.decode("utf-8-sig", errors="replace")
     try:
@@ -861,7 +964,7 @@ def load_trace(data: bytes) -> Trace:
     return {"traceEvents": trace} if isinstance(trace, list) else trace
 
 
-def salvage_trace(text: str) -> Trace:
+def salvage_trace(text: str) -> Json:
     """torch writes names and paths unescaped, so one backslash or quote spoils the JSON. Read each event by itself."""
     if not (start := EVENTS_START.search(text)):
         raise ValueError("it has no list of events")
@@ -874,13 +977,13 @@ def salvage_trace(text: str) -> Trace:
         with contextlib.suppress(json.JSONDecodeError):
             event, _ = TRACE_DECODER.raw_decode(piece)  # which ignores what follows the last event
             events.append(event)
-    trace: Trace = {"traceEvents": events, "damaged_events": len(pieces) - len(events)}
+    trace: Json = {"traceEvents": events, "damaged_events": len(pieces) - len(events)}
     if rank := TRACE_RANK.search(text):
         trace["distributedInfo"] = {"rank": int(rank[1])}
     return trace
 
 
-def select_events(trace: Trace, categories: set[str]) -> list[TraceEvent]:
+def select_events(trace: Json, categories: set[str]) -> list[Json]:
     """Return the complete events of these categories, timed from the first one's begin."""
     events = [event for event in trace["traceEvents"] if event.get("ph") == "X" and event.get("cat") in categories]
     origin = min((event["ts"] for event in events), default=0)
@@ -891,7 +994,7 @@ def select_events(trace: Trace, categories: set[str]) -> list[TraceEvent]:
     ]
 
 
-def summarize_trace(trace: Trace, top: int | None = TOP_ROWS) -> TraceFigures:
+def summarize_trace(trace: Json, top: int | None = TOP_ROWS) -> TraceFigures:
     """Summarize what load_trace returns. With top=None, list every kernel and operator."""
     gpu_work = select_events(trace, GPU_CATEGORIES)
     # Without Python frames (with_stack=True), so that their time stays with the operator or label around them.
@@ -916,7 +1019,7 @@ def summarize_trace(trace: Trace, top: int | None = TOP_ROWS) -> TraceFigures:
     }
 
 
-def summarize_gpu(events: list[TraceEvent]) -> dict[str, float | None]:
+def summarize_gpu(events: list[Json]) -> dict[str, float | None]:
     kinds: dict[str, list[Interval]] = defaultdict(list)
     for event in events:
         kind = "copy"
@@ -939,7 +1042,7 @@ def summarize_gpu(events: list[TraceEvent]) -> dict[str, float | None]:
     }
 
 
-def rank_cpu_ops(events: list[TraceEvent]) -> list[dict[str, Any]]:
+def rank_cpu_ops(events: list[Json]) -> list[dict[str, Any]]:
     """Rank operators by their time less that of their children, grouped and counted as key_averages() does."""
     threads = defaultdict(list)
     for event in events:
@@ -1136,9 +1239,9 @@ def format_log(report: Report) -> Iterator[str]:
     spans = [*report["requests"].items(), *steps, *report["other_spans"].items()]
     is_training = "forward" in report["ops"].get("train", {})  # whose phases answer no queries
     columns = [column for column in SPAN_COLUMNS if column != "qps" or not is_training]
-    rows = [(name, *(figures[column] for column in columns)) for name, figures in spans]
+    rows = [(name, *(figures.get(column) for column in columns)) for name, figures in spans]
     yield format_table(["span", *(column.replace("_", " ") for column in columns)], rows) or "No whole spans."
-    if faults := [f"{fault.replace('_', ' ')} {report[fault]:,}" for fault in FAULTS if report[fault]]:
+    if faults := [f"{fault.replace('_', ' ')} {report.get(fault):,}" for fault in FAULTS if report.get(fault)]:
         yield f"Left out: {', '.join(faults)}"
     if concurrency := report.get("concurrency"):
         yield (
@@ -1258,7 +1361,7 @@ def analyze(
     if config is not None:
         report["concurrency"] = analyze_concurrency(report["ops"], config)
     if op is not None:
-        report.update(ops={op: look_up(report["ops"], op, "op")}, other_spans={})
+        report["ops"], report["other_spans"] = {op: look_up(report["ops"], op, "op")}, {}
         report.pop("run", None)
     return {**report, "traces": traces} if traces else report
 
