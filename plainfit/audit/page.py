@@ -1,7 +1,7 @@
 """audit.html: one offline page that shows each finding, and on which the user decides what to do about it."""
 
+import os
 from collections import Counter
-from html import escape
 from itertools import zip_longest
 from operator import itemgetter
 from pathlib import Path
@@ -11,11 +11,10 @@ import numpy as np
 
 from plainfit.audit.findings import SPLITS, Findings, summary
 from plainfit.pages import decisions
-from plainfit.pages.elements import section, table
+from plainfit.pages.elements import document, macros
 
 MOST_SHOWN, MOST_OF_GROUP = 120, 5  # findings of one kind, and images of one finding
 MOST_TO_DECIDE, MOST_TO_DECIDE_OF_GROUP = 1000, 20  # likewise, where there is a choice to make
-CSS = ".summary li { margin: 3px 0; overflow-wrap: anywhere; }"
 NEXT_STEP = "Then train with --amend corrections.csv"
 
 
@@ -70,43 +69,37 @@ def page(found: Findings, title: str, folder: Path) -> bytes:
     pictures = {row: decisions.thumbnail(found.table.read(row), folder) for row in rows}
     suggestions = {suspect.row: suspect.suggested for suspect in found.suspects}
 
-    lines = "".join(f"<li>{escape(line)}</li>" for line in summary(found))
-    sections = [section("Summary", f'<ul class="summary">{lines}</ul>')]
+    html = macros()
+    sections = [html.section("Summary", html.summary(summary(found)))]
     has_choices = any(gallery.has_choices and gallery.groups for gallery in galleries)
     if has_choices:
         columns = ["path", "label", "in_split", "escaped"]
+        classes, multi_label = found.table.classes, found.table.multi_label
         sections.append(
-            decisions.bar(
-                "corrections.csv",
-                columns,
-                found.table.classes,
-                found.table.multi_label,
-                folder / "audit.html",
-                NEXT_STEP,
-            )
+            decisions.bar("corrections.csv", columns, classes, multi_label, folder / "audit.html", NEXT_STEP)
         )
     for gallery, groups in zip(galleries, shown, strict=True):
         boxes, note = [], gallery.note
         for group, whole in zip(groups, gallery.groups, strict=False):
             figures = (figure(found, at, pictures[at], suggestions.get(at), gallery.has_choices) for at in group)
-            more = f"<small>and {len(whole) - len(group):,} more</small>" if len(whole) > len(group) else ""
-            boxes.append(f'<div class="gallery">{"".join(figures)}{more}</div>')
+            more = f"and {len(whole) - len(group):,} more" if len(whole) > len(group) else ""
+            boxes.append(html.box("gallery", figures, more))
         if len(gallery.groups) > len(groups):
             note += f" The first {len(groups):,} of {len(gallery.groups):,}; the CSV files have all."
         if boxes:
-            sections.append(section(gallery.title, f'<div class="findings">{"".join(boxes)}</div>', note))
+            sections.append(html.section(gallery.title, html.box("findings", boxes), note))
     if unreadable := [(found.path(row), reason) for row, reason in found.skipped.items()]:
-        sections.append(section("Unreadable files", table(["File", "Problem"], unreadable, "text")))
-    return decisions.page(title, "".join(sections) + balance_and_sizes(found), has_choices, CSS)
+        sections.append(html.section("Unreadable files", html.table(["File", "Problem"], unreadable, "text")))
+    return document(title, [*sections, balance_and_sizes(found)], has_choices)
 
 
 def figure(found: Findings, row: int, thumbnail: str, suggested: str | None, has_choices: bool) -> str:
     path, label = found.table.whole_path(row), found.label(row)
     split = f"{SPLITS[found.split(row)]}: " if len(found.counts) > 1 else ""
     remark = found.odd.get(row) or (f"looks like {suggested}" if suggested else "")
-    content = thumbnail + decisions.caption(path, label if found.has_labels else "", remark, prefix=split)
+    content = macros().captioned(thumbnail, os.path.basename(path), label if found.has_labels else "", remark, split)
     if not has_choices:
-        return f'<figure title="{escape(path)}">{content}</figure>'
+        return macros().figure(path, content)
     return decisions.figure(path, content, label, suggested, found.split(row))
 
 
@@ -122,6 +115,7 @@ def balance_and_sizes(found: Findings) -> str:
     ]
     commonest = Counter(map(tuple, found.sizes.tolist())).most_common(10)
     sizes = [(f"{width} x {height}", count, 100 * count / len(found.sizes)) for (width, height), count in commonest]
-    balance = section("Classes", table(header, classes)) if found.has_labels else ""
-    shapes = section("Commonest sizes", table(["Width x height", "Images", "%"], sizes))
-    return f'<div class="columns">{balance}{shapes}</div>'
+    html = macros()
+    balance = html.section("Classes", html.table(header, classes)) if found.has_labels else ""
+    shapes = html.section("Commonest sizes", html.table(["Width x height", "Images", "%"], sizes))
+    return html.box("columns", [balance, shapes])

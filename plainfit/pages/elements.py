@@ -1,42 +1,30 @@
-"""The parts that the HTML pages are made of. Users' text in them stays text."""
+"""What the HTML pages share: the macros of templates.jinja, charts, pictures and the document around them."""
 
 import base64
 import hashlib
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
-from html import escape
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from plainfit.errors import optional_import
 from plainfit.privacy import without_home
 
-MOST_ROWS = 1000
-
-Card = tuple[str, str, str]  # a title, a figure and a note
+FOLDER = Path(__file__).parent
 
 
-def section(title: str, body: str, note: str = "") -> str:
-    return f"<section><h2>{title}</h2>{f'<p>{escape(note)}</p>' if note else ''}{body}</section>"
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]], kind: str = "") -> str:
-    """Every cell is escaped. A float is a percentage, and gets a bar."""
-
-    def cell(value: object) -> str:
-        if value is None:
-            return "<td></td>"
-        if isinstance(value, float):
-            return f'<td class="bar" style="--v:{value:.0f}%">{value:.1f}</td>'
-        return f'<td class="count">{value:,}</td>' if isinstance(value, int) else f"<td>{escape(str(value))}</td>"
-
-    head = "".join(f"<th>{name}</th>" for name in header)
-    body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in rows[:MOST_ROWS])
-    more = f"<p>And {len(rows) - MOST_ROWS:,} more.</p>" if len(rows) > MOST_ROWS else ""
-    return f'<div class="scroll"><table class="{kind}"><thead><tr>{head}</tr></thead>{body}</table></div>{more}'
+@cache
+def macros() -> Any:
+    """Each gives HTML, and escapes every text that is not the result of another. So users' text stays text."""
+    jinja2 = optional_import("jinja2", "jinja2")  # it comes with torch, which an ONNX file can do without
+    source = re.sub(r"\n\s*", "", (FOLDER / "templates.jinja").read_text(encoding="utf-8"))
+    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source).module
 
 
 def ticks(values: Iterable[float], smallest_step: float = 0) -> list[float]:
@@ -69,23 +57,8 @@ def chart(title: str, x_name: str, xs: Sequence[float], lines: dict[str, Sequenc
     def y_at(y: float) -> float:
         return round(170 - 160 * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
-    parts = [f'<path d="M52 {y_at(y)}H328"/><text class="y" x="46" y="{y_at(y) + 4}">{y:.4g}</text>' for y in y_ticks]
-    parts += [f'<text x="{x_at(x)}" y="187">{x:g}</text>' for x in x_ticks]
-    for number, line in enumerate(known.values()):
-        points = [(x_at(x), y_at(y)) for x, y in line]
-        dots = "".join(f'<circle cx="{x}" cy="{y}" r="2.5"/>' for x, y in points) if len(points) <= 30 else ""
-        parts.append(
-            f'<g class="line{number}"><polyline points="{" ".join(f"{x},{y}" for x, y in points)}"/>{dots}</g>'
-        )
-    legend = "".join(f'<span class="line{number}">{name}</span>' for number, name in enumerate(known) if name)
-    parts.append(f'<text x="190" y="204">{x_name}</text>')
-    svg = f'<svg viewBox="0 0 340 208" role="img" aria-label="{title}">{"".join(parts)}</svg>'
-    return f'<figure class="chart"><figcaption><b>{title}</b>{legend}</figcaption>{svg}</figure>'
-
-
-def row_of_cards(about: str, cards: list[Card]) -> str:
-    body = "".join(f"<div>{name}<b>{value}</b><small>{note}</small></div>" for name, value, note in cards)
-    return f'<p>{about}</p><div class="cards">{body}</div>'
+    placed = {name: [(x_at(x), y_at(y)) for x, y in points] for name, points in known.items()}
+    return macros().chart(title, x_name, [(x, x_at(x)) for x in x_ticks], [(y, y_at(y)) for y in y_ticks], placed)
 
 
 def picture(pixels: np.ndarray) -> str:
@@ -93,18 +66,14 @@ def picture(pixels: np.ndarray) -> str:
     image, content = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), io.BytesIO()
     image.thumbnail((192, 192))
     image.save(content, "JPEG", quality=85)
-    return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}">'
+    return macros().picture(base64.b64encode(content.getvalue()).decode())
 
 
-def document(title: str, body: str, extra_css: str = "", script: str = "") -> bytes:
-    """The policy lets the browser load nothing, and run nothing but `script`."""
-    title, body = without_home(title), without_home(body)
+def document(title: str, parts: Iterable[str], has_choices: bool = False) -> bytes:
+    """The policy lets the browser load nothing, and run nothing but our script."""
+    script = (FOLDER / "decisions.js").read_text(encoding="utf-8") if has_choices else ""
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     if script:
         policy += f"; script-src 'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<title>{escape(title)}</title><style>{Path(__file__).with_name("report.css").read_text()}{extra_css}</style>
-<main><h1>{escape(title)}</h1>{body}</main>{f"<script>{script}</script>" if script else ""}</html>
-""".encode(errors="replace")
+    page = macros().document(title, parts, policy, (FOLDER / "pages.css").read_text(encoding="utf-8"), script)
+    return without_home(f"{page}\n").encode(errors="replace")

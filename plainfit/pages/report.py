@@ -1,9 +1,7 @@
 """Scores and history to one self-contained HTML page, with no scripts and no network use."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
-from html import escape
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,11 +13,13 @@ from plainfit.models import explain
 from plainfit.models.models import Classifier
 from plainfit.names import JOINER
 from plainfit.options import without_secrets
-from plainfit.pages.elements import Card, chart, document, picture, row_of_cards, section, table
+from plainfit.pages.elements import chart, document, macros, picture
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval
 from plainfit.scores.novelty import novelty_in_words
 
+html = macros()
+Card = tuple[str, str, str]  # a title, a figure and a note
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 SECTION_ORDER = ["test", "headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
 
@@ -35,23 +35,17 @@ def score_card(name: str, score: dict[str, Any]) -> Card:
     )
 
 
-def caveats(figures: dict[str, Any]) -> str:
-    """`figures` are those of evaluate.py --json."""
-    words = novelty_in_words(figures)
-    return f" <b>{words}</b>" if words else ""
-
-
 def test_headline(result: dict[str, Any]) -> str:
     """From a run's test.json."""
     title = "Training score" if result.get("training_score") else "Test score"
     about = f"On the test set, which played no part in choosing the model: {result['count']:,} images."
-    return row_of_cards(about + caveats(result), [score_card(title, result)])
+    return html.cards(about, novelty_in_words(result), [score_card(title, result)])
 
 
 def pooled_headline(result: dict[str, Any], subject: str) -> str:
     """From a run's folds.json."""
-    about = f"{escape(subject)} {result['count']:,} images."
-    return row_of_cards(about + caveats(result), [score_card("Pooled score", result)])
+    about = f"{subject} {result['count']:,} images."
+    return html.cards(about, novelty_in_words(result), [score_card("Pooled score", result)])
 
 
 def accuracy_cards(scores: Scores) -> list[Card]:
@@ -77,40 +71,27 @@ def multi_label_cards(scores: Any) -> list[Card]:
 def headline(scores: AnyScores, subject: str) -> str:
     cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
     cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
-    about = f"{escape(subject)} {scores.count:,} images, {len(scores.classes):,} classes."
-    return row_of_cards(about + caveats(scores.novelty.as_json() | {"count": scores.count}), cards)
+    about = f"{subject} {scores.count:,} images, {len(scores.classes):,} classes."
+    return html.cards(about, novelty_in_words(scores.novelty.as_json() | {"count": scores.count}), cards)
 
 
 def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None, multi_label: bool = False) -> str:
-    pictures = picture(np.asarray(mistake.pixels)) + ("" if heat_map is None else picture(heat_map))
-    label, said = (escape(name or "nothing") for name in (mistake.label, mistake.predicted))
+    pictures = [picture(np.asarray(pixels)) for pixels in (mistake.pixels, heat_map) if pixels is not None]
+    label, said = mistake.label or "nothing", mistake.predicted or "nothing"
     certainty = f" {mistake.probability:.0%}"
     if multi_label:  # the probability belongs to the worst label alone, which may be one that was not said
         label, said, certainty = label.replace(JOINER, ", "), said.replace(JOINER, ", "), ""
-    return (
-        f'<figure title="{escape(mistake.path)}"><div class="pair">{pictures}</div>'
-        f'<figcaption><span class="right">is <b>{label}</b></span>'
-        f'<span class="wrong">said <b>{said}</b>{certainty}</span>'
-        f"<small>{escape(Path(mistake.path).name)}</small></figcaption></figure>"
-    )
+    return html.mistake(mistake.path, Path(mistake.path).name, pictures, label, said, certainty)
 
 
 def confusion(scores: Scores, where: str) -> str:
     names = scores.classes
     if len(names) > HEAT_MAP_CLASSES:
         pairs = [(names[a], names[b], count) for (a, b), count in scores.pairs.most_common() if a != b][:50]
-        return section(
-            f"Most confused pairs{where}", table(["True class", "Taken for", "Images"], pairs), "The top 50."
-        )
-    rows = ["<tr><td></td>" + "".join(f"<th><span>{escape(name)}</span></th>" for name in names) + "</tr>"]
-    for true, counts in enumerate(scores.confusion()):
-        cells = []
-        for predicted, count in enumerate(counts):
-            kind, shade = "right" if predicted == true else "wrong", 60 * math.sqrt(count / max(1, sum(counts)))
-            cells.append(f'<td class="{kind}" style="--v:{shade:.0f}%">{count or ""}</td>')
-        rows.append(f"<tr><th>{escape(names[true])}</th>{''.join(cells)}</tr>")
-    grid = f'<div class="scroll tall"><table class="heat">{"".join(rows)}</table></div>'
-    return section(f"Confusion{where}", grid, "Rows are true classes; columns are predictions.")
+        listed = html.table(["True class", "Taken for", "Images"], pairs)
+        return html.section(f"Most confused pairs{where}", listed, "The top 50.")
+    grid = html.confusion(names, scores.confusion())
+    return html.section(f"Confusion{where}", grid, "Rows are true classes; columns are predictions.")
 
 
 def confidence(scores: Scores, where: str) -> str:
@@ -119,12 +100,12 @@ def confidence(scores: Scores, where: str) -> str:
     rows = [
         row for row in zip(thresholds, coverage, accuracy, strict=True) if row[0] in (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
     ]
-    choices = table(["--min-probability", "Answered", "Accuracy"], [(f"{row[0]:g}", *row[1:]) for row in rows])
+    choices = html.table(["--min-probability", "Answered", "Accuracy"], [(f"{row[0]:g}", *row[1:]) for row in rows])
     note = (
         f"Expected calibration error: {scores.ece:.1f} points at temperature {scores.temperature:.2f}, "
         f"{scores.ece_uncalibrated:.1f} without it. A higher threshold answers fewer images."
     )
-    return section(f"Confidence{where}", f'<div class="columns">{plot}{choices}</div>', note)
+    return html.section(f"Confidence{where}", html.box("columns", [plot, choices]), note)
 
 
 def roc(scores: Scores, where: str) -> str:
@@ -133,7 +114,7 @@ def roc(scores: Scores, where: str) -> str:
     false_alarms, recalls = zip(*scores.roc, strict=True)
     plot = chart("ROC curve", "false alarms (100 - specificity), %", false_alarms, {"recall, %": recalls})
     note = f"Finding {scores.classes[1]}, at every threshold. evaluate.py --target-recall chooses one."
-    return section(f"Recall against false alarms{where}", plot, note)
+    return html.section(f"Recall against false alarms{where}", plot, note)
 
 
 def class_rows(scores: AnyScores, where: str) -> str:
@@ -148,7 +129,9 @@ def class_rows(scores: AnyScores, where: str) -> str:
     present = sorted((item for item in scores.per_class.items() if item[1]["support"]), key=lambda item: item[1]["f1"])
     keys = [key for key in titles if key in scores.per_class[scores.classes[0]]]
     rows = [(name, *(cell(key, row[key]) for key in keys)) for name, row in present]
-    return section(f"Classes{where}", table(["Class", *(titles[key] for key in keys)], rows), "Worst F1 first.")
+    return html.section(
+        f"Classes{where}", html.table(["Class", *(titles[key] for key in keys)], rows), "Worst F1 first."
+    )
 
 
 def pictured_mistakes(scores: AnyScores) -> list[Mistake]:
@@ -169,15 +152,15 @@ def scores_sections(scores: AnyScores, heat_maps: Sequence[np.ndarray], where: s
     note = f"{len(pictured)} of {len(scores.mistakes):,}, as the model saw them. Look for wrong labels here."
     note += " Beside each, the places that spoke for the model's answer are lit." if heat_maps else ""
     multi_label = not isinstance(scores, Scores)
-    figures = "".join(thumbnail(mistake, lit, multi_label) for mistake, lit in zip_longest(pictured, heat_maps))
-    gallery = f'<div class="gallery{" wide" if heat_maps else ""}">{figures}</div>'
+    figures = [thumbnail(mistake, lit, multi_label) for mistake, lit in zip_longest(pictured, heat_maps)]
+    gallery = html.box("gallery wide" if heat_maps else "gallery", figures)
     sections = {
         "headline": headline(scores, ""),
-        "mistakes": section(f"Most confident mistakes{where}", gallery, note if pictured else "There are none."),
+        "mistakes": html.section(f"Most confident mistakes{where}", gallery, note if pictured else "There are none."),
         "classes": class_rows(scores, where),
     }
     if isinstance(scores, Scores):
-        sections["classes"] += f'<div class="columns">{confusion(scores, where)}{roc(scores, where)}</div>'
+        sections["classes"] += html.box("columns", [confusion(scores, where), roc(scores, where)])
         sections["confidence"] = confidence(scores, where)
     return sections
 
@@ -195,7 +178,7 @@ def curves(history: Sequence[dict[str, Any]]) -> str:
         for title, keys in plots.items()
     )
     note = "Epoch 0 is the head fit." if epochs[0] == 0 else ""
-    return section("Training", f'<div class="charts">{"".join(charts)}</div>', note)
+    return html.section("Training", html.box("charts", charts), note)
 
 
 def page(
@@ -209,11 +192,13 @@ def page(
 ) -> bytes:
     """`checked` says which kinds of copy were looked for."""
     problems = [*skipped.items(), *findings]
-    files = table(["Files", "Finding"], problems, "text") if problems else "<p>None.</p>"
-    given = table(["Option", "Value"], [(key, str(value)) for key, value in without_secrets(options).items()], "text")
+    files = html.table(["Files", "Finding"], problems, "text") if problems else html.paragraph("None.")
+    given = html.table(
+        ["Option", "Value"], [(key, str(value)) for key, value in without_secrets(options).items()], "text"
+    )
     sections = sections | {
         "curves": curves(history) if history else "",
-        "files": section("Skipped and related files", files, checked),
-        "options": section("Options that differ from the defaults", given),
+        "files": html.section("Skipped and related files", files, checked),
+        "options": html.section("Options that differ from the defaults", given),
     }
-    return document(title, "".join(sections.get(name, "") for name in SECTION_ORDER))
+    return document(title, [sections.get(name, "") for name in SECTION_ORDER])

@@ -4,8 +4,6 @@ import heapq
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +14,9 @@ from plainfit.job import CORES
 from plainfit.logs import log
 from plainfit.names import JOINER, LISTING_HEADER, MISSING
 from plainfit.pages import decisions
-from plainfit.pages.elements import section
+from plainfit.pages.elements import document, macros
 from plainfit.tables.writing import needs_escape
+from plainfit.threads import in_chunks
 
 MOST_SHOWN = 2000  # images
 NEXT_STEP = "A confirms the rest of a class. Only what you decide or confirm is saved, for train.py --data or --amend."
@@ -47,6 +46,7 @@ def guess_of(row: dict[str, Any], chances: np.ndarray, names: Sequence[str], thr
 
 def saving(rows: Iterator[dict], file: Path, names: Sequence[str], thresholds: list[float] | None) -> Iterator[dict]:
     """Takes `chances` out of each row as it goes by, and writes the page at the end."""
+    macros()  # a missing package shows before the work
     least_sure: list[Guess] = []
     total = 0
     for row in rows:
@@ -61,23 +61,20 @@ def saving(rows: Iterator[dict], file: Path, names: Sequence[str], thresholds: l
 
 
 def page(guesses: list[Guess], total: int, names: Sequence[str], multi_label: bool, file: Path) -> bytes:
-    with ThreadPoolExecutor(CORES) as pool:
-        thumbnails = pool.map(lambda guess: decisions.thumbnail(guess.path, file.parent), guesses)
+    html = macros()
+    thumbnails = in_chunks(lambda guess: decisions.thumbnail(guess.path, file.parent), guesses, CORES)
     figures = defaultdict(list)
     for guess, thumbnail in zip(guesses, thumbnails, strict=True):
-        content = thumbnail + decisions.caption(guess.path, guess.label or "No label", guess.remark)
+        content = html.captioned(thumbnail, os.path.basename(guess.path), guess.label or "No label", guess.remark)
         figures[guess.label].append(decisions.figure(guess.path, content, guess.label, guess.second))
 
     # A third column makes the reader take every cell as it stands.
     has_odd_cells = any(needs_escape(guess.path) for guess in guesses) or any(map(MISSING.fullmatch, names))
     columns = LISTING_HEADER if multi_label or has_odd_cells else LISTING_HEADER[:2]
     about = f"{total:,} images, by the model's guess. In each class, the least sure come first."
-    if total > len(guesses):
-        about += f" <b>Only the {len(guesses):,} least sure are shown.</b>"
-    sections = [f"<p>{about}</p>", decisions.bar("labels.csv", columns, names, multi_label, file, NEXT_STEP)]
+    only = f"Only the {len(guesses):,} least sure are shown." if total > len(guesses) else ""
+    sections = [html.paragraph(about, only), decisions.bar("labels.csv", columns, names, multi_label, file, NEXT_STEP)]
     for label in sorted(figures):
-        title = escape(label or "No label")
-        gallery = f'<div class="findings"><div class="gallery">{"".join(figures[label])}</div></div>'
-        confirm = f'<button class="rest">Confirm the rest as {title}</button>'
-        sections.append(section(f"{title} ({len(figures[label]):,})", gallery + confirm))
-    return decisions.page("Review of the guesses", "".join(sections))
+        name = label or "No label"
+        sections.append(html.section(f"{name} ({len(figures[label]):,})", html.guessed_class(name, figures[label])))
+    return document("Review of the guesses", sections, has_choices=True)

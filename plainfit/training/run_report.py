@@ -6,7 +6,6 @@ from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -149,7 +148,7 @@ def headline(outcome: Outcome) -> str:
     if outcome.scores:
         epoch = progress.best["epoch"] if progress.best else 0
         return report.headline(outcome.scores, f"The best model, from {origin(epoch)}, on the validation split:")
-    return "" if len(outcome.splits.val) else f"<p>{escape(outcome.why_unscored)}</p>"
+    return "" if len(outcome.splits.val) else report.html.paragraph(outcome.why_unscored)
 
 
 def details(outcome: Outcome, final: Final | None) -> dict[str, str]:
