@@ -10,7 +10,7 @@ import gc
 from collections.abc import Sequence
 
 from plainfit import arguments
-from plainfit.errors import UserError, explained
+from plainfit.errors import UserError, reporting_errors
 from plainfit.options import DEFAULTS, Config, completed, input_files
 
 DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "train_split", "val_split", "test_path", "class_map"]
@@ -34,7 +34,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         ARGS = parse_args()
     gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
 
@@ -48,7 +48,7 @@ from plainfit.audit.page import page
 from plainfit.data import layouts
 from plainfit.data.image_table import USED
 from plainfit.errors import quoted
-from plainfit.files import disown, write_output
+from plainfit.files import forget_outputs, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
@@ -73,7 +73,7 @@ def main(args: Config) -> None:
     device = runtime.start(args.device)
     if WORLD_SIZE > 1:
         raise UserError("audit.py uses all cores from one process. Run it without torchrun.")
-    table = pile.open_pile(args) if pile.is_pile(args) else layouts.read_for_audit(args)
+    table = pile.open_unlabelled(args) if pile.is_unlabelled(args) else layouts.read_for_audit(args)
     if (count := len(table.rows(*USED))) > MOST_IMAGES:
         raise UserError(
             f"{count:,} images is over the audit's limit of {MOST_IMAGES:,}. "
@@ -88,7 +88,7 @@ def main(args: Config) -> None:
     print(json.dumps(as_json(findings)) if args.json else "\n".join(summary(findings)))
     if args.output_dir:
         path = Path(args.output_dir, "audit.html")
-        disown(input_files(args), path.parent)
+        forget_outputs(input_files(args), path.parent)
         write_tables(path.parent, findings)
         write_output(path, page(findings, f"Audit of {public_name(args.data)}", path.parent))
         next_step = "decide on each finding, and save a file for train.py --amend"
@@ -102,5 +102,5 @@ def main(args: Config) -> None:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         main(ARGS)

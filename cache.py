@@ -8,7 +8,7 @@ import argparse
 from collections.abc import Sequence
 
 from plainfit.data.cache_folder import ENTRY, cache_folder
-from plainfit.errors import explained
+from plainfit.errors import reporting_errors
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,5 +30,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         main()

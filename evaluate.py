@@ -10,7 +10,7 @@ import gc
 from collections.abc import Sequence
 
 from plainfit import arguments, rules
-from plainfit.errors import UserError, explained, optional_import
+from plainfit.errors import UserError, optional_import, reporting_errors
 from plainfit.options import Config, completed, input_files, updated
 
 
@@ -36,7 +36,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         ARGS = parse_args()
         gc.disable()  # until runtime.start: the imports below make a million objects, and no garbage
         optional_import("timm", "torch torchvision timm")
@@ -56,9 +56,9 @@ from plainfit.data.image_table import TEST, ImageTable
 from plainfit.data.layouts import TRAIN_NAMES, read_for_evaluation
 from plainfit.data.lost_images import refuse_if_many_are_lost
 from plainfit.data.sources import own_table
-from plainfit.errors import some
+from plainfit.errors import abbreviate
 from plainfit.features.known_features import evaluate_set
-from plainfit.files import disown, write_output
+from plainfit.files import forget_outputs, write_output
 from plainfit.imaging import folders
 from plainfit.imaging.images import configure_process
 from plainfit.job import RANK, WORLD_SIZE
@@ -70,7 +70,7 @@ from plainfit.names import OTHER, loosely
 from plainfit.pages import report
 from plainfit.scores import comparison, metrics, recall
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.novelty import AGREEMENT, novelty_in_words
+from plainfit.scores.novelty import AGREEMENT, exclusions_in_words
 from plainfit.similarity.search import sharing
 from plainfit.splits.new_images import standing_before
 from plainfit.tables import label_tables
@@ -125,10 +125,10 @@ def aligned(rows: list[list[str]], text_columns: list[int]) -> list[str]:
     return ["  ".join(cells).rstrip() for cells in padded]
 
 
-def as_comparison(entrants: list[comparison.Entrant]) -> str:
-    lines = [*aligned(comparison.table_rows(entrants), text_columns=[0, 1, 7, 8]), "", *comparison.footnotes(entrants)]
-    first = entrants[0].scores
-    lines += [AGREEMENT] if first.novelty.is_agreement else []
+def as_comparison(compared: list[comparison.ComparedModel]) -> str:
+    lines = [*aligned(comparison.table_rows(compared), text_columns=[0, 1, 7, 8]), "", *comparison.footnotes(compared)]
+    first = compared[0].scores
+    lines += [AGREEMENT] if first.exclusions.is_agreement else []
     lines += [recall.advice(found)] if (found := getattr(first, "target_recall", None)) else []
     return "\n".join(lines)
 
@@ -147,7 +147,7 @@ def as_table(scores: AnyScores) -> str:
     lines = aligned(rows, text_columns=[0])
     lines.append(f"\n{scores.count} images" + (f", and {len(scores.skipped)} skipped" if scores.skipped else ""))
     lines += summary(scores)
-    if words := novelty_in_words(scores.as_json()):
+    if words := exclusions_in_words(scores.as_json()):
         lines.append(words)
     return "\n".join(lines)
 
@@ -161,7 +161,7 @@ def summary(scores: AnyScores) -> list[str]:
     low, high = metrics.interval(scores.top1, scores.count)
     top5 = f", top-5 {scores.top5:.2f}%" if scores.top5 is not None else ""
     auc = f", AUC {scores.auc:.2f}%" if scores.auc is not None else ""
-    title = "training top-1" if scores.novelty.is_training_score else "top-1"
+    title = "training top-1" if scores.exclusions.is_training_score else "top-1"
     return [
         f"{title} {scores.top1:.2f}% (95% interval {low:.1f} to {high:.1f}){top5}",
         f"always guessing the commonest class gives {scores.baseline_top1:.2f}%",
@@ -207,7 +207,7 @@ def write_folder(args: Config, classifier: Classifier, source: Source, scores: A
     conflicts = [rows for rows in identical if len(set(map(source.label_names, rows))) > 1]
     copies = [(" = ".join(source.names[row] for row in rows[:4]), "one file under two labels") for rows in conflicts]
     heat_maps = report.heat_maps_of_mistakes(classifier, scores)
-    disown(input_files(args), Path(args.output_dir))
+    forget_outputs(input_files(args), Path(args.output_dir))
     write_outputs(Path(args.output_dir), scores, f"{args.weights} on {source.location}", options, copies, heat_maps)
     log(f"Wrote {Path(args.output_dir, 'report.html')}, with the metrics and mistakes beside it")
 
@@ -231,7 +231,7 @@ def watched_class(name: str, classifier: Classifier) -> int:
         )
     if others := classifier.set_thresholds.keys() - {classifier.classes[label]}:
         raise UserError(
-            f"the threshold for {some(others)} could take images of {name} away. Choose one threshold alone."
+            f"the threshold for {abbreviate(others)} could take images of {name} away. Choose one threshold alone."
         )
     return label
 
@@ -251,7 +251,7 @@ def in_like_terms(args: Config, location: str, classifier: Classifier, table: Im
     return merging.with_merged_classes(classifier, table.merged, source.classes), source
 
 
-def score_other(args: Config, location: str, table: ImageTable) -> comparison.Entrant:
+def score_other(args: Config, location: str, table: ImageTable) -> comparison.ComparedModel:
     own = classifiers.saved_by_us(updated(args, weights=location, model=None, model_kwargs={}))
     classifier = own or classifiers.from_elsewhere(updated(args, weights=location), table.classes)
     if classifier.multi_label != table.multi_label:
@@ -266,7 +266,9 @@ def score_other(args: Config, location: str, table: ImageTable) -> comparison.En
     if len(known) < len(source):
         log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
     scores = evaluate_set(classifier, known, settings, cache_dir=args.cache_dir)
-    return comparison.entrant(location, trained_with, classifier.set_thresholds, scores, source.names, known.names)
+    return comparison.compared_model(
+        location, trained_with, classifier.set_thresholds, scores, source.names, known.names
+    )
 
 
 def main(args: Config) -> None:
@@ -290,16 +292,18 @@ def main(args: Config) -> None:
     watched = watched_class(args.target_recall[0], classifier) if args.target_recall else None
     ranks.on_rank_0(lambda: make_folder(args.output_dir))
     scores = evaluate_set(classifier, source, settings, watched=watched, cache_dir=args.cache_dir)
-    if scores.novelty.trained_on is None and is_training_part(source, classifier.trained_with):
-        scores.novelty.is_training_score = True
+    if scores.exclusions.trained_on is None and is_training_part(source, classifier.trained_with):
+        scores.exclusions.is_training_score = True
     others = [other for other in args.against if os.path.realpath(other) != os.path.realpath(args.weights)]
     about = own.trained_with if own else {}
-    entrants = [comparison.entrant(args.weights, about, classifier.set_thresholds, scores, source.names, source.names)]
+    compared = [
+        comparison.compared_model(args.weights, about, classifier.set_thresholds, scores, source.names, source.names)
+    ]
     for other in others:
         if os.path.isdir(other) and not checkpoint.file_of_model(Path(other)).exists():
             log(f"Note: {other} holds no model yet, so it is not compared")
         else:
-            entrants.append(score_other(args, other, table))
+            compared.append(score_other(args, other, table))
     runtime.finish()
     if RANK != 0:
         return
@@ -308,7 +312,7 @@ def main(args: Config) -> None:
     lost = {row: scores.skipped[name] for row, name in enumerate(source.names) if name in scores.skipped}
     if lost:
         refuse_if_many_are_lost(source, lost, list_of_lost(args, source))
-    if args.json and (words := novelty_in_words(scores.as_json())):
+    if args.json and (words := exclusions_in_words(scores.as_json())):
         log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
         scores.target_recall = recall.at_recall(scores, watched, args.target_recall[1]) | {"flip": args.flip}
@@ -316,16 +320,17 @@ def main(args: Config) -> None:
     if classifier.set_thresholds:
         figures["thresholds"] = classifier.set_thresholds
         log(
-            f"The answers follow the threshold {some(f'{name}={p:g}' for name, p in classifier.set_thresholds.items())}"
+            "The answers follow the threshold "
+            f"{abbreviate(f'{name}={p:g}' for name, p in classifier.set_thresholds.items())}"
         )
     if args.against:
-        figures["against"] = [comparison.compared(entrants[0], other) for other in entrants[1:]]
-    print(json.dumps(figures) if args.json else as_comparison(entrants) if args.against else as_table(scores))
+        figures["against"] = [comparison.difference(compared[0], other) for other in compared[1:]]
+    print(json.dumps(figures) if args.json else as_comparison(compared) if args.against else as_table(scores))
     if args.output_dir:
         write_folder(args, classifier, source, scores)
         write_output(Path(args.output_dir, "metrics.json"), json.dumps(figures).encode())
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         main(ARGS)

@@ -10,7 +10,7 @@ With --threshold it also gives each `label`, as a number. pets.json gets the cla
 from collections.abc import Sequence
 
 from plainfit import arguments, rules
-from plainfit.errors import UserError, explained, optional_import
+from plainfit.errors import UserError, optional_import, reporting_errors
 from plainfit.options import Config, input_files
 
 
@@ -38,7 +38,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         ARGS = parse_args()
         optional_import("timm", "torch torchvision timm")
 
@@ -52,7 +52,7 @@ import torch
 from torch import nn
 
 from plainfit import runtime
-from plainfit.files import disown, is_output, remove_output, write_output
+from plainfit.files import forget_outputs, is_output, remove_output, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.logs import log
 from plainfit.models import classifiers, onnx_model
@@ -166,7 +166,7 @@ def main(args: Config) -> None:
             needs = mark_oldest_version(final_path)
             int8.report(results, [float_path, final_path], samples, list(answers.numbered_thresholds(classifier)))
         output, description = Path(args.output), json.dumps(onnx_model.description(classifier), indent=2)
-        disown(input_files(args), output.parent)
+        forget_outputs(input_files(args), output.parent)
         remove_output(beside)  # so that a stop never leaves another model's beside the file
         write_output(output, final_path.read_bytes())
         write_output(beside, description.encode())
@@ -176,5 +176,5 @@ def main(args: Config) -> None:
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # the exporter and the quantiser chatter about their own workings
     warnings.simplefilter("ignore", FutureWarning)
-    with explained():
+    with reporting_errors():
         main(ARGS)

@@ -25,8 +25,8 @@ import numpy as np
 
 from plainfit import arguments, rules
 from plainfit.downloads import conversion_advice
-from plainfit.errors import UserError, explained, optional_import
-from plainfit.files import disown, writing_output
+from plainfit.errors import UserError, optional_import, reporting_errors
+from plainfit.files import forget_outputs, writing_output
 from plainfit.imaging import folders, images
 from plainfit.imaging.images import configure_process
 from plainfit.job import CORES, RANK, WORLD_SIZE
@@ -196,7 +196,7 @@ def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
     is_pipe = os.path.exists(args.output) and not os.path.isfile(args.output)
     is_stream = is_pipe or args.output.startswith(("/dev/std", "/dev/fd/"))
     path = Path(args.output if is_stream else os.path.realpath(args.output))
-    disown(input_files(args), path.parent)
+    forget_outputs(input_files(args), path.parent)
     with path.open("ab") if is_stream else writing_output(path) as file:
         out = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape", newline="")
         errors = write_rows(rows, out, form or "csv")
@@ -241,7 +241,7 @@ def main(args: Config) -> int:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         if hasattr(sys.stdout, "reconfigure"):  # a notebook's has none
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         sys.exit(main(parse_args()))

@@ -9,11 +9,11 @@ default.yaml describes every option.
 import gc
 
 import config
-from plainfit.errors import UserError, explained
+from plainfit.errors import UserError, reporting_errors
 from plainfit.options import Config
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         CFG = config.of_this_process(description=__doc__)
     gc.disable()  # until the job starts: the imports below make a million objects, and no garbage
 
@@ -228,5 +228,5 @@ def main(typed: Config) -> None:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         main(CFG)

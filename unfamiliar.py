@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plainfit import arguments, ranks, runtime
-from plainfit.errors import UserError, explained
+from plainfit.errors import UserError, reporting_errors
 from plainfit.features import unfamiliar
 from plainfit.imaging import images
 from plainfit.logs import log
@@ -44,5 +44,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with explained():
+    with reporting_errors():
         main()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from plainfit import ranks
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.files import checksum
 from plainfit.options import OPTIONS, Config, Stage, keys_of
 
@@ -23,7 +23,9 @@ def refuse_differences(facts: dict[str, Any]) -> None:
     for rank, other in enumerate(others, 1):
         if differing := [key for key in first | other if first.get(key) != other.get(key)]:
             each = (f"{key} ({first.get(key)} and {other.get(key)})" for key in differing)
-            raise UserError(f"processes 0 and {rank} of this job differ in {some(each)}. Give every machine the same.")
+            raise UserError(
+                f"processes 0 and {rank} of this job differ in {abbreviate(each)}. Give every machine the same."
+            )
 
 
 def refuse_other_options(cfg: Config) -> None:

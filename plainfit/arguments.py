@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plainfit import rules
-from plainfit.errors import UserError, some, suggestion
+from plainfit.errors import UserError, abbreviate, suggestion
 from plainfit.names import folded
 from plainfit.options import DEFAULT_TEXT, DEFAULTS, OPTIONS, Config, Stage, convert, from_python, keys_of
 from plainfit.rules import EXPONENT_FORM, Rule
@@ -86,7 +86,9 @@ def class_and_number(rule: rules.Rule) -> rules.Rule:
 def class_number(name: str, classes: list[str]) -> int:
     spelt_alike = [number for number, known in enumerate(classes) if folded(known) == folded(name)]
     if name not in classes and len(spelt_alike) != 1:
-        raise UserError(f"the model has no class '{name}'. Its classes are {some(classes)}.{suggestion(name, classes)}")
+        raise UserError(
+            f"the model has no class '{name}'. Its classes are {abbreviate(classes)}.{suggestion(name, classes)}"
+        )
     return classes.index(name) if name in classes else spelt_alike[0]
 
 

@@ -40,7 +40,7 @@ def fail(message: str) -> NoReturn:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def reporting_errors() -> Iterator[None]:
     """Wrap a script's work. Faults in the code keep their traceback."""
     if hasattr(sys.stdout, "reconfigure"):  # a name from the disk need not be valid text, or fit the terminal's
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -80,7 +80,7 @@ def explained() -> Iterator[None]:
 
 
 @contextmanager
-def by_product(name: str) -> Iterator[None]:
+def best_effort(name: str) -> Iterator[None]:
     """For work that a run can do without. Whatever goes wrong in it is a warning."""
     try:
         yield
@@ -106,7 +106,7 @@ def quoted(word: object) -> str:
     return subprocess.list2cmdline([str(word)]) if sys.platform == "win32" else shlex.quote(str(word))
 
 
-def some(names: Iterable[object], most: int = 10) -> str:
+def abbreviate(names: Iterable[object], most: int = 10) -> str:
     texts = [str(name) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 

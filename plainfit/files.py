@@ -188,7 +188,7 @@ def lie_as_sorted(images: Sequence[Path]) -> list[bool]:
     return [is_output(mark, image.parent) for image, mark in zip(images, marks, strict=True)]
 
 
-def disown(inputs: Iterable[Path], folder: Path) -> None:
+def forget_outputs(inputs: Iterable[Path], folder: Path) -> None:
     """An earlier output that a command is given to read has become the user's, and is kept like any such file."""
     given = {checksum(path) for path in inputs if path.parent == folder.resolve() and is_output(path, folder)}
     if given:

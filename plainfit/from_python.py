@@ -19,7 +19,7 @@ from plainfit.options import DEFAULTS, Config
 
 # Names a folder that the caller shares with train.py. The caller holds the lock in it for as long as it wants the run.
 CALLER_VARIABLE = "PLAINFIT_CALLER"
-LEASH, ANSWER = "leash", "run.json"
+PARENT_LOCK, ANSWER = "parent_lock", "run.json"
 
 
 def as_flags(options: dict[str, Any]) -> list[str]:
@@ -39,12 +39,15 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 def train(data: str | os.PathLike, options: dict[str, Any]) -> list:
     """Returns the run's folder, its device, and the files that register its model."""
     command = commands.command("train.py", as_flags({"data": os.fspath(data), **options}))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as shared, FileLock(Path(shared, LEASH)) as leash:
-        run_on_leash(command, commands.environment() | {CALLER_VARIABLE: shared}, leash)
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as shared,
+        FileLock(Path(shared, PARENT_LOCK)) as parent_lock,
+    ):
+        run_as_child(command, commands.environment() | {CALLER_VARIABLE: shared}, parent_lock)
         return json.loads(Path(shared, ANSWER).read_text())
 
 
-def run_on_leash(command: list[str], environment: dict[str, str], leash: BaseFileLock) -> None:
+def run_as_child(command: list[str], environment: dict[str, str], parent_lock: BaseFileLock) -> None:
     """Shows the script's log as it comes, and raises its error."""
     # Not the caller's stdin, and a group of its own, so that Ctrl-C arrives once whether from a terminal or a notebook.
     pipes: dict = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "start_new_session": True}
@@ -58,7 +61,7 @@ def run_on_leash(command: list[str], environment: dict[str, str], leash: BaseFil
                 last_lines.append(line)
                 print(line, end="", file=sys.stderr, flush=True)
         except BaseException:
-            leash.release()  # it saves first, and the same call resumes
+            parent_lock.release()  # it saves first, and the same call resumes
             print(process.communicate()[1], end="", file=sys.stderr)
             raise
     if process.returncode:
@@ -76,10 +79,10 @@ def answer_caller(cfg: Config) -> None:
     if cfg.preview or not cfg.epochs:
         raise UserError("with preview or epochs 0 nothing trains, so there is no model to return. Run train.py for it.")
     Path(shared, ANSWER).write_text(json.dumps([cfg.output_dir, cfg.device, cfg.ExtraImport]))
-    threading.Thread(target=stop_when_free, args=(Path(shared, LEASH),), daemon=True).start()
+    threading.Thread(target=stop_when_free, args=(Path(shared, PARENT_LOCK),), daemon=True).start()
 
 
-def stop_when_free(leash: Path) -> None:
+def stop_when_free(parent_lock: Path) -> None:
     """The system frees the lock however the caller ends. Windows cannot send SIGTERM from outside the process."""
-    with FileLock(leash).acquire(poll_interval=0.2):
+    with FileLock(parent_lock).acquire(poll_interval=0.2):
         signal.raise_signal(signal.SIGTERM)

@@ -47,7 +47,7 @@ if __name__ == "__main__":
     loaders.TrainLoader.model_input = watched_model_input
     lost_images.MOST_LOST_SHARE = 1
     finish, runtime.finish = runtime.finish, lambda: dist.is_initialized() and ranks.gather(None)
-    with errors.explained():
+    with errors.reporting_errors():
         for job in sys.argv[1:]:
             script, *words = shlex.split(job)
             train.main(config.parse(words)) if script == "train" else evaluate.main(evaluate.parse_args(words))

@@ -9,7 +9,7 @@ from plainfit.audit.features import default_backbone, doubts, estimate, held_out
 from plainfit.audit.findings import Findings, Suspect
 from plainfit.data.image_set import label_array
 from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable, numbers_of
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.features.reader import features_of
 from plainfit.logs import log
 from plainfit.models import inference
@@ -147,7 +147,11 @@ def check_features(findings: Findings, backbone: Classifier | None, device: torc
     suspects, weak_classes = suspect_rows(scores, labels, groups)
     findings.suspects = [Suspect(rows[at], classes[likeliest[at]], min(1, float(doubt[at]))) for at in suspects]
     if weak_classes:
-        weak = "this set" if len(weak_classes) >= len(set(labels)) else some(classes[label] for label in weak_classes)
+        weak = (
+            "this set"
+            if len(weak_classes) >= len(set(labels))
+            else abbreviate(classes[label] for label in weak_classes)
+        )
         findings.notes.append(
             f"the features are too weak to judge {weak}, so there only confident suspects are listed."
         )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plainfit.data.image_table import TRAIN, USED, ImageTable
-from plainfit.errors import some
+from plainfit.errors import abbreviate
 from plainfit.files import write_output
 from plainfit.names import JOINER, NO_LABEL
 from plainfit.scores.metrics import interval
@@ -133,7 +133,7 @@ def describe_set(found: Findings) -> list[str]:
         lines.append(f"Classes: {len(totals):,}, {balance}.")
     for name, counts in found.counts.items():
         if absent := [label for label, count in zip(classes, counts, strict=True) if not count]:
-            lines.append(f"No {SPLITS[name]} images of: {some(absent)}.")
+            lines.append(f"No {SPLITS[name]} images of: {abbreviate(absent)}.")
     spans = {
         name: f"{least:g}" if least == most else f"{least:g} to {most:g} (median {median:g})"
         for name, (least, median, most) in spread_of_sizes(found.sizes).items()
@@ -163,7 +163,7 @@ def summary(found: Findings) -> list[str]:
         add("Conflicts", found.conflicts, f"{counted(len(found.conflicts), 'group')} of copies with different labels")
     kinds = "; ".join(f"{count:,} {kind}" for kind, count in Counter(found.odd.values()).most_common())
     add("Odd ones", found.odd, kinds)
-    add("Unreadable", found.skipped, f"{len(found.skipped):,} ({some(map(found.path, found.skipped), 3)})")
+    add("Unreadable", found.skipped, f"{len(found.skipped):,} ({abbreviate(map(found.path, found.skipped), 3)})")
     if estimate := found.estimate:
         add(
             "Suspect labels",

@@ -21,7 +21,7 @@ from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import file_hash
 from plainfit.data.image_table import TRAIN, USED, ImageTable, Labels
 from plainfit.doubts import doubt
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.files import lie_as_sorted
 from plainfit.imaging import folders
 from plainfit.logs import log
@@ -141,7 +141,10 @@ def from_table(file: str, cfg: Config, classes: list[str]) -> Amendment:
         cells = table.column(columns[0])
         blank = table.take([bool(MISSING.fullmatch(cell)) and cell not in classes for cell in cells])
         if blank.rows:
-            log(f"Warning: {file}: {len(blank.rows)} rows have no label, and are not used: line {some(blank.lines)}")
+            log(
+                f"Warning: {file}: {len(blank.rows)} rows have no label, and are not used: line "
+                f"{abbreviate(blank.lines)}"
+            )
     names = table.column(table.image_at)  # a number without a slash is an image's id
     is_class = [name.endswith(("/", "\\")) or (not name.isdecimal() and spelt(name) in classes) for name in names]
     of_classes = table.take(is_class)
@@ -196,14 +199,16 @@ def lay_over(
     renamed = {old: tuple(map(spelt, new)) for old, new in amendment.renamed.items()}
     unmatched += [f"{old}/" for old in renamed if old not in classes and TRAIN in table.locations]
     if unmatched:
-        doubt(f"--amend: {len(unmatched)} rows of {location} name no image: {some(unmatched)}. Mend or delete them.")
+        doubt(
+            f"--amend: {len(unmatched)} rows of {location} name no image: {abbreviate(unmatched)}. Mend or delete them."
+        )
     result = with_added(with_renamed(table, renamed), finder.paths[len(table) :], given, cfg)
     labels_given, are_guesses = [own.labels for own in given.values()], [own.is_guess for own in given.values()]
     result = result.changed(list(given), label=labels_given, is_guess=are_guesses)
     result.is_corrected |= not all(correction.is_guess for correction in amendment.rows)
     log_changes(location, table, result)
     for problem, paths in problems.items():
-        log(f"Warning: {location}: {len(paths)} images {problem}: {some(paths)}")
+        log(f"Warning: {location}: {len(paths)} images {problem}: {abbreviate(paths)}")
     return result
 
 
@@ -243,16 +248,19 @@ def log_changes(location: str, before: ImageTable, after: ImageTable) -> None:
         facts += f"; {scored} of the changes are in the validation or test part"
     old_classes = classes_of(before)
     new_classes = sorted(set(classes_of(after)) - set(old_classes))
-    log(f"Amended by {location}: {facts}" + (f"; new classes: {some(new_classes)}" if new_classes else ""))
+    log(f"Amended by {location}: {facts}" + (f"; new classes: {abbreviate(new_classes)}" if new_classes else ""))
     if any(before.subject) and (alone := (added == "").sum()):
         log(f"Warning: {alone} added images name no group, so each is taken for one of its own")
 
     sizes = after.class_sizes(after.rows(*USED))
     for name in new_classes[:MOST_CHECKED_CLASSES]:
         if meant := respellings(name, old_classes):
-            log(f"Warning: the new class '{name}' may be a slip, or a spreadsheet's spelling, for {some(meant, 3)}")
+            log(
+                f"Warning: the new class '{name}' may be a slip, or a spreadsheet's spelling, for "
+                f"{abbreviate(meant, 3)}"
+            )
     if single := [name for name in new_classes if sizes[name] == 1]:
-        log(f"Warning: these new classes have a single image. Check their spelling: {some(single)}")
+        log(f"Warning: these new classes have a single image. Check their spelling: {abbreviate(single)}")
 
 
 def respellings(name: str, classes: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from plainfit.data.image_set import Source, label_matrix
 from plainfit.data.image_table import ImageTable
-from plainfit.errors import UserError, some, suggestion
+from plainfit.errors import UserError, abbreviate, suggestion
 from plainfit.logs import log
 from plainfit.names import GOOD, OTHER, loosely
 
@@ -22,8 +22,9 @@ def matched(location: str, names: Collection[str], classes: list[str], drop_othe
     unknown = [name for name in names if meant[name] is None]
     if unknown and (not drop_others or len(unknown) == len(names)):
         raise UserError(
-            f"{location} has classes that the model does not: {some(unknown)}. The model's are {some(classes)}."
-            f"{suggestion(unknown[0], classes)} Rename them, merge them with --amend, or pick classes with --class-map."
+            f"{location} has classes that the model does not: {abbreviate(unknown)}. The model's are "
+            f"{abbreviate(classes)}.{suggestion(unknown[0], classes)} Rename them, merge them with --amend, or pick "
+            "classes with --class-map."
         )
     return {name: known for name, known in meant.items() if known is not None}
 
@@ -38,7 +39,7 @@ def in_classes(table: ImageTable, classes: list[str], drop_others: bool = False)
         is_kept = np.array([table.multi_label or bool(labels[own]) for own in table.label[rows]], bool)
         if unknown := [name for name in names if name not in meant]:
             lost = "the labels" if table.multi_label else f"{(~is_kept).sum()} images of"
-            log(f"{table.location(split)}: class_map leaves out {lost} {some(unknown)}")
+            log(f"{table.location(split)}: class_map leaves out {lost} {abbreviate(unknown)}")
         table = table.changed(rows[is_kept], label=[labels[own] for own in table.label[rows[is_kept]]])
         table = table.without(rows[~is_kept], "its class is not in class_map")
     return replace(table, classes=classes)
@@ -68,6 +69,6 @@ def as_one_class(table: ImageTable, name: str, other: str = OTHER) -> ImageTable
         if others == classes and (alike := list(filter(GOOD.fullmatch, classes))):
             raise UserError(f"{location} has '{alike[0]}', and the model's good parts are '{name}'. Rename the class.")
         if renamed := [own for own in others if own != other]:
-            log(f"{location}: counted as '{other}', since they are not '{name}': {some(renamed)}")
+            log(f"{location}: counted as '{other}', since they are not '{name}': {abbreviate(renamed)}")
         table = table.changed(rows, label=[(other if own in others else name,) for (own,) in table.label[rows]])
     return replace(table, classes=[name, other], has_one_class=True)

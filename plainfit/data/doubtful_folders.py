@@ -12,7 +12,7 @@ import numpy as np
 
 from plainfit.data.image_table import ImageTable, Labels
 from plainfit.doubts import doubt
-from plainfit.errors import UnreadableImage, UserError, quoted, some
+from plainfit.errors import UnreadableImage, UserError, abbreviate, quoted
 from plainfit.imaging import folders
 from plainfit.imaging.images import decode
 from plainfit.names import loosely, without_numbers
@@ -150,8 +150,8 @@ def nested_folders(root: str, paths: Iterable[str], has_groups: bool) -> str | N
     if not is_mostly_shared or are_subjects:
         return None
     return (
-        f"the top folders of {root} ({some(sorted(inner), 5)}) would be its classes. {CONFIRM} But each holds the same "
-        f"folders ({some(shared, 5)}). If those are the classes, add --label-pattern '([^/]+)/[^/]+$'"
+        f"the top folders of {root} ({abbreviate(sorted(inner), 5)}) would be its classes. {CONFIRM} But each holds "
+        f"the same folders ({abbreviate(shared, 5)}). If those are the classes, add --label-pattern '([^/]+)/[^/]+$'"
     )
 
 

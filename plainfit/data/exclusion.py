@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.imaging.folders import is_table
 from plainfit.imaging.images import is_image
 from plainfit.logs import log
@@ -78,6 +78,6 @@ class Exclusion:
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         if self.left_out and not error_type:
-            log(f"--exclude left out {len(self.left_out)} images: {some(sorted(self.left_out), 3)}")
+            log(f"--exclude left out {len(self.left_out)} images: {abbreviate(sorted(self.left_out), 3)}")
         if (unused := [entry for entry in self.entries if entry not in self.used]) and not error_type:
-            log(f"Note: --exclude {some(map(repr, unused))} matches no image")
+            log(f"Note: --exclude {abbreviate(map(repr, unused))} matches no image")

@@ -110,12 +110,12 @@ class Source:
         hashes = in_chunks(self.content_hash, range(len(self)), threads=8)  # a remote disk answers several at once
         return np.array([found or 0 for found in hashes], np.int64)
 
-    def lots(self, seed: int) -> np.ndarray:
+    def sort_keys(self, seed: int) -> np.ndarray:
         """A random number for each image, which stays the same when it is moved, or other images come and go."""
         if self.store is not None:  # there, a name may be only a position
-            return drawn_lots(self.stamps[:, 1].tolist(), seed)
+            return random_keys(self.stamps[:, 1].tolist(), seed)
         names = (composed(os.path.basename(name)) for name in self.names)
-        return drawn_lots(zip(names, self.stamps[:, 0].tolist(), strict=True), seed)
+        return random_keys(zip(names, self.stamps[:, 0].tolist(), strict=True), seed)
 
 
 def file_hash(path: str) -> int | None:
@@ -125,7 +125,7 @@ def file_hash(path: str) -> int | None:
     return None  # it is named when it is decoded
 
 
-def drawn_lots(keys: Iterable[object], seed: int) -> np.ndarray:
+def random_keys(keys: Iterable[object], seed: int) -> np.ndarray:
     return np.array([shards.content_stamp(ascii((seed, key)).encode())[1] for key in keys], np.int64)
 
 
@@ -178,7 +178,7 @@ def fingerprint(source: Source) -> str:
 def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:
     """Up to `most` rows, with the classes in their own proportions and none left out. Adding images changes few."""
     strata = label_kinds.strata(source.labels)
-    order = np.lexsort((source.lots(seed), strata))
+    order = np.lexsort((source.sort_keys(seed), strata))
     counts = np.bincount(strata)
     place_in_class = np.arange(len(source)) - np.repeat(np.cumsum(counts) - counts, counts)
     return np.sort(order[np.argsort(place_in_class / np.repeat(counts, counts), kind="stable")[:most]])

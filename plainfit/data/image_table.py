@@ -213,10 +213,8 @@ class ImageTable:
         return replace(table, **links)  # type: ignore[arg-type]
 
     def of_fold(self, fold: int) -> "ImageTable":
-        giving_away = np.flatnonzero([fold in folds for folds in self.skipped_folds])
-        table = self.without(giving_away, "added, and belongs with a scored image").changed(
-            self.fold == fold, split=VAL
-        )
+        leaking = np.flatnonzero([fold in folds for folds in self.skipped_folds])
+        table = self.without(leaking, "added, and belongs with a scored image").changed(self.fold == fold, split=VAL)
         return table.changed(table.split == TRAIN, leak="", lookalike="")
 
 

@@ -15,7 +15,7 @@ from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_table import NONE, TEST, TRAIN, VAL, ImageTable
 from plainfit.data.sources import LAYOUT, OTHER_LABELS, how_to_label, is_torchvision, open_images, own_table
 from plainfit.doubts import only_warning
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.imaging import folders
 from plainfit.imaging.folders import is_table
 from plainfit.logs import log
@@ -155,7 +155,8 @@ def one_part(table: ImageTable, wanted: list[str]) -> ImageTable:
     name = next((name for name in wanted if name in splits), None)
     if name is None:
         raise UserError(
-            f"{table.location(TRAIN)} has no {' or '.join(wanted)} rows. Its splits are {some(map(repr, splits))}."
+            f"{table.location(TRAIN)} has no {' or '.join(wanted)} rows. Its splits are "
+            f"{abbreviate(map(repr, splits))}."
         )
     part = rows_named(table, name)
     log(f"Taking {part.location(TRAIN)}")
@@ -240,7 +241,7 @@ def chosen_rows(table: ImageTable, cfg: Config, has_val: bool) -> dict[str, Imag
         train_name = TRAIN
     if train_name not in splits:
         raise UserError(
-            f"{cfg.data} has no {train_name} rows. Choose among {some(map(repr, splits))} with --train-split."
+            f"{cfg.data} has no {train_name} rows. Choose among {abbreviate(map(repr, splits))} with --train-split."
         )
     names = {TRAIN: train_name}
     if val_name in splits and val_name != train_name and not has_val:
@@ -257,7 +258,7 @@ def other_folders(data: str, used: list[str | None]) -> dict[str, str]:
     inside = {folders.path_below([data])(path).split("/")[0] for path in used if path}
     others = [entry for entry in folders.visible(data) if folders.is_folder(entry) and entry.name not in inside]
     if others:
-        names = some(f"{entry.name}/" for entry in others)
+        names = abbreviate(f"{entry.name}/" for entry in others)
         log(f"Note: not used in {data}: {names}. See --val-split and --test-path.")
     return {
         path: f"{entry.name}/ is not taken as a split"
@@ -274,13 +275,13 @@ def refuse_splits_as_classes(table: ImageTable) -> None:
     are_splits = len(kinds) > 1 and found.count(None) < 3 and ("train" in kinds or all(found))
     if are_splits and os.path.isdir(location):
         raise UserError(
-            f"{location} has the folders {some(table.classes)}, which look like splits and not classes. "
+            f"{location} has the folders {abbreviate(table.classes)}, which look like splits and not classes. "
             f"{LAYOUT} Splits under other names need --train-split and --val-split. {OTHER_LABELS}"
         )
 
 
 def refuse_doubtful_class(table: ImageTable, name: str, cfg: Config) -> None:
-    """One folder may also be a wrapper around the classes, or a pile."""
+    """One folder may also be a wrapper around the classes, or hold images without labels."""
     location, rows = table.location(TRAIN), table.is_first
     if loosely(name) == OTHER or cfg.multi_label:
         raise UserError(
@@ -303,7 +304,7 @@ def with_model_classes(table: ImageTable, cfg: Config, allows_one_class: bool) -
         mapped = in_classes(table.changed(scored, split=NONE), classes, drop_others=True)
         table, training = mapped.changed(scored, split=table.split[scored]), mapped.rows(TRAIN)
         if absent := sorted(set(classes) - set(table.classes_in(training)), key=natural):
-            raise UserError(f"{cfg.class_map} lists classes that {location} lacks: {some(absent)}")
+            raise UserError(f"{cfg.class_map} lists classes that {location} lacks: {abbreviate(absent)}")
         still_used = set(table.first_label[training])
         table = table.changed(np.array([own not in still_used for own in table.first_label]), first_label=None)
 

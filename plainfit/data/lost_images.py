@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from plainfit.data.image_set import Source
-from plainfit.errors import UserError, quoted, some
+from plainfit.errors import UserError, abbreviate, quoted
 from plainfit.files import write_output
 from plainfit.tables.writing import listing_bytes
 
@@ -21,7 +21,7 @@ def refuse_if_many_are_lost(source: Source, lost: dict[int, str], list_file: Pat
         return
     reason = Counter(lost.values()).most_common(1)[0][0]
     example = next(source.names[row] for row, why in lost.items() if why == reason)
-    whole_classes = f", among them all of {some(source.classes[label] for label in gone)}" if gone else ""
+    whole_classes = f", among them all of {abbreviate(source.classes[label] for label in gone)}" if gone else ""
     list_file.parent.mkdir(parents=True, exist_ok=True)
     write_output(list_file, listing_bytes((source.whole_path(row), why) for row, why in lost.items()))
     raise UserError(

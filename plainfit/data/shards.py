@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from plainfit.errors import UserError, optional_import, some
+from plainfit.errors import UserError, abbreviate, optional_import
 from plainfit.imaging.images import EXTENSIONS
 from plainfit.logs import progress_bar
 from plainfit.privacy import HIDDEN, public_name
@@ -121,7 +121,9 @@ def labelled(url: str, files: dict[str, bytes]) -> tuple[str, bytes, str]:
     named = [name for name in images if stem(name) == key]
     named = named or [name for name in images if stem(name)[len(key) + 1 :].lower() in PHOTO_KINDS]
     if not named and len(images) > 1:
-        raise UserError(f"{url}/{key} has several images: {some(images)}. Name the one to use like its .cls file.")
+        raise UserError(
+            f"{url}/{key} has several images: {abbreviate(images)}. Name the one to use like its .cls file."
+        )
     jpegs = [name for name in named if name.lower().endswith((".jpg", ".jpeg"))]  # 0.png beside 0.jpg is its mask
     return f"{url}/{key}", next((files[name] for name in jpegs or named or images), b""), label
 

@@ -19,7 +19,7 @@ from plainfit.data.cache_folder import download_lock, remembered
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_table import NONE, TRAIN, USED, ImageTable
 from plainfit.downloads import conversion_advice
-from plainfit.errors import UserError, quoted, some, suggestion
+from plainfit.errors import UserError, abbreviate, quoted, suggestion
 from plainfit.files import RECORD, lie_as_sorted
 from plainfit.imaging import folders
 from plainfit.imaging.folders import STORED_IMAGE, is_table, label_in_name
@@ -129,7 +129,7 @@ def with_unlisted(found: ImageTable, folder: str, table: str, excluded: Excluded
     paths = (os.path.normpath(path) for path in folders.walk(folder, Counter()))
     unlisted = [path for path in paths if os.path.abspath(path) not in listed and not (excluded and excluded(path))]
     if unlisted:
-        log(f"{folder}: left out {len(unlisted)} images that {table} does not list: {some(unlisted, 3)}")
+        log(f"{folder}: left out {len(unlisted)} images that {table} does not list: {abbreviate(unlisted, 3)}")
     return found.followed_by(ImageTable.of_unused(dict.fromkeys(unlisted, f"not listed in {os.path.basename(table)}")))
 
 
@@ -208,7 +208,7 @@ def with_stores(listed: ImageTable, rows: np.ndarray, file: str, cfg: Config) ->
         store = whole.store[0]
     row_of = {path: row for row, path in enumerate(whole.path)}
     if unknown := [path for path in listed.path[rows] if path not in row_of]:
-        raise UserError(f"{file} lists samples that are not there: {some(unknown, 3)}")
+        raise UserError(f"{file} lists samples that are not there: {abbreviate(unknown, 3)}")
     place = np.array([row_of[path] for path in listed.path[rows]])
     listed = listed.changed(rows, size=whole.size[place], version=whole.version[place], store=[store], place=place)
     return listed.take(np.argsort(listed.place, kind="stable"))  # shards are read in order
@@ -235,9 +235,9 @@ def class_folder_images(root: str, set_apart: Collection[str]) -> tuple[list[tup
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
     if loose:
-        log(f"{root}: left out {len(loose)} images that are in no class folder: {some(loose)}")
+        log(f"{root}: left out {len(loose)} images that are in no class folder: {abbreviate(loose)}")
     if empty:
-        log(f"{root}: these folders hold no images, so they are not classes: {some(empty)}")
+        log(f"{root}: these folders hold no images, so they are not classes: {abbreviate(empty)}")
     return pairs, unused
 
 
@@ -260,7 +260,7 @@ def from_torchvision(name: str, cfg: Config, training: bool) -> ImageTable:
     key = name.lower().replace("-", "_")
     if key not in TORCHVISION_SETS:
         raise UserError(
-            f"unknown set '{name}'. These work: {some(TORCHVISION_SETS)}.{suggestion(key, TORCHVISION_SETS)}"
+            f"unknown set '{name}'. These work: {abbreviate(TORCHVISION_SETS)}.{suggestion(key, TORCHVISION_SETS)}"
         )
     try:
         with download_lock(cfg):

@@ -54,10 +54,12 @@ def prior(cfg: Config, backbone: Backbone, sample: Source, features: Tensor) -> 
     except UserError as error:
         say_once(f"Note: the class names are not used as a hint, as {error}")
         return None
-    rows = np.sort(np.argsort(sample.lots(cfg.seed))[:MOST_JUDGES])
+    rows = np.sort(np.argsort(sample.sort_keys(cfg.seed))[:MOST_JUDGES])
     judges, features = sample.subset(rows), features[rows]
     scores, labels = ridge.held_out_scores(judges, features, features), torch.from_numpy(judges.labels)
     cosines = (features - features.mean(0)) @ head.T
-    weight = min(WEIGHTS, key=lambda weight: min(ridge.losses_by_trust(scores, labels, weight * cosines).values()))
+    weight = min(
+        WEIGHTS, key=lambda weight: min(ridge.losses_by_logit_scale(scores, labels, weight * cosines).values())
+    )
     say_once(f"  The class names count with the weight {weight}, of at most {max(WEIGHTS)}")
     return weight * head

@@ -31,7 +31,7 @@ def cache_options(classifier: Classifier, cache_dir: str | None) -> Config:
 def entry_of(classifier: Classifier, settings: Settings, cache_dir: str | None = None) -> Path | None:
     """The cache's file for this model, if there is one that gives the answers that these settings ask for."""
     run, cfg = classifier.trained_with, cache_options(classifier, cache_dir)
-    is_frozen = run.get("freeze_backbone") or run.get("model") == "auto"  # a pile's model is
+    is_frozen = run.get("freeze_backbone") or run.get("model") == "auto"  # a zero-shot model is
     if not is_frozen or settings.flip or settings.dtype or not os.path.isdir(cache_folder(cfg.cache_dir)):
         return None
     with suppress(UserError):  # it has no features

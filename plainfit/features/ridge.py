@@ -51,20 +51,21 @@ def folds_of(sample: Source, count: int) -> np.ndarray:
     group_of = np.arange(len(sample)) if sample.groups is None else sample.groups
     strata, fold_of = label_kinds.strata(sample.labels), np.zeros(len(sample), np.int64)
     filled = np.zeros((strata.max() + 1, count))
-    for group in dict.fromkeys(group_of[np.argsort(sample.lots(0))].tolist()):
+    for group in dict.fromkeys(group_of[np.argsort(sample.sort_keys(0))].tolist()):
         rows = np.flatnonzero(group_of == group)
         fold_of[rows] = np.lexsort((filled.sum(0), filled[strata[rows[0]]]))[0]
         np.add.at(filled, (strata[rows], fold_of[rows]), 1)
     return fold_of
 
 
-def losses_by_trust(scores: Tensor, labels: Tensor, prior: Tensor | float = 0.0) -> dict[float, float]:
+def losses_by_logit_scale(scores: Tensor, labels: Tensor, prior: Tensor | float = 0.0) -> dict[float, float]:
     """The loss as the scores are trusted more and more. At 0 it is that of guessing, by the classes' shares and the
     `prior` logits."""
     classes = scores.shape[1]
     shares = label_kinds.targets(labels, classes, smoothing=1 / len(labels)).mean(0)
     guess = (shares.logit() if labels.ndim == 2 else shares.log()) + prior
     return {
-        trust: float(label_kinds.summed_loss(guess + trust * scores, labels, torch.ones(classes))) / len(labels)
-        for trust in (0, *(2 ** (step / 4) for step in range(21)))
+        logit_scale: float(label_kinds.summed_loss(guess + logit_scale * scores, labels, torch.ones(classes)))
+        / len(labels)
+        for logit_scale in (0, *(2 ** (step / 4) for step in range(21)))
     }

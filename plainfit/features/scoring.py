@@ -95,16 +95,16 @@ def evaluate(
 
 def with_novelty(found: dict[str, AnyScores], source: Source, standing: np.ndarray) -> AnyScores:
     scores = found.get("headline") or found["as_given"]
-    novelty, metric = scores.novelty, label_kinds.main_metric(scores.headline())
-    novelty.is_training_score = "headline" not in found
-    novelty.trained_on = int((standing == Standing.TRAINED_ON).sum()) if source.knows_leaks else None
-    novelty.left_out = frozenset(source.names[row] for row in np.flatnonzero(standing >= Standing.LEAK).tolist())
+    exclusions, metric = scores.exclusions, label_kinds.main_metric(scores.headline())
+    exclusions.is_training_score = "headline" not in found
+    exclusions.trained_on = int((standing == Standing.TRAINED_ON).sum()) if source.knows_leaks else None
+    exclusions.left_out = frozenset(source.names[row] for row in np.flatnonzero(standing >= Standing.LEAK).tolist())
     if (standing == Standing.LOOKALIKE).any():
-        novelty.other_figures["without_lookalikes"] = {"count": 0, metric: None}
+        exclusions.other_figures["without_lookalikes"] = {"count": 0, metric: None}
     for name, other in found.items():
-        novelty.other_figures[name] = {"count": other.count, metric: getattr(other, metric)}
+        exclusions.other_figures[name] = {"count": other.count, metric: getattr(other, metric)}
         if other.count == scores.count:
-            del novelty.other_figures[name]
+            del exclusions.other_figures[name]
     return scores
 
 

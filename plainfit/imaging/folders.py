@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.imaging.images import is_image
 from plainfit.names import composed
 
@@ -86,7 +86,7 @@ def kind_of(entry: os.DirEntry) -> str:
 
 
 def passed_over_note(passed_over: Counter[str]) -> str:
-    kinds = some(f"{count} {extension}" for extension, count in passed_over.most_common())
+    kinds = abbreviate(f"{count} {extension}" for extension, count in passed_over.most_common())
     return f"Passed over {passed_over.total()} files that are not images: {kinds}"
 
 

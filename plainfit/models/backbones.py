@@ -23,7 +23,7 @@ class Size(NamedTuple):
     handicap: float = 1.0  # on its loss: a slower model gets fewer epochs, and a larger one must earn its size
     needs_side: int = 0  # what enlarging smaller images gains on frozen features, fine-tuning gains too
     needs_gpu: bool = False  # on a CPU, fine-tuning would take too long, or too much of a laptop's memory
-    sees_spots: bool = False  # it gets a second head, which scores each patch
+    has_patch_head: bool = False  # it gets a second head, which scores each patch
 
 
 @dataclass(frozen=True)
@@ -82,15 +82,15 @@ GRID_SMALL = with_grid(
     DINOV2_SMALL,
     sizes=(
         Size(126, cost=1),
-        Size(224, cost=3.3, handicap=1.1, needs_side=168, sees_spots=True),
-        Size(336, cost=8, handicap=1.3, needs_side=280, needs_gpu=True, sees_spots=True),
+        Size(224, cost=3.3, handicap=1.1, needs_side=168, has_patch_head=True),
+        Size(336, cost=8, handicap=1.3, needs_side=280, needs_gpu=True, has_patch_head=True),
     ),
 )
 GRID_BASE = with_grid(
     DINOV2_BASE,
     sizes=(
         Size(126, cost=3.7, handicap=1.35, needs_gpu=True),
-        Size(224, cost=12, handicap=1.4, needs_side=168, needs_gpu=True, sees_spots=True),
+        Size(224, cost=12, handicap=1.4, needs_side=168, needs_gpu=True, has_patch_head=True),
     ),
     lr_scale=0.5,
 )

@@ -15,7 +15,7 @@ import timm
 import torch
 
 from plainfit.downloads import refuse_lfs_pointer
-from plainfit.errors import OUT_OF_MEMORY, UserError, quoted, some
+from plainfit.errors import OUT_OF_MEMORY, UserError, abbreviate, quoted
 from plainfit.files import write_atomically
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.migration import old_checkpoints
@@ -148,7 +148,9 @@ def load_weights(classifier: Classifier, weights: dict[str, torch.Tensor], origi
     own = classifier.model.state_dict()
     if unfit := models.unfit_weights(weights, classifier.model):
         hint = maker_hint([name for name in weights if name not in own])
-        raise UserError(f"the weights in {origin} do not fit {classifier.name}: {some(unfit, 3)}. Check --model.{hint}")
+        raise UserError(
+            f"the weights in {origin} do not fit {classifier.name}: {abbreviate(unfit, 3)}. Check --model.{hint}"
+        )
     classifier.model.load_state_dict(own | {name: tensor for name, tensor in weights.items() if name in own})
 
 
@@ -162,7 +164,7 @@ def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, d
             f"If you trust the file that registers it, add --extra-import {file}"
         )
     if fetching := FETCHING & kwargs.keys():
-        raise UserError(f"{origin} is refused: its model arguments name other files ({some(fetching)})")
+        raise UserError(f"{origin} is refused: its model arguments name other files ({abbreviate(fetching)})")
     return name, kwargs
 
 

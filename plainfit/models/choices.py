@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from plainfit.arguments import class_number
-from plainfit.errors import UserError, read_text, some
+from plainfit.errors import UserError, abbreviate, read_text
 from plainfit.logs import log
 from plainfit.names import GOOD, loosely
 from plainfit.options import Config
@@ -49,7 +49,7 @@ def with_class_map(model: Model, file: str | None) -> Model:
     if renamed := [
         f"{label_names(model)[label]} to {name}" for label, name in name_of.items() if name != label_names(model)[label]
     ]:
-        log(f"{file} renames {some(renamed)}")
+        log(f"{file} renames {abbreviate(renamed)}")
 
     class_of = {
         model.classes[label]: model.classes[label] if model.descriptions else name_of[label] for label in name_of
@@ -81,8 +81,8 @@ def labels_of(listed: list[str], model: Any, file: str) -> list[int]:
         return list(known.values())
     if len(listed) != len(model.classes):
         raise UserError(
-            f"{file} lists {some((listed[line] for line in new), 3)}, which fits none or several of the classes "
-            f"({some(label_names(model))}). To pick some classes, use those names. "
+            f"{file} lists {abbreviate((listed[line] for line in new), 3)}, which fits none or several of the classes "
+            f"({abbreviate(label_names(model))}). To pick some classes, use those names. "
             f"To rename one, list all {len(model.classes)}."
         )
 
@@ -90,7 +90,7 @@ def labels_of(listed: list[str], model: Any, file: str) -> list[int]:
     if len(new) > 1 and seems_reordered(listed, known, label_names(model), file):
         raise UserError(
             f"{file} seems to be in another order than the model's classes, so renaming could swap them. "
-            f"List the new names in this order: {some(label_names(model))}"
+            f"List the new names in this order: {abbreviate(label_names(model))}"
         )
     by_line = known | dict(zip(new, unnamed, strict=True))
     return [by_line[line] for line in range(len(listed))]

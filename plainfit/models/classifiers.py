@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from plainfit import agreement, devices, ranks, runtime
 from plainfit.downloads import refuse_lfs_pointer
-from plainfit.errors import UserError, quoted, read_text, some, suggestion
+from plainfit.errors import UserError, abbreviate, quoted, read_text, suggestion
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
@@ -257,8 +257,8 @@ def check_start(cfg: Config, classes: list[str], holds_out: bool) -> None:
     lost = [name for name in known if name not in classes]
     if lost and (len(lost) < len(known) or len(classes) < len(lost)):  # and not simply another task
         log(
-            f"Note: the new model will no longer know {some(lost)}, which {public_name(cfg.data)} lacks. To add images "
-            "to a model, give its own data as --data and the new images with --amend."
+            f"Note: the new model will no longer know {abbreviate(lost)}, which {public_name(cfg.data)} lacks. To add "
+            "images to a model, give its own data as --data and the new images with --amend."
         )
 
 
@@ -327,7 +327,7 @@ def refuse_other_models(classifier: Classifier) -> None:
         sizes = [float(weight.detach().double().abs().sum()) for weight in classifier.model.parameters()]
         first = ranks.on_rank_0(lambda: sizes)
         weights = "one set" if len(first) == len(sizes) and np.allclose(sizes, first, rtol=1e-6, atol=0) else "another"
-    about = {"model": classifier.name, "classes": some(classifier.classes), "weights": weights}
+    about = {"model": classifier.name, "classes": abbreviate(classifier.classes), "weights": weights}
     agreement.refuse_differences(about | vars(classifier.preprocess) | {"temperature": classifier.temperature})
 
 

@@ -1,4 +1,4 @@
-"""DINOv2 from its makers (Apache-2.0), as timm's model, and with heads that see a layout, a spot or an oddity."""
+"""DINOv2 from its makers (Apache-2.0), as timm's model, and with a grid head, a patch head or an anomaly score."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ WIDTHS = {"small": {"embed_dim": 384, "num_heads": 6}, "base": {"embed_dim": 768
 MOST_PLAIN_PATCHES = 256  # plain attention's memory grows with their square
 LAYOUT_BLOCK = 8  # counted from 0. The last blocks know what is in an image, but forget where.
 LAYOUT_WEIGHT = 1.5  # the grid varies less from image to image than the class token does
-SPOT_PATCHES, ODD_PATCHES = 3, 2  # how many patches decide
+TOP_PATCHES, ANOMALOUS_PATCHES = 3, 2  # how many patches decide
 BANK_PATCHES = 2048
 RENAMED = {
     "embeddings.cls_token": "cls_token",
@@ -60,7 +60,7 @@ def published_weights(repository: str, model_kwargs: dict[str, Any]) -> dict[str
 
 class WithGrid(VisionTransformer):
     """The head sees the class token, a coarse grid of patches, which tells one pose or position from another, and
-    perhaps how strongly each of some kinds of spot shows anywhere."""
+    perhaps the patch head's scores: how strongly each class shows in any patch. Checkpoints call that head `spots`."""
 
     def add_grid(self, side: int, spots: int, classes: int) -> None:
         rows, columns = self.patch_embed.grid_size
@@ -87,7 +87,7 @@ class WithGrid(VisionTransformer):
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         features, patches = self.whole_and_patches(x)
         if self.spots:
-            features = torch.cat([features, mean_of_highest(self.spots(patches), SPOT_PATCHES)], 1)
+            features = torch.cat([features, mean_of_highest(self.spots(patches), TOP_PATCHES)], 1)
         return self.head(self.head_drop(features))
 
 
@@ -104,7 +104,7 @@ class WithBank(VisionTransformer):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         token, patches = self.whole_and_patches(x)
-        return self.head(torch.cat([token, oddness(patches, self.bank)], 1))
+        return self.head(torch.cat([token, anomaly_score(patches, self.bank)], 1))
 
 
 def mean_of_highest(scores: torch.Tensor, count: int) -> torch.Tensor:
@@ -112,10 +112,10 @@ def mean_of_highest(scores: torch.Tensor, count: int) -> torch.Tensor:
     return scores.topk(min(count, scores.shape[1]), dim=1).values.mean(1)
 
 
-def oddness(patches: torch.Tensor, bank: torch.Tensor) -> torch.Tensor:
+def anomaly_score(patches: torch.Tensor, bank: torch.Tensor) -> torch.Tensor:
     """(images, 1), from 0 for an image whose patches are all in the bank."""
     distances = 1 - (functional.normalize(patches, dim=2) @ bank.T).amax(2, keepdim=True)
-    return mean_of_highest(distances, ODD_PATCHES)
+    return mean_of_highest(distances, ANOMALOUS_PATCHES)
 
 
 def without_head(kind: type, size: str, pretrained: bool, kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from plainfit.downloads import refuse_lfs_pointer
-from plainfit.errors import UnreadableImage, UserError, optional_import, some
+from plainfit.errors import UnreadableImage, UserError, abbreviate, optional_import
 from plainfit.imaging.images import Encoded
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.job import CORES
@@ -123,7 +123,7 @@ def load(path: str, args: Config | None = None, device: str = "cpu") -> Exported
     own = vars(model.preprocess) | {"in_chans": len(model.preprocess.mean), "model": model.name, "model_kwargs": {}}
     if changed := [key for key in own if not is_same(getattr(args, key, None), own[key])]:
         raise UserError(
-            f"the model and the preprocessing of {path} are fixed. To change {some(changed)}, export it again."
+            f"the model and the preprocessing of {path} are fixed. To change {abbreviate(changed)}, export it again."
         )
     return model
 

@@ -16,7 +16,7 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.logs import log
 from plainfit.models import backbones
 from plainfit.models.models import unfit_weights
@@ -89,7 +89,7 @@ def find(content: dict[str, Any], model: torch.nn.Module, origin: str | Path) ->
     places = averages or [place for place in places if USUAL_PLACE.fullmatch(place)][:1] or places
     if len(places) > 1 and most > len(wanted) / 2:
         raise UserError(
-            f"{origin} holds several models that fit, under {some(places, 4)} Save the one that you mean alone."
+            f"{origin} holds several models that fit, under {abbreviate(places, 4)} Save the one that you mean alone."
         )
     if averages:
         log(f"Taking the moving average of the weights in {origin}, from '{places[0].rstrip('.')}'")

@@ -11,7 +11,7 @@ from huggingface_hub import constants as hub_constants
 from huggingface_hub import get_session, try_to_load_from_cache
 from timm.models import parse_model_name
 
-from plainfit.errors import root_cause, some
+from plainfit.errors import abbreviate, root_cause
 from plainfit.logs import log
 from plainfit.models.backbones import traits_of
 
@@ -57,7 +57,7 @@ def announce_downloads(names: Iterable[str]) -> None:
     sizes = {row.repository: row.megabytes for row in map(traits_of, names) if row.repository}
     missing = {place: size for place, size in sizes.items() if not try_to_load_from_cache(place, "model.safetensors")}
     if missing:
-        each = some(f"{place} ({size} MB)" for place, size in missing.items())
+        each = abbreviate(f"{place} ({size} MB)" for place, size in missing.items())
         log(f"{sum(missing.values()):,} MB will be downloaded from huggingface.co, once: {each}")
 
 

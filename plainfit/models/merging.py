@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.logs import log
 from plainfit.models.models import Classifier
 from plainfit.names import loosely
@@ -37,8 +37,8 @@ def with_merged_classes(classifier: Classifier, merged: dict[str, str], remainin
         return classifier
     if partly := [name for name in remaining if name in classifier.classes and name not in members]:
         raise UserError(
-            f"--amend merges {some(partly)} but for some images, and a model's answers can only be merged for all. "
-            "Relabel the images one by one, in place of the class."
+            f"--amend merges {abbreviate(partly)} but for some images, and a model's answers can only be merged for "
+            "all. Relabel the images one by one, in place of the class."
         )
     if classifier.set_thresholds:
         raise UserError(
@@ -46,6 +46,6 @@ def with_merged_classes(classifier: Classifier, merged: dict[str, str], remainin
         )
     if classifier.multi_label:
         raise UserError("--amend merges labels that this model gives apart, each by its own threshold. Train it again.")
-    log(f"The model's answers are merged as the labels are. Its classes are now {some(members)}.")
+    log(f"The model's answers are merged as the labels are. Its classes are now {abbreviate(members)}.")
     model = Merged(classifier, list(members.values()))
     return replace(classifier, model=model, classes=list(members), descriptions=None, trained_with={})

@@ -30,7 +30,7 @@ from plainfit.scores import answers, label_kinds
 from plainfit.similarity.trained_on import TrainedOn
 from plainfit.threads import in_passing_thread
 
-SIGLIP = backbones.SIGLIP.name  # the model of a pile, since it reads class names
+SIGLIP = backbones.SIGLIP.name  # the zero-shot model, since it reads class names
 NO_FEATURES = "the output of {} is not one linear layer on one feature vector, so it has no features to give"
 
 

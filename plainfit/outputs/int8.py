@@ -17,7 +17,7 @@ from torch import nn
 from plainfit.data.cache import Pixels
 from plainfit.data.class_maps import with_classes
 from plainfit.data.image_set import Source, from_files
-from plainfit.errors import UnreadableImage, UserError, optional_import, some
+from plainfit.errors import UnreadableImage, UserError, abbreviate, optional_import
 from plainfit.features import scoring
 from plainfit.imaging import folders
 from plainfit.logs import log
@@ -204,7 +204,7 @@ def report(results: list[Measured], paths: list[Path], samples: Samples, thresho
     """Prints both files' figures, and refuses one that loses too much, in all or of a class with a threshold."""
     exact, rounded = results
     counts = np.bincount(exact.parts, minlength=len(samples.compared))
-    print(f"On {counts.sum()} images from {some(dict.fromkeys(part.location for part in samples.compared))}:")
+    print(f"On {counts.sum()} images from {abbreviate(dict.fromkeys(part.location for part in samples.compared))}:")
     print("         size, MB   img/s   right, %   same answer as float32, %")
     for name, result, path in zip(("float32", "int8"), results, paths, strict=True):
         right = "no labels" if exact.labels is None else f"{100 * are_equal(result.answers, exact.labels).mean():.2f}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plainfit.errors import UserError, by_product
+from plainfit.errors import UserError, best_effort
 from plainfit.models import explain
 from plainfit.models.models import Classifier
 from plainfit.names import JOINER
@@ -16,7 +16,7 @@ from plainfit.options import without_secrets
 from plainfit.pages.elements import chart, document, macros, picture
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval
-from plainfit.scores.novelty import novelty_in_words
+from plainfit.scores.novelty import exclusions_in_words
 
 html = macros()
 Card = tuple[str, str, str]  # a title, a figure and a note
@@ -39,17 +39,17 @@ def test_headline(result: dict[str, Any]) -> str:
     """From a run's test.json."""
     title = "Training score" if result.get("training_score") else "Test score"
     about = f"On the test set, which played no part in choosing the model: {result['count']:,} images."
-    return html.cards(about, novelty_in_words(result), [score_card(title, result)])
+    return html.cards(about, exclusions_in_words(result), [score_card(title, result)])
 
 
 def pooled_headline(result: dict[str, Any], subject: str) -> str:
     """From a run's folds.json."""
     about = f"{subject} {result['count']:,} images."
-    return html.cards(about, novelty_in_words(result), [score_card("Pooled score", result)])
+    return html.cards(about, exclusions_in_words(result), [score_card("Pooled score", result)])
 
 
 def accuracy_cards(scores: Scores) -> list[Card]:
-    cards = [score_card("Training accuracy" if scores.novelty.is_training_score else "Top-1 accuracy", vars(scores))]
+    cards = [score_card("Training accuracy" if scores.exclusions.is_training_score else "Top-1 accuracy", vars(scores))]
     if scores.top5 is not None:
         cards.append(score_card("Top-5 accuracy", {"top1": scores.top5, "count": scores.count}))
     cards += [
@@ -72,7 +72,7 @@ def headline(scores: AnyScores, subject: str) -> str:
     cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
     cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
     about = f"{subject} {scores.count:,} images, {len(scores.classes):,} classes."
-    return html.cards(about, novelty_in_words(scores.novelty.as_json() | {"count": scores.count}), cards)
+    return html.cards(about, exclusions_in_words(scores.exclusions.as_json() | {"count": scores.count}), cards)
 
 
 def thumbnail(mistake: Mistake, heat_map: np.ndarray | None = None, multi_label: bool = False) -> str:
@@ -140,7 +140,7 @@ def pictured_mistakes(scores: AnyScores) -> list[Mistake]:
 
 def heat_maps_of_mistakes(classifier: Classifier, scores: AnyScores) -> list[np.ndarray]:
     """For the `pictured_mistakes`; none where they cannot be drawn, as for an ONNX file."""
-    with by_product("drawing the heat maps"), suppress(UserError):
+    with best_effort("drawing the heat maps"), suppress(UserError):
         return explain.for_mistakes(classifier, pictured_mistakes(scores))
     return []
 

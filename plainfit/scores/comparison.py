@@ -12,7 +12,7 @@ CHANCE = 0.05
 
 
 @dataclass
-class Entrant:
+class ComparedModel:
     model: str  # as the user named it
     trained_with: dict[str, Any]
     thresholds: dict[str, float]
@@ -20,15 +20,15 @@ class Entrant:
     is_right: dict[str, bool]  # for each readable image that it has not trained on
 
 
-def entrant(
+def compared_model(
     model: str, trained_with: dict, thresholds: dict[str, float], scores: AnyScores, names: Any, scored: Any
-) -> Entrant:
+) -> ComparedModel:
     """Of all the `names`, those that were not `scored` are of a class that the model lacks, and so count as wrong."""
     right = set(scored) - {mistake.path for mistake in scores.mistakes}
     is_right = {
-        name: name in right for name in names if name not in scores.novelty.left_out and name not in scores.skipped
+        name: name in right for name in names if name not in scores.exclusions.left_out and name not in scores.skipped
     }
-    return Entrant(model, trained_with, thresholds, scores, is_right)
+    return ComparedModel(model, trained_with, thresholds, scores, is_right)
 
 
 def mcnemar(gained: int, lost: int) -> float:
@@ -40,7 +40,7 @@ def mcnemar(gained: int, lost: int) -> float:
     return min(1.0, 2 * sum(math.exp(log_ways - tosses * math.log(2)) for log_ways in ways))
 
 
-def compared(first: Entrant, other: Entrant) -> dict[str, Any]:
+def difference(first: ComparedModel, other: ComparedModel) -> dict[str, Any]:
     pairs = [(own, other.is_right[name]) for name, own in first.is_right.items() if name in other.is_right]
     both, gained, lost = (pairs.count(pair) for pair in ((True, True), (True, False), (False, True)))
     return {
@@ -77,24 +77,24 @@ def shipped(model: str, trained_with: dict[str, Any]) -> str:
     return origin + " (unfinished)" * is_unfinished(model, trained_with)
 
 
-def own_options(entrants: list[Entrant]) -> list[str]:
+def own_options(compared: list[ComparedModel]) -> list[str]:
     """For each, its values of the options in which the runs differ."""
-    runs = [DEFAULTS | each.trained_with if "model" in each.trained_with else {} for each in entrants]
+    runs = [DEFAULTS | each.trained_with if "model" in each.trained_with else {} for each in compared]
     unimportant = keys_of(Stage.MACHINE, Stage.LOGGING)
     keys = [key for key in DEFAULTS if key not in unimportant and len({repr(run[key]) for run in runs if run}) > 1]
     differing = ([f"{key}: {run[key]}" for key in keys if run] for run in runs)
-    thresholds = ([f"threshold {name}={p:g}" for name, p in each.thresholds.items()] for each in entrants)
+    thresholds = ([f"threshold {name}={p:g}" for name, p in each.thresholds.items()] for each in compared)
     return [", ".join(options + own) or "-" for options, own in zip(differing, thresholds, strict=True)]
 
 
-def table_rows(entrants: list[Entrant]) -> list[list[str]]:
+def table_rows(compared: list[ComparedModel]) -> list[list[str]]:
     def percent(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f}"
 
-    score = "all labels right" if hasattr(entrants[0].scores, "map") else "top-1"
+    score = "all labels right" if hasattr(compared[0].scores, "map") else "top-1"
     rows = [["model", "ships", "images", score, "first model", "it gained", "it lost", "verdict", "options"]]
-    for each, options in zip(entrants, own_options(entrants), strict=True):
-        figures = compared(entrants[0], each)
+    for each, options in zip(compared, own_options(compared), strict=True):
+        figures = difference(compared[0], each)
         beside = [percent(figures["top1"]), str(figures["gained"]), str(figures["lost"]), verdict(figures)]
         own = [
             each.model,
@@ -102,14 +102,14 @@ def table_rows(entrants: list[Entrant]) -> list[list[str]]:
             str(figures["count"]),
             percent(figures["other_top1"]),
         ]
-        rows.append([*own, *([""] * len(beside) if each is entrants[0] else beside), options])
+        rows.append([*own, *([""] * len(beside) if each is compared[0] else beside), options])
     return rows
 
 
-def footnotes(entrants: list[Entrant]) -> list[str]:
+def footnotes(compared: list[ComparedModel]) -> list[str]:
     notes = [
         "A row counts the images that neither it nor the first model has trained on. Of those, the first model gained "
         "the ones that only it gets right, and lost the ones that only the row's model gets right."
     ]
-    unsure = (each.model for each in entrants if each.scores.novelty.trained_on is None and each.trained_with)
+    unsure = (each.model for each in compared if each.scores.exclusions.trained_on is None and each.trained_with)
     return notes + [f"{model} cannot tell which images it has trained on." for model in unsure]

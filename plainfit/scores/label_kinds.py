@@ -92,7 +92,7 @@ def new_tally(
 def combine(tallies: list, source: Any, classes: list[str]) -> AnyScores:
     kind: Any = multi_label_metrics if source.multi_label else metrics
     scores = kind.combine(tallies, source.names, source.labels, classes)
-    scores.novelty.is_agreement = source.has_only_guesses
+    scores.exclusions.is_agreement = source.has_only_guesses
     return scores
 
 

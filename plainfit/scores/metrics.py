@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.scores.answers import ranked_labels
-from plainfit.scores.novelty import Novelty
+from plainfit.scores.novelty import Exclusions
 
 TEMPERATURES = [2 ** (step / 16) for step in range(-48, 49)]  # the candidates for a fit: 1/8 to 8, 4% apart
 USUAL_SPREAD = 0.15  # of the best temperature's log, among sets with one recipe
@@ -120,7 +120,7 @@ class Scores:
     watched: tuple[np.ndarray, ...] | None = None  # by image: label, the class's probability, the best other class
     target_recall: dict[str, Any] | None = None  # what `recall.at_recall` found
     calibrated_loss: float | None = None  # at `temperature`
-    novelty: Novelty = field(default_factory=Novelty)
+    exclusions: Exclusions = field(default_factory=Exclusions)
 
     def headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("loss", "top1", "top5", "balanced_accuracy", "macro_f1", "ece")}
@@ -143,7 +143,7 @@ class Scores:
             "skipped": list(self.skipped),
             **self.headline(),
             **{key: getattr(self, key) for key in keys},
-            **self.novelty.as_json(),
+            **self.exclusions.as_json(),
             "confusion": self.confusion() if is_dense else None,
             **({} if is_dense else {"confusion_pairs": self.confused_pairs()}),
         }
@@ -151,7 +151,9 @@ class Scores:
 
 def refuse_if_none_read(count: int, skipped: dict[str, str]) -> None:
     if not count:
-        raise UserError(f"no image could be read: {some((f'{name} ({why})' for name, why in skipped.items()), 3)}")
+        raise UserError(
+            f"no image could be read: {abbreviate((f'{name} ({why})' for name, why in skipped.items()), 3)}"
+        )
 
 
 def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: list[str]) -> Scores:

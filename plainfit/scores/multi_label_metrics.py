@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from plainfit.scores.metrics import THUMBNAILS, Mistake, operating_points, refuse_if_none_read
-from plainfit.scores.novelty import Novelty
+from plainfit.scores.novelty import Exclusions
 
 FEWEST_TO_FIT = 10  # images with a label; a threshold fitted on fewer is mostly noise
 FOLDS = 5  # among the images that thresholds are fitted on
@@ -48,14 +48,14 @@ class MultiLabelScores:
     per_class: dict[str, dict[str, Any]]
     thresholds: list[float]
     mistakes: list[Mistake]  # most confident first; the labels of each are joined by |
-    novelty: Novelty = field(default_factory=Novelty)
+    exclusions: Exclusions = field(default_factory=Exclusions)
 
     def headline(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("loss", "map", "micro_f1", "macro_f1")}
 
     def as_json(self) -> dict[str, Any]:
         rest = {key: getattr(self, key) for key in ("baseline_map", "per_class", "classes")}
-        rest |= self.novelty.as_json()
+        rest |= self.exclusions.as_json()
         return {"count": self.count, "skipped": list(self.skipped), **self.headline(), **rest}
 
 

@@ -20,7 +20,7 @@ class Standing(IntEnum):
 
 
 @dataclass
-class Novelty:
+class Exclusions:
     trained_on: int | None = 0  # None if that cannot be told
     is_training_score: bool = False  # no image was new, so all of them count
     is_agreement: bool = False  # the labels are a model's guesses
@@ -32,7 +32,7 @@ class Novelty:
         return figures | ({"agreement": True} if self.is_agreement else {}) | self.other_figures
 
 
-def novelty_in_words(figures: dict[str, Any]) -> str:
+def exclusions_in_words(figures: dict[str, Any]) -> str:
     """From those of evaluate.py --json. Empty if every image was new, and its label real."""
 
     def score(other: dict[str, Any]) -> str:

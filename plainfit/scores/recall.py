@@ -37,7 +37,7 @@ def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
     An image below the threshold gets the likeliest other class."""
     assert scores.watched is not None
     labels, probabilities, best_other = scores.watched
-    if scores.novelty.is_training_score:
+    if scores.exclusions.is_training_score:
         raise UserError("--target-recall needs images that the model has not trained on, and none of these is new")
     if not (labels == label).any():
         raise UserError(f"the set has no new image of {scores.classes[label]}, so its recall cannot be measured")

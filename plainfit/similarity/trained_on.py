@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from plainfit.data.image_set import Source, drawn_lots
+from plainfit.data.image_set import Source, random_keys
 from plainfit.names import Spellings
 from plainfit.options import Config
 from plainfit.scores.novelty import Standing
@@ -42,7 +42,7 @@ def signatures_of(thumbnails: Thumbnails, turn: int = 0) -> np.ndarray:
 
 
 def label_hashes(source: Source) -> np.ndarray:
-    return drawn_lots((sorted(map(Spellings.key, source.label_names(row))) for row in range(len(source))), seed=0)
+    return random_keys((sorted(map(Spellings.key, source.label_names(row))) for row in range(len(source))), seed=0)
 
 
 def standing_by(signatures: np.ndarray, labels: np.ndarray, known: np.ndarray, known_labels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Cut a validation split or folds from a set: stratified, with each group on one side.
 
-Images are taken in the order of their lots, so a change to k of them moves about k others.
+Images are taken in the order of their random sort keys, so a change to k of them moves about k others.
 """
 
 from collections import Counter, defaultdict
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plainfit.data.image_set import Source, drawn_lots
+from plainfit.data.image_set import Source, random_keys
 from plainfit.data.image_table import TRAIN, VAL, ImageTable
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.options import Config, seed_of_split
 from plainfit.scores import label_kinds
 from plainfit.scores.novelty import Standing
@@ -33,10 +33,10 @@ def cut(table: ImageTable, rows: np.ndarray, cfg: Config, seen: TrainedOn) -> Im
     first.classes = first.classes_in(rows)
     source, seed = first.source(rows), seed_of_split(cfg)
     has_subject = table.subject[rows] != ""
-    lots = source.lots(seed)
-    lots[has_subject] = drawn_lots(table.subject[rows[has_subject]], seed)
+    sort_keys = source.sort_keys(seed)
+    sort_keys[has_subject] = random_keys(table.subject[rows[has_subject]], seed)
     is_copy = np.array([COPIES.issuperset(note.split(", ")) for note in table.note[rows]])
-    groups = in_order_of_lots(source, lots, is_copy)
+    groups = sorted_groups(source, sort_keys, is_copy)
 
     is_seen = seen.standing_of(source, cfg) == Standing.TRAINED_ON
     fold_of = assign_folds(source, [group for group in groups if not is_seen[group.rows].any()], cfg)
@@ -55,14 +55,16 @@ def cut(table: ImageTable, rows: np.ndarray, cfg: Config, seen: TrainedOn) -> Im
     return table.changed(rows[in_use & (fold_of > 0)], split=VAL)
 
 
-def in_order_of_lots(source: Source, lots: np.ndarray, is_copy: np.ndarray) -> list[Group]:
+def sorted_groups(source: Source, sort_keys: np.ndarray, is_copy: np.ndarray) -> list[Group]:
     """Mere copies come last, so that a score seldom counts one picture twice."""
     strata, members = label_kinds.strata(source.labels).tolist(), defaultdict(list)
     for row, number in enumerate(range(len(source)) if source.groups is None else source.groups.tolist()):
         members[number].append(row)
 
     def turn(rows: list[int]) -> tuple[bool, int]:
-        return is_copy[rows[0]], sum({int(lots[row]) for row in rows}) % 2**56  # as even as one lot, whatever its size
+        return is_copy[rows[0]], sum(
+            {int(sort_keys[row]) for row in rows}
+        ) % 2**56  # as even as one key, whatever its size
 
     return [Group(rows, Counter(strata[row] for row in rows)) for rows in sorted(members.values(), key=turn)]
 
@@ -84,7 +86,7 @@ def choose_folds(source: Source, cfg: Config, groups: list[Group]) -> np.ndarray
     strata, fold_of, left = label_kinds.strata(source.labels), np.zeros(len(source), np.uint8), groups
     class_sizes = np.bincount(strata[[row for group in left for row in group.rows]], minlength=strata.max() + 1)
     # Each class rounds at a point of its own, or the odd images of all classes would meet in one fold.
-    rounding = drawn_lots([*source.classes, None][: len(class_sizes)], seed_of_split(cfg)) % 1000 / 1000
+    rounding = random_keys([*source.classes, None][: len(class_sizes)], seed_of_split(cfg)) % 1000 / 1000
     for fold in range(1, cfg.folds + 1):
         placed = np.bincount(strata[fold_of > 0], minlength=len(class_sizes))
         quotas = np.floor(class_sizes * fold / cfg.folds + rounding) - placed
@@ -139,7 +141,7 @@ def refuse_too_few_subjects(source: Source, fold_of: np.ndarray, example: str, c
     scored = source.subset(np.flatnonzero(fold_of)).counts() > 0
     wanted = source.counts() > 1
     if scored.sum() < max(wanted.sum() / 2, min(2, wanted.sum())) or len(set(fold_of) - {0}) < max(1, cfg.folds):
-        lacking = some((source.classes[label] for label in np.flatnonzero(wanted & ~scored)), 3)
+        lacking = abbreviate((source.classes[label] for label in np.flatnonzero(wanted & ~scored)), 3)
         raise UserError(
             f"the images of {source.location} belong together by ids such as '{example}', in too few groups to hold "
             f"out {f'any of {lacking}' if lacking else 'enough'}. "

@@ -12,7 +12,7 @@ import numpy as np
 
 from plainfit.data.image_set import label_array
 from plainfit.data.image_table import ImageTable, numbers_of
-from plainfit.errors import some
+from plainfit.errors import abbreviate
 from plainfit.logs import log
 from plainfit.options import Config, guesses_groups
 from plainfit.scores import label_kinds
@@ -61,7 +61,7 @@ def evidence_of(table: ImageTable, labels: np.ndarray, similar: Similar, cfg: Co
 
 
 def kinds_of_subject(table: ImageTable) -> str:
-    return some(sorted({f"{subject.partition(' ')[0]}s" for subject in set(table.subject) if subject}))
+    return abbreviate(sorted({f"{subject.partition(' ')[0]}s" for subject in set(table.subject) if subject}))
 
 
 def links_of(keys: np.ndarray) -> Links:
@@ -112,5 +112,5 @@ def describe(table: ImageTable, rows: np.ndarray) -> None:
         reasons = dict.fromkeys(name for note in set(table.note[rows]) if note for name in note.split(", "))
         log(
             f"{sum(sizes)} images stay together in {len(sizes)} group{'s' * (len(sizes) > 1)} of up to {max(sizes)}, "
-            f"by {some(sorted(reasons))}. images.csv lists them."
+            f"by {abbreviate(sorted(reasons))}. images.csv lists them."
         )

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from plainfit.data.image_table import TEST, TRAIN, VAL, ImageTable
-from plainfit.errors import UserError, quoted, some
+from plainfit.errors import UserError, abbreviate, quoted
 from plainfit.logs import log
 from plainfit.splits.groups import Evidence
 
@@ -57,7 +57,7 @@ def without_added_leaks(table: ImageTable, evidence: list[Evidence]) -> ImageTab
     scored = table.rows(VAL, TEST)
     gone = {row: partner for each in proof for row, partner in partners(each, added, scored).items()}
     if gone:
-        log(f"Left out {len(gone)} added images that belong with scored ones: {some(table.path[list(gone)], 2)}")
+        log(f"Left out {len(gone)} added images that belong with scored ones: {abbreviate(table.path[list(gone)], 2)}")
     skipped_folds = defaultdict(list)
     for fold in range(1, table.fold.max() + 1):
         for row in {row for each in proof for row in partners(each, added, np.flatnonzero(table.fold == fold))}:
@@ -85,9 +85,9 @@ def refuse_leaking_part(table: ImageTable, split: str) -> None:
     anew = f"give only the training part, as --data {quoted(training_part)}, or " * os.path.exists(training_part)
     raise UserError(
         f"{len(leaking)} of the {len(rows)} {PARTS[split]} images of {table.location(split)} belong with training "
-        f"images, by {some(reasons)}, as {table.path[leaking[0]]} does with {table.leak[leaking[0]]}. That leaves "
-        f"{f'none of {some(emptied, 3)}' if emptied else 'too few'} to score. To have the split cut anew around them, "
-        f"{anew}put all images in one folder or table without splits."
+        f"images, by {abbreviate(reasons)}, as {table.path[leaking[0]]} does with {table.leak[leaking[0]]}. That "
+        f"leaves {f'none of {abbreviate(emptied, 3)}' if emptied else 'too few'} to score. To have the split cut anew "
+        f"around them, {anew}put all images in one folder or table without splits."
         + " If the ids mean other subjects in each part, add --group-column none"
         * is_by_ids
     )
@@ -97,10 +97,10 @@ def describe(table: ImageTable) -> None:
     for split, title in PARTS.items():
         rows = table.rows(split)
         if len(leaking := rows[table.leak[rows] != ""]):
-            examples = some((f"{table.path[row]} ({table.leak[row]})" for row in leaking), 2)
+            examples = abbreviate((f"{table.path[row]} ({table.leak[row]})" for row in leaking), 2)
             log(f"{len(leaking)} {title} images belong with training images, and do not count: {examples}")
         if len(leaking) and (emptied := emptied_classes(table, rows)):
-            log(f"Warning: that leaves no {title} image of {some(emptied)}, so the score says nothing of those")
+            log(f"Warning: that leaves no {title} image of {abbreviate(emptied)}, so the score says nothing of those")
         if count := sum(map(bool, table.lookalike[rows])):
             log(f"{count} {title} images look like training images. They count, and a second figure leaves them out.")
         trained = set(table.group[table.rows(TRAIN)]) - {""}

@@ -11,7 +11,7 @@ from plainfit.data import table_file
 from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.image_table import EARLIER_RUN, TEST, TRAIN, UNREADABLE, USED, VAL, ImageTable
 from plainfit.data.lost_images import refuse_if_many_are_lost
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.logs import log
 from plainfit.names import OTHER
 from plainfit.options import Config, seed_of_split
@@ -216,7 +216,10 @@ def describe(splits: Splits, cfg: Config) -> None:
     leaks.describe(splits.table)
     val = splits.val.counted()
     counts = zip(train.classes, train.counts(), val.counts(), strict=True)
-    log(f"{len(train.classes)} classes (training + validation): {some(f'{name} {a} + {b}' for name, a, b in counts)}")
+    log(
+        f"{len(train.classes)} classes (training + validation): "
+        f"{abbreviate(f'{name} {a} + {b}' for name, a, b in counts)}"
+    )
     if val.has_only_guesses and len(val):
         log(AGREEMENT)
     if splits.has_one_class:  # then validation chooses nothing
@@ -227,4 +230,4 @@ def describe(splits: Splits, cfg: Config) -> None:
             f"{100 / len(val):.0f} points. Add images, or score them all with --folds 5 --fold all."
         )
     if len(val) and (absent := [name for name, count in zip(val.classes, val.counts(), strict=True) if not count]):
-        log(f"No validation images of: {some(absent)}")
+        log(f"No validation images of: {abbreviate(absent)}")

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from plainfit.errors import UserError, read_text, some
+from plainfit.errors import UserError, abbreviate, read_text
 from plainfit.logs import say_once
 from plainfit.names import composed, loosely
 
@@ -44,7 +44,7 @@ def class_lines(file: str, known: Collection[str] | None) -> list[tuple[str, str
 def read_class_map(file: str, known: Collection[str] | None = None) -> list[str]:
     classes = [name for name, _ in class_lines(file, known)]
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
-        raise UserError(f"{file} lists {some(repeated)} more than once")
+        raise UserError(f"{file} lists {abbreviate(repeated)} more than once")
     if not classes:
         raise UserError(f"{file} is empty. It needs one class name a line.")
     return classes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from plainfit.doubts import doubt
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.imaging.folders import STORED_IMAGE, label_in_name
 from plainfit.logs import log
 from plainfit.names import (
@@ -122,15 +122,16 @@ def image_cells(table: Table) -> list[str]:
     if "" in cells:
         lines = [line for line, cell in zip(table.lines, cells, strict=True) if not cell]
         raise UserError(
-            f"{table.file}: {table.title(table.image_at)} is empty in line{'s' * (len(lines) > 1)} {some(lines)}. Each "
-            "row needs one image: name it, delete the row, or choose another column with --path-column."
+            f"{table.file}: {table.title(table.image_at)} is empty in line{'s' * (len(lines) > 1)} "
+            f"{abbreviate(lines)}. Each row needs one image: name it, delete the row, or choose another column with "
+            "--path-column."
         )
     paths = unescaped(table, cells, lambda cell: cell.replace("\\", "/"))
     return [os.path.expanduser(path) if path.startswith("~/") else path for path in paths]  # as the pages save them
 
 
 def incomplete_row(table: Table, row: int, advice: str) -> UserError:
-    cells = some(map(repr, table.rows[row]), 4)
+    cells = abbreviate(map(repr, table.rows[row]), 4)
     return UserError(f"{table.where(row)}: needs one image and one label, but has {cells}{advice}")
 
 
@@ -176,9 +177,10 @@ def choose_columns(table: Table, cfg: Config, known: Known = ()) -> Columns:
     labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, known)
     if not labels:
         raise UserError(
-            f"{table.file}: no image column ({some(PATH_COLUMNS, 5)}) with a label column ({some(LABEL_COLUMNS, 3)}). "
-            f"Its first row is {table.separator.join(table.rows[0])[:100]!r}. Add a header, give the columns by name "
-            "or number with --path-column and --label-column, or take labels from file names with --label-pattern."
+            f"{table.file}: no image column ({abbreviate(PATH_COLUMNS, 5)}) with a label column "
+            f"({abbreviate(LABEL_COLUMNS, 3)}). Its first row is {table.separator.join(table.rows[0])[:100]!r}. Add a "
+            "header, give the columns by name or number with --path-column and --label-column, or take labels from "
+            "file names with --label-pattern."
         )
     return Columns(labels, split, meanings, None if group in labels and is_guessed else group, is_guessed)
 
@@ -218,7 +220,7 @@ def table_of_folder(folder: str, tables: list[str], has_classes: bool, cfg: Conf
         return None
     candidates = published or tables
     if len(candidates) > 1:
-        raise UserError(f"{folder} holds several tables of labels: {some(candidates)}. Name the one to use.")
+        raise UserError(f"{folder} holds several tables of labels: {abbreviate(candidates)}. Name the one to use.")
     return candidates[0] if candidates else None
 
 
@@ -230,7 +232,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> La
         for row, labels in enumerate(lists):
             if len(labels) != 1:
                 raise UserError(
-                    f"{table.where(row)} has {len(labels)} labels in its 0/1 columns ({some(labels) or 'none'}). "
+                    f"{table.where(row)} has {len(labels)} labels in its 0/1 columns ({abbreviate(labels) or 'none'}). "
                     "If an image can have any number, add --multi-label true. Otherwise give --label-column."
                 )
         return [labels[0] for labels in lists]
@@ -318,7 +320,7 @@ def uncertain_rows(table: Table, columns: Columns) -> list[str]:
         )
     if not lines:
         return [""] * len(table.rows)
-    log(f"{table.file}: left out {finding}: line {some(lines, 5)}")
+    log(f"{table.file}: left out {finding}: line {abbreviate(lines, 5)}")
     return ["a label is uncertain" if flag else "" for flag in is_uncertain]
 
 
@@ -431,12 +433,14 @@ def one_row_an_image(table: Table, rows: list[Row]) -> list[Row]:
 
 def description(table: Table, columns: Columns, folder: str) -> str:
     """Everything that was inferred, in one line."""
-    labels = f"the {len(columns.labels)} columns of 0 and 1 ({some((table.header[at] for at in columns.labels), 30)})"
+    labels = (
+        f"the {len(columns.labels)} columns of 0 and 1 ({abbreviate((table.header[at] for at in columns.labels), 30)})"
+    )
     if len(columns.labels) < 2:
         labels = table.title(columns.labels[0]) if columns.labels else "the file names"
     facts = [f"{len(table.rows)} rows"]
     if not table.has_header:
-        facts[0] += f" from line {some(table.lines[:1])}, with {len(table.header)} columns and no header"
+        facts[0] += f" from line {abbreviate(table.lines[:1])}, with {len(table.header)} columns and no header"
     facts += [f"images from {table.title(table.image_at)}, in {folder}", f"labels from {labels}"]
     facts += [] if columns.split is None else [f"splits from {table.title(columns.split)}"]
     facts += [] if columns.group is None else [f"groups from {table.title(columns.group)}"]

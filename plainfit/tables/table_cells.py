@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
-from plainfit.errors import UserError, read_text, some, suggestion
+from plainfit.errors import UserError, abbreviate, read_text, suggestion
 from plainfit.imaging.images import EXTENSIONS
 from plainfit.names import folded
 
@@ -59,7 +59,7 @@ class Table:
         """The column that an option gives, by name or number."""
         at = column_chosen(self.header, name)
         if at is None:
-            columns = f"Its columns are {some(self.header, 30)}.{suggestion(name, self.header)}"
+            columns = f"Its columns are {abbreviate(self.header, 30)}.{suggestion(name, self.header)}"
             raise UserError(f"{self.file} has no column '{name}' ({flag}). {columns}")
         return at
 
@@ -268,8 +268,8 @@ def image_column(table: Table, path_column: str | None) -> int:
         return named or 0
     with_images = [at for at, cell in enumerate(table.rows[0]) if names_image(cell)]
     if len(with_images) != 1:
-        problem = "several columns hold images" if with_images else f"no image column ({some(PATH_COLUMNS, 5)})"
-        raise UserError(f"{table.file}: {problem}. Choose among {some(table.header, 30)} with --path-column.")
+        problem = "several columns hold images" if with_images else f"no image column ({abbreviate(PATH_COLUMNS, 5)})"
+        raise UserError(f"{table.file}: {problem}. Choose among {abbreviate(table.header, 30)} with --path-column.")
     return with_images[0]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import compress
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.logs import log
 from plainfit.names import JOINER, MISSING, SPLIT_NAMES, SUBJECT, SUBJECTS, loosely, without_zero_fraction
 from plainfit.tables.table_cells import LABEL_COLUMNS, PATH_COLUMNS, SPACES, Table, column_chosen, column_named, simple
@@ -59,14 +59,14 @@ def label_columns(
     flags = [at for at in others if at in of_classes or holds_flags(table.column(at))]
     if len(flags) > 1 and (table.has_header or (flags == others and all(table.column(flags[-1])))):
         if unused := [table.header[at] for at in others if at not in flags]:
-            log(f"Note: {table.file}: not taken for labels, as they hold more than 0 and 1: {some(unused)}")
+            log(f"Note: {table.file}: not taken for labels, as they hold more than 0 and 1: {abbreviate(unused)}")
         return flags
     if len(others) < 2:
         return others
     if table.has_header:
         raise UserError(
-            f"{table.file}: no label column ({some(LABEL_COLUMNS, 3)}). "
-            f"Choose among {some((table.header[at] for at in others), 30)} with --label-column."
+            f"{table.file}: no label column ({abbreviate(LABEL_COLUMNS, 3)}). "
+            f"Choose among {abbreviate((table.header[at] for at in others), 30)} with --label-column."
         )
     after = [at for at in others if at > table.image_at]
     if not after:
@@ -159,7 +159,7 @@ def one_spelling(file: str, labels: set[str], has_class_map: bool) -> dict[str, 
     spellings = Counter(label.casefold() for label in labels)
     if not has_class_map and (alike := sorted(label for label in labels if spellings[label.casefold()] > 1)):
         raise UserError(
-            f"{file}: the labels {some(alike)} differ only in letter case. "
+            f"{file}: the labels {abbreviate(alike)} differ only in letter case. "
             "Spell them one way, or list the classes that you mean in a --class-map file."
         )
     numbers = Counter(map(without_zero_fraction, labels))
@@ -174,8 +174,8 @@ def doubt_of_classes(file: str, classes: set[str], rows: int) -> str | None:
         if len(classes) <= (max(2 * MOST_GRADES, rows / 2) if are_whole else min(MOST_GRADES, max(3, rows / 3))):
             return None
         return (
-            f"{file}: the labels look like amounts ({some(sorted(classes), 3)}), and would be {len(classes)} classes "
-            f"with no order. Group them into a few grades, or use a regression tool. {confirm}"
+            f"{file}: the labels look like amounts ({abbreviate(sorted(classes), 3)}), and would be {len(classes)} "
+            f"classes with no order. Group them into a few grades, or use a regression tool. {confirm}"
         )
     lists = label_lists(classes)
     uses = Counter(part for parts in lists.values() for part in set(parts))

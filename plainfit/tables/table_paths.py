@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from urllib.parse import unquote
 
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.imaging.folders import walk
 from plainfit.names import composed, folded
 
@@ -53,7 +53,7 @@ def find_images(
                 matches = narrowed(matches, ending, excluded)
             if len(matches) > 1:
                 raise UserError(
-                    f"{table}: '{cells[row]}' fits {len(matches)} files, and could be {some(matches, 3)}. "
+                    f"{table}: '{cells[row]}' fits {len(matches)} files, and could be {abbreviate(matches, 3)}. "
                     "Name the right folder with --image-dir, --exclude the others, or give whole paths."
                 )
             if matches:
@@ -88,7 +88,7 @@ def find_images(
     if len(missing) > len(paths) / 2:
         example = next(walk(folder, Counter(), strict=False), None) if os.path.isdir(folder) else None
         raise UserError(
-            f"{table}: {len(missing)} of {len(paths)} images are not there ({some(missing, 2)}). "
+            f"{table}: {len(missing)} of {len(paths)} images are not there ({abbreviate(missing, 2)}). "
             + (f"The files are named like {example}. " if example else "")
             + "Name their folder with --image-dir, or their column with --path-column."
         )

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from plainfit import devices, ranks
 from plainfit.data.image_set import Source, sample_rows
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.features import class_names, patches, ridge
 from plainfit.features.reader import Change, features_of
 from plainfit.job import WORLD_SIZE
@@ -67,7 +67,7 @@ class Candidate(NamedTuple):
     cost: float
     handicap: float = 1.0
     needs_side: int = 0
-    sees_spots: bool = False
+    has_patch_head: bool = False
 
     @property
     def traits(self) -> Backbone:
@@ -77,7 +77,7 @@ class Candidate(NamedTuple):
 def candidates_of(backbones: list[Backbone], needing_gpu: bool) -> list[Candidate]:
     """The cheapest first."""
     found = [
-        Candidate(backbone.name, size.side, size.cost, size.handicap, size.needs_side, size.sees_spots)
+        Candidate(backbone.name, size.side, size.cost, size.handicap, size.needs_side, size.has_patch_head)
         for backbone in backbones
         for size in backbone.sizes
         if size.needs_gpu == needing_gpu
@@ -148,7 +148,10 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
         candidates = [at_size(candidates[names.index(name)], given["img_size"]) for name in dict.fromkeys(names)]
     if clashing := options_of_fine_tuning(cfg, given):
         for name in {candidate.model for candidate in candidates if candidate.traits.stays_frozen}:
-            log(f"Note: {name} is not tried, as it would stay frozen, and that leaves no part for {some(clashing)}")
+            log(
+                f"Note: {name} is not tried, as it would stay frozen, and that leaves no part for "
+                f"{abbreviate(clashing)}"
+            )
         candidates = [candidate for candidate in candidates if not candidate.traits.stays_frozen]
     side, stretch = usual_shape(sample)
     candidates = [candidate for candidate in candidates if side >= candidate.needs_side]
@@ -165,7 +168,7 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
             break
         own_crop_mode = None if "crop_mode" in given else candidate.traits.crop_mode
         options = {"model": candidate.model, "img_size": given.get("img_size", [candidate.size])}
-        if candidate.sees_spots and len(sample.classes) <= patches.MOST_CLASSES and not cfg.freeze_backbone:
+        if candidate.has_patch_head and len(sample.classes) <= patches.MOST_CLASSES and not cfg.freeze_backbone:
             options["model_kwargs"] = {"spots": len(sample.classes)}
         by_crop = (
             run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device)
@@ -183,8 +186,8 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
 
 def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
     cost = candidate.cost * img_size[0] * img_size[-1] / candidate.size**2
-    sees_spots = any(size.sees_spots and size.needs_side <= max(img_size) for size in candidate.traits.sizes)
-    return candidate._replace(cost=cost, sees_spots=sees_spots)
+    has_patch_head = any(size.has_patch_head and size.needs_side <= max(img_size) for size in candidate.traits.sizes)
+    return candidate._replace(cost=cost, has_patch_head=has_patch_head)
 
 
 def usual_shape(sample: Source) -> tuple[float, float]:
@@ -227,17 +230,17 @@ def run_trial(
 
 
 def held_out_figures(cfg: Config, trial: Trial, tokens: Tensor | None) -> tuple[float, float]:
-    """(score, loss). Given the `tokens` of its patches, a head that sees spots takes part."""
+    """(score, loss). Given the `tokens` of its patches, a patch head takes part."""
     labels, features = torch.from_numpy(trial.sample.labels), trial.features
     scores, hints = ridge.held_out_scores(trial.sample, features, features), torch.zeros(())
     prior = class_names.prior(cfg, trial.candidate.traits, trial.sample, features)
     if prior is not None:
         hints = (features - features.mean(0)) @ prior.T
     if tokens is not None:
-        hints = patches.SPOT_SHARE * patches.held_out_spot_logits(trial.sample, tokens)
-    losses = ridge.losses_by_trust(scores, labels, hints)
-    trust = min(losses, key=losses.__getitem__)
-    return label_kinds.quick_score(hints + max(trust, 1e-3) * scores, labels), losses[trust]
+        hints = patches.PATCH_HEAD_SHARE * patches.held_out_patch_logits(trial.sample, tokens)
+    losses = ridge.losses_by_logit_scale(scores, labels, hints)
+    logit_scale = min(losses, key=losses.__getitem__)
+    return label_kinds.quick_score(hints + max(logit_scale, 1e-3) * scores, labels), losses[logit_scale]
 
 
 def mirrored(pixels: np.ndarray) -> np.ndarray:
@@ -286,7 +289,7 @@ def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
 
     def lead_over_guessing(asked: Tensor) -> float:
         """As a share of the loss of guessing."""
-        losses = ridge.losses_by_trust(ridge.held_out_scores(trial.sample, trial.features, asked)[rows], labels)
+        losses = ridge.losses_by_logit_scale(ridge.held_out_scores(trial.sample, trial.features, asked)[rows], labels)
         return 1 - min(losses.values()) / losses[0]
 
     # A head that has next to no lead cannot show that a change is harmless.

@@ -7,7 +7,7 @@ import torch
 
 from plainfit import ranks
 from plainfit.data.lost_images import refuse_if_many_are_lost
-from plainfit.errors import UserError, by_product
+from plainfit.errors import UserError, best_effort
 from plainfit.features import unfamiliar
 from plainfit.features.known_features import evaluate_set
 from plainfit.features.reader import training_features_dtype
@@ -132,7 +132,7 @@ def record_epoch(run: Run, scores: AnyScores | None, skipped_here: dict[str, str
         "best_epoch": progress.best["epoch"],
         f"best_{metric}": progress.best.get(metric),
     }
-    if scores and (as_given := scores.novelty.other_figures.get("as_given")):
+    if scores and (as_given := scores.exclusions.other_figures.get("as_given")):
         line[f"test_{metric}_as_given"] = as_given[metric]
     if progress.epoch == 1 and progress.head_fit:
         line[f"head_fit_{metric}"] = progress.head_fit[metric]
@@ -171,7 +171,7 @@ def score_best_on_test(cfg: Config, splits: Splits, device: torch.device) -> Any
 
 def add_familiar(run: Run) -> None:
     """Store what --unfamiliar needs. Call this on every rank, once the run is finished."""
-    with by_product("storing what --unfamiliar needs"):
+    with best_effort("storing what --unfamiliar needs"):
         best = ranks.on_rank_0(lambda: checkpoint.read(run.folder))
         if "familiar" in best or old_checkpoints.is_left_as_it_is(best):
             return

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from plainfit import ranks
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.job import RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models.models import Classifier
@@ -52,7 +52,7 @@ def refuse_unoptimized_weights(run: Run) -> None:
     learning = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
     if left_out := [name for name, weight in learning.items() if weight not in optimized]:
         raise UserError(
-            f"{some(left_out, 3)} were unfrozen or added in mid-run, and are not in the optimizer. {UNFREEZING}"
+            f"{abbreviate(left_out, 3)} were unfrozen or added in mid-run, and are not in the optimizer. {UNFREEZING}"
         )
     if any(weight.grad is not None and weight not in optimized for weight in run.extra_weights):
         raise UserError(

@@ -17,7 +17,7 @@ from plainfit.models.backbones import BACKBONES, traits_of
 from plainfit.options import Config
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.novelty import novelty_in_words
+from plainfit.scores.novelty import exclusions_in_words
 from plainfit.splits.splits import Splits
 from plainfit.training import best_model, diagnoses, saving
 from plainfit.training.best_model import history_from_head_fit, origin, unscored
@@ -40,8 +40,8 @@ def finish_training(run: Run) -> None:
     best_model.add_familiar(run)
     finish(outcome_of(run))
     log_outcome(run, len(run.splits.val.counted()))
-    if run.best_scores and run.best_scores.novelty.other_figures:
-        log(f"Validation: {novelty_in_words(run.best_scores.as_json())}")
+    if run.best_scores and run.best_scores.exclusions.other_figures:
+        log(f"Validation: {exclusions_in_words(run.best_scores.as_json())}")
     if not run.splits.has_one_class:
         diagnoses.warn_if_nothing_was_learnt(run.cfg, run.splits.train, run.best_scores)
     caveat = (
@@ -60,13 +60,13 @@ def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScor
     if not about.items() <= result.items():
         scores = best_model.score_best_on_test(cfg, splits, device)
         result = about | scores.as_json()
-        result["leaks"] = [name for name in splits.test.names if name in scores.novelty.left_out]
+        result["leaks"] = [name for name in splits.test.names if name in scores.exclusions.left_out]
         ranks.on_rank_0(lambda: write_output(path, json.dumps(result).encode()))
     metric = label_kinds.main_metric(result)
     score = label_kinds.in_words({metric: result[metric]})
     title = "Training score" if result.get("training_score") else "Test set"
     log(f"{title}  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
-    if words := novelty_in_words(result):
+    if words := exclusions_in_words(result):
         log(words)
     return scores
 

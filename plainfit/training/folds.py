@@ -116,7 +116,7 @@ def pooled_scores(
     unreadable = np.setdiff1d(np.flatnonzero(fold_of), np.concatenate([fold.rows for fold in folds]))
     tally.skipped |= {whole.names[row]: pixels.why_unreadable(row) for row in unreadable.tolist()}
     scores = label_kinds.combine([tally], whole, classifier.classes)
-    scores.novelty.trained_on = 0 if whole.knows_leaks else None
+    scores.exclusions.trained_on = 0 if whole.knows_leaks else None
     return scores
 
 

@@ -36,8 +36,8 @@ def fit_head(run: Run, known: Features | None) -> bool:
         log(f"No head fit: head_fit_images is too few for {len(source.classes)} classes")
         return False
 
-    spots = getattr(classifier.model, "spots", None)
-    if spots and spots.out_features == len(source.classes) and known is None:
+    patch_head = getattr(classifier.model, "spots", None)
+    if patch_head and patch_head.out_features == len(source.classes) and known is None:
         fit_both_heads(run, source)
         return True
 
@@ -67,7 +67,7 @@ def fit_head(run: Run, known: Features | None) -> bool:
 
 
 def fit_both_heads(run: Run, source: Source) -> None:
-    """The whole-image head and the one that sees spots are fitted apart, and then added."""
+    """The whole-image head and the patch head are fitted apart, and then added."""
     cfg, classifier = run.cfg, run.classifier
     sample = source.subset(sample_rows(source, min(cfg.head_fit_images, patches.MOST_IMAGES), cfg.seed))
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
@@ -77,13 +77,13 @@ def fit_both_heads(run: Run, source: Source) -> None:
         labels = torch.from_numpy(sample.labels[found.rows])
         class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
         weight, bias = logistic_regression(found.whole, labels, class_weights, cfg.head_penalty)
-        spot_weight, spot_bias = patches.fit_spots(found.tokens, labels, class_weights)
-        added = torch.cat([patches.WHOLE_SHARE * weight, patches.SPOT_SHARE * torch.eye(len(bias))], 1)
+        patch_weight, patch_bias = patches.fit_patch_head(found.tokens, labels, class_weights)
+        added = torch.cat([patches.WHOLE_SHARE * weight, patches.PATCH_HEAD_SHARE * torch.eye(len(bias))], 1)
         return {
             "head.weight": added,
             "head.bias": patches.WHOLE_SHARE * bias,
-            "spots.weight": spot_weight,
-            "spots.bias": spot_bias,
+            "spots.weight": patch_weight,
+            "spots.bias": patch_bias,
         }
 
     fitted = ranks.on_rank_0(both_fits)

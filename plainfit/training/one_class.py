@@ -11,7 +11,7 @@ from torch.nn import functional
 from plainfit import ranks
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import sample_rows
-from plainfit.errors import UserError, some
+from plainfit.errors import UserError, abbreviate
 from plainfit.features import patches, unfamiliar
 from plainfit.features.scoring import evaluate
 from plainfit.logs import log
@@ -36,7 +36,7 @@ def is_allowed(cfg: Config) -> bool:
 def with_recipe(cfg: Config) -> Config:
     given = changed(cfg)
     if idle := sorted(key for key in given.keys() & OF_TRAINING if given[key] != RECIPE.get(key)):
-        log(f"Note: with one class no weights are trained, so these have no effect: {some(idle)}")
+        log(f"Note: with one class no weights are trained, so these have no effect: {abbreviate(idle)}")
     hub.announce_downloads([BANK.name])
     unused = {key: DEFAULTS[key] for key in OF_TRAINING}
     return updated(cfg, **unused | RECIPE | {key: getattr(cfg, key) or value for key, value in VIEW.items()})
@@ -71,9 +71,11 @@ def fill_bank(run: Run) -> None:
             f"and a threshold needs {FEWEST_GROUPS}. Add images. "
             "If each image does show another part, add --group-column none"
         )
-    bank, oddness = ranks.on_rank_0(lambda: bank_and_oddness(found.tokens, torch.from_numpy(groups), cfg.seed))
-    set_answers(classifier.model, bank, oddness)
-    classifier.familiar = unfamiliar.among(torch.cat([found.whole, oddness[:, None]], 1), groups)
+    bank, anomaly_scores = ranks.on_rank_0(
+        lambda: bank_and_anomaly_scores(found.tokens, torch.from_numpy(groups), cfg.seed)
+    )
+    set_answers(classifier.model, bank, anomaly_scores)
+    classifier.familiar = unfamiliar.among(torch.cat([found.whole, anomaly_scores[:, None]], 1), groups)
 
     val_pixels = Pixels(run.splits.val, classifier.preprocess.evaluation_view)
     scores = evaluate(classifier, val_pixels, settings) if len(run.splits.val) else None
@@ -82,22 +84,25 @@ def fill_bank(run: Run) -> None:
     ranks.on_rank_0(lambda: saving.save_state(run))
 
 
-def bank_and_oddness(tokens: Tensor, groups: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """Random patches do as well as chosen ones. Each image's oddness is measured without its own group's patches."""
+def bank_and_anomaly_scores(tokens: Tensor, groups: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """Random patches do as well as chosen ones. Each image is scored without its own group's patches."""
     order = torch.randperm(tokens.shape[0] * tokens.shape[1], generator=torch.Generator().manual_seed(seed))
     chosen = order[torch.arange(dinov2.BANK_PATCHES) % len(order)]
     images, places = chosen // tokens.shape[1], chosen % tokens.shape[1]
     bank = functional.normalize(tokens[images, places])
-    each = (dinov2.oddness(own[None], bank[groups[images] != group]) for own, group in zip(tokens, groups, strict=True))
+    each = (
+        dinov2.anomaly_score(own[None], bank[groups[images] != group])
+        for own, group in zip(tokens, groups, strict=True)
+    )
     return bank, torch.cat(list(each))[:, 0]
 
 
 @torch.no_grad()
-def set_answers(model: Any, bank: Tensor, oddness: Tensor) -> None:
-    """`other` gets the probability 50% at the threshold, and FALSE_ALARMS at the usual oddness of a good part."""
+def set_answers(model: Any, bank: Tensor, anomaly_scores: Tensor) -> None:
+    """`other` gets the probability 50% at the threshold, and FALSE_ALARMS at the usual anomaly score of a good part."""
     # A later image exceeds the k-th highest of n with the chance k / (n + 1). Weibull's quantile is made for that.
-    threshold = float(np.quantile(oddness.numpy(), 1 - FALSE_ALARMS, method="weibull")) + 1e-4
-    slope = math.log(1 / FALSE_ALARMS - 1) / max(threshold - float(oddness.median()), 1e-3)
+    threshold = float(np.quantile(anomaly_scores.numpy(), 1 - FALSE_ALARMS, method="weibull")) + 1e-4
+    slope = math.log(1 / FALSE_ALARMS - 1) / max(threshold - float(anomaly_scores.median()), 1e-3)
     model.bank.copy_(bank)
     model.head.weight.zero_()[1, -1] = slope
     model.head.bias.zero_()[1] = -slope * threshold

@@ -1,4 +1,4 @@
-"""A pile of images without labels: its model comes from the class names alone."""
+"""Zero-shot: for images without labels, the model comes from the class names alone."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from plainfit.data.class_maps import in_classes
 from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Source, fingerprint, sample_rows
 from plainfit.data.image_table import TRAIN, ImageTable
-from plainfit.errors import UserError, quoted, some
+from plainfit.errors import UserError, abbreviate, quoted
 from plainfit.features import class_names, unfamiliar
 from plainfit.features.reader import features_of
 from plainfit.files import remove_output
@@ -40,8 +40,8 @@ from plainfit.training.run_state import Progress
 from plainfit.training.views import with_pixel_range
 
 NAME_WEIGHT = 100  # on the cosine, as SigLIP was trained
-# Some names fit every image a little better than others, and the pile's mean shows which. Taking all of it away
-# would also hide that a pile is mostly of one class.
+# Some names fit every image a little better than others, and the set's mean shows which. Taking all of it away
+# would also hide that a set is mostly of one class.
 MEAN_REMOVED = 0.5
 MOST_IMAGES = 10_000  # for that mean. Their features are kept, so predict.py need not compute them again.
 MOST_FAMILIAR = 1000
@@ -60,7 +60,7 @@ OWN_OPTIONS = {
 }
 
 
-def is_pile(cfg: Config) -> bool:
+def is_unlabelled(cfg: Config) -> bool:
     """A folder with nothing that labels its images. Given class names, its folders may have any other names."""
     if cfg.label_pattern or cfg.train_split or not os.path.isdir(cfg.data):
         return False
@@ -88,7 +88,7 @@ def may_label(table: str, classes: set[str], cfg: Config) -> bool:
 
 
 def refuse_hidden_labels(cfg: Config, places: set[tuple[str, ...]], classes: set[str]) -> None:
-    """Class folders that lie further down, or whose names are in the plural, must not be taken for a pile."""
+    """Class folders that lie further down, or whose names are in the plural, still give labels."""
     forms = {form: name for name in classes for form in (name, f"{name}s", f"{name}es", name.removesuffix("s"))}
     forms |= {f"{name[:-1]}ies": name for name in classes if name.endswith("y")}
     found = {
@@ -99,7 +99,7 @@ def refuse_hidden_labels(cfg: Config, places: set[tuple[str, ...]], classes: set
     }
     if len(found) > 1:
         raise UserError(
-            f"folders such as {some(found.values(), 2)} seem to label the images. To train on them, give "
+            f"folders such as {abbreviate(found.values(), 2)} seem to label the images. To train on them, give "
             f"--data {quoted(next(iter(found.values())).parent)}, and list their exact names in {cfg.class_map}. "
             "If they are no labels, rename them."
         )
@@ -118,23 +118,23 @@ def refuse_misreadable(class_map: str) -> None:
             )
 
 
-def open_pile(cfg: Config) -> ImageTable:
+def open_unlabelled(cfg: Config) -> ImageTable:
     below = folders.path_below([cfg.data])
     with Exclusion(cfg.exclude) as exclusion:
         paths = (path for path in folders.walk(cfg.data, Counter()) if not exclusion.leaves_out(path, below(path)))
-        pile = sources.from_pairs((path, NO_LABEL) for path in paths)
-    if not len(pile):
+        unlabelled = sources.from_pairs((path, NO_LABEL) for path in paths)
+    if not len(unlabelled):
         raise UserError(f"--exclude leaves no image in {cfg.data}")
     excluded = ImageTable.of_unused(dict.fromkeys(sorted(exclusion.left_out), "left out by --exclude"))
-    return layouts.joined({TRAIN: replace(pile, locations={TRAIN: cfg.data})}).followed_by(excluded)
+    return layouts.joined({TRAIN: replace(unlabelled, locations={TRAIN: cfg.data})}).followed_by(excluded)
 
 
 def starts_from_names(cfg: Config) -> bool:
-    return cfg.model == "auto" and bool(cfg.class_map) and is_pile(cfg)
+    return cfg.model == "auto" and bool(cfg.class_map) and is_unlabelled(cfg)
 
 
 def with_stored_options(cfg: Config) -> Config:
-    """If the folder holds a pile's model, an option that is left out keeps that run's value."""
+    """If the folder holds a zero-shot model, an option that is left out keeps that run's value."""
 
     def stored() -> dict | None:
         folder = Path(cfg.output_dir)
@@ -149,7 +149,7 @@ def with_stored_options(cfg: Config) -> Config:
 
 
 def with_amendment_as_data(cfg: Config) -> Config:
-    """Of a pile, only the images that --amend labels can train."""
+    """Of an unlabelled set, only the images that --amend labels can train."""
     if not (cfg.amend and starts_from_names(cfg)):
         return cfg
     log(f"Only the images that --amend labels can train, so {cfg.amend[0]} takes the place of {cfg.data}")
@@ -160,16 +160,16 @@ def make_model(cfg: Config, device: torch.device) -> None:
     """Writes a run folder. Call this on every rank."""
     if cfg.multi_label:
         raise UserError("names alone give one label an image. Drop --multi-label, or label some images.")
-    classes, table, folder = read_class_map(cfg.class_map, known=[]), open_pile(cfg), Path(cfg.output_dir)
-    pile = table.source(table.rows(TRAIN))
+    classes, table, folder = read_class_map(cfg.class_map, known=[]), open_unlabelled(cfg), Path(cfg.output_dir)
+    unlabelled = table.source(table.rows(TRAIN))
     refuse_misreadable(cfg.class_map)
     if len(classes) < 2:
         raise UserError(f"{cfg.class_map} lists one class, and two are needed. Give each a line of its own.")
     if idle := sorted(config.changed(cfg).keys() - OWN_OPTIONS - {"amp"} - ({"epochs"} if not cfg.epochs else set())):
-        log(f"Note: without labels nothing is trained, so these have no effect: {some(idle)}")
-    log(f"{len(pile)} images without labels in {cfg.data}, and {len(classes)} classes: {some(classes)}")
+        log(f"Note: without labels nothing is trained, so these have no effect: {abbreviate(idle)}")
+    log(f"{len(unlabelled)} images without labels in {cfg.data}, and {len(classes)} classes: {abbreviate(classes)}")
     options = {key: getattr(cfg, key) if key in OWN_OPTIONS else value for key, value in DEFAULTS.items()}
-    made_from = {"images": fingerprint(pile), "names": class_lines(cfg.class_map, [])}
+    made_from = {"images": fingerprint(unlabelled), "names": class_lines(cfg.class_map, [])}
 
     with run_folder.lock(folder):
         is_finished, splits = (
@@ -183,7 +183,7 @@ def make_model(cfg: Config, device: torch.device) -> None:
             log(f"{folder} is finished")
             ranks.on_rank_0(lambda: store_test_path(folder, cfg.data, cfg.test_path))
         else:
-            classifier = from_names(updated(cfg, **options), classes, pile, device)
+            classifier = from_names(updated(cfg, **options), classes, unlabelled, device)
             content = checkpoint.describe(classifier) | {"familiar": classifier.familiar, "pile": made_from}
             ranks.on_rank_0(lambda: checkpoint.save(content | {"epoch": 0, "config": options}, folder / "best.pth"))
         ranks.on_rank_0(lambda: run_folder.write_config(cfg))
@@ -207,19 +207,19 @@ def store_test_path(folder: Path, data: str, test_path: str | None) -> None:
         checkpoint.save(best | {"config": best["config"] | {"test_path": test_path}}, folder / "best.pth")
 
 
-def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.device) -> Classifier:
+def from_names(cfg: Config, classes: list[str], unlabelled: Source, device: torch.device) -> Classifier:
     traits = traits_of(models.SIGLIP)
     hub.announce_downloads([traits.name])
     cfg = updated(cfg, model=traits.name, crop_mode=traits.crop_mode, freeze_backbone=True)
     texts = ranks.on_rank_0(lambda: class_names.text_vectors(cfg, traits, classes))  # first, as it may lack a package
     if alike := [name for name, twins in zip(classes, (texts @ texts.T > 0.9999).sum(1), strict=True) if twins > 1]:
         raise UserError(
-            f"the model reads these classes alike: {some(alike)}. "
+            f"the model reads these classes alike: {abbreviate(alike)}. "
             f"Describe each in English in {cfg.class_map}, as 'name: description'."
         )
 
-    classifier = classifiers.for_training(with_pixel_range(cfg, pile), classes)[0]
-    vectors = features_of_sample(cfg, classifier, pile, device)
+    classifier = classifiers.for_training(with_pixel_range(cfg, unlabelled), classes)[0]
+    vectors = features_of_sample(cfg, classifier, unlabelled, device)
     head, weight = heads.linear_head(classifier.model), NAME_WEIGHT * class_names.as_head(texts, vectors)
     assert head is not None
     head.load_state_dict({"weight": weight, "bias": -MEAN_REMOVED * weight @ vectors.mean(0)})
@@ -227,14 +227,14 @@ def from_names(cfg: Config, classes: list[str], pile: Source, device: torch.devi
     classifier.familiar = unfamiliar.among(some_vectors, groups=np.arange(len(some_vectors)))
 
     guesses = Counter(classes[label] for label in head(vectors).argmax(1).tolist())
-    log(f"Guesses for {len(vectors)} images: {some(f'{name} {count}' for name, count in guesses.most_common())}")
+    log(f"Guesses for {len(vectors)} images: {abbreviate(f'{name} {count}' for name, count in guesses.most_common())}")
     if unseen := [name for name in classes if name not in guesses]:
-        log(f"Note: no image was taken for {some(unseen)}. If some should be, add a line 'name: description'.")
+        log(f"Note: no image was taken for {abbreviate(unseen)}. If some should be, add a line 'name: description'.")
     return classifier
 
 
-def features_of_sample(cfg: Config, classifier: Classifier, pile: Source, device: torch.device) -> torch.Tensor:
-    sample, backbone = pile.subset(sample_rows(pile, MOST_IMAGES, cfg.seed)), classifier.in_two_parts[0]
+def features_of_sample(cfg: Config, classifier: Classifier, unlabelled: Source, device: torch.device) -> torch.Tensor:
+    sample, backbone = unlabelled.subset(sample_rows(unlabelled, MOST_IMAGES, cfg.seed)), classifier.in_two_parts[0]
     settings = inference.default_settings(classifier, device)
     features = features_of(backbone, sample, settings, cfg)  # in float32, so that predict.py can use them
     pixels = Pixels(sample, classifier.preprocess.evaluation_view)
@@ -253,9 +253,9 @@ def no_score(cfg: Config) -> str:
     )
 
 
-def splits_of(pile: ImageTable, classes: list[str], cfg: Config) -> Splits:
+def splits_of(unlabelled: ImageTable, classes: list[str], cfg: Config) -> Splits:
     """No label is learnt, so no test image can leak."""
-    table = pile.changed(slice(None), label=()).without(pile.rows(TRAIN), "no label")
+    table = unlabelled.changed(slice(None), label=()).without(unlabelled.rows(TRAIN), "no label")
     if cfg.test_path:
         test = layouts.read_for_evaluation(cfg.test_path, cfg)
         table = replace(table.followed_by(test), locations=table.locations | test.locations)

@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 
 from plainfit import agreement, ranks
 from plainfit.data import table_file
-from plainfit.errors import UserError, by_product
-from plainfit.files import disown, is_output, keep_as_backup, set_aside_on_drive, write_output
+from plainfit.errors import UserError, best_effort
+from plainfit.files import forget_outputs, is_output, keep_as_backup, set_aside_on_drive, write_output
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.migration import old_checkpoints, old_outputs
@@ -122,7 +122,7 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
     def bring_up_to_date() -> None:
         old_outputs.adopt(run.folder, saved, lambda: run_table.listing_of(splits.val))
         if stored != splits.record or not (run.folder / table_file.NAME).exists():
-            with by_product(f"writing {table_file.NAME}"):
+            with best_effort(f"writing {table_file.NAME}"):
                 run_table.write(splits, run.folder)
         if stored != splits.record and "table" in stored:
             save_state(run)
@@ -152,13 +152,13 @@ def begin(run: Run, saved: dict[str, Any] | None) -> None:
         return
 
     def write_setup() -> None:
-        disown(input_files(run.cfg), run.folder)  # before any of them is cleared away
+        forget_outputs(input_files(run.cfg), run.folder)  # before any of them is cleared away
         if not run.progress.step and not (run.folder / "checkpoint.pth").exists():
             clear_for_new_run(run)
         elif (run.folder / "best.pth").exists() and best_on_disk(run) is None:
             keep_as_backup(run.folder / "best.pth")
         write_config(run.cfg)
-        with by_product("writing the lists of images"):  # they may be open in a spreadsheet
+        with best_effort("writing the lists of images"):  # they may be open in a spreadsheet
             run_table.write(run.splits, run.folder)
             run_table.write_val_split(run.splits, run.folder)
 
@@ -171,7 +171,7 @@ def begin(run: Run, saved: dict[str, Any] | None) -> None:
 
 
 def write_config(cfg: Config) -> None:
-    disown(input_files(cfg), Path(cfg.output_dir))
+    forget_outputs(input_files(cfg), Path(cfg.output_dir))
     write_output(Path(cfg.output_dir, "config.yaml"), to_yaml(cfg).encode())
 
 

@@ -16,7 +16,7 @@ from plainfit import ranks
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source
 from plainfit.data.image_table import NONE, UNREADABLE, ImageTable
-from plainfit.errors import by_product, some
+from plainfit.errors import abbreviate, best_effort
 from plainfit.features.scoring import evaluate
 from plainfit.files import write_output
 from plainfit.job import RANK
@@ -85,7 +85,7 @@ def write_final_report(outcome: Outcome, test_scores: AnyScores | None) -> None:
         return
     scores = outcome.scores or rescored(cfg, splits.val, outcome.device)
     if splits.test is not None and test_scores is None:
-        with by_product("scoring the test set for the report"):
+        with best_effort("scoring the test set for the report"):
             test_scores = score_best_on_test(cfg, splits, outcome.device)
     if RANK == 0:
         write_page(replace(outcome, scores=scores), Final(test_result, test_scores, mark))
@@ -93,14 +93,14 @@ def write_final_report(outcome: Outcome, test_scores: AnyScores | None) -> None:
 
 def rescored(cfg: Config, val: Source, device: torch.device) -> AnyScores | None:
     if len(val):
-        with by_product("scoring the best model for the report"):
+        with best_effort("scoring the best model for the report"):
             classifier, settings = load_best(cfg, device)
             return evaluate(classifier, Pixels(val, classifier.preprocess.evaluation_view), settings)
     return None
 
 
 def write_page(outcome: Outcome, final: Final | None) -> None:
-    with by_product("the report"):
+    with best_effort("the report"):
         sections = details(outcome, final) | {"headline": headline(outcome)}
         if final and "count" in final.test_result:
             sections["test"] = report.test_headline(final.test_result)
@@ -128,7 +128,7 @@ def findings(table: ImageTable) -> list[tuple[str, str]]:
         if not note.startswith(UNREADABLE):
             by_note[f"not used: {note}" if table.split[row] == NONE else note].append(table.path[row])
     commonest = sorted(by_note.items(), key=lambda item: -len(item[1]))[:MOST_LEAKS_SHOWN]
-    return found + [(some(paths, 4), note) for note, paths in commonest]
+    return found + [(abbreviate(paths, 4), note) for note, paths in commonest]
 
 
 def headline(outcome: Outcome) -> str:

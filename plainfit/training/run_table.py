@@ -20,7 +20,7 @@ from plainfit.data import layouts, sources, table_file
 from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable
 from plainfit.doubts import only_warning
-from plainfit.errors import UserError, quoted, some
+from plainfit.errors import UserError, abbreviate, quoted
 from plainfit.files import is_output, remove_output, write_output
 from plainfit.job import WORLD_SIZE
 from plainfit.logs import log
@@ -168,7 +168,7 @@ def for_resume(cfg: Config, record: dict[str, Any], fingerprints: list[str] | No
 def changed_data(cfg: Config, record: dict[str, Any], listing: ImageTable | None) -> UserError:
     change = "data (the images or labels are no longer those at the start)"
     if listing and listing.classes != record["classes"]:
-        change = f"classes ({some(record['classes'], 5)} are now {some(listing.classes, 5)})"
+        change = f"classes ({abbreviate(record['classes'], 5)} are now {abbreviate(listing.classes, 5)})"
     return resuming.altered(cfg, [change])
 
 

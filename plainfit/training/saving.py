@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from plainfit.errors import UserError, by_product
+from plainfit.errors import UserError, best_effort
 from plainfit.files import write_output
 from plainfit.job import WORLD_SIZE
 from plainfit.models import checkpoint
@@ -68,6 +68,6 @@ def on_cpu(value: Any) -> Any:
 def write_epoch_log(folder: Path, progress: Progress) -> None:
     """log.txt is a copy of the checkpoint's history, so no kill can repeat or lose a line."""
     path, lines = folder / "log.txt", "".join(json.dumps(line) + "\n" for line in progress.history).encode()
-    with by_product("writing log.txt"):
+    with best_effort("writing log.txt"):
         if lines:
             write_output(path, lines)

@@ -49,7 +49,8 @@ def loss_ratio(backbone: Classifier, sample: Source, features: Tensor, settings:
         tuned_logits = torch.cat([tuned.logits(few).float().cpu() for few in images[held_out].split(BATCH_SIZE)])
 
     before, after = (
-        min(ridge.losses_by_trust(logits / 8, labels[held_out]).values()) for logits in (frozen_logits, tuned_logits)
+        min(ridge.losses_by_logit_scale(logits / 8, labels[held_out]).values())
+        for logits in (frozen_logits, tuned_logits)
     )
     return after / max(before, 1e-6) if math.isfinite(after) else 1.0
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from plainfit.errors import by_product, optional_import
+from plainfit.errors import best_effort, optional_import
 from plainfit.files import record_output
 from plainfit.job import RANK
 from plainfit.logs import log, progress_bar
@@ -53,11 +53,11 @@ class StepLog:
         if RANK == 0 and not self.file.exists():
             record_output(self.file.name.encode(), self.file.parent)  # by its name, since it grows
         if RANK == 0 and self.file.exists() and self.file.stat().st_size > progress.step_log_bytes:
-            with by_product("the step log"):  # steps after the checkpoint are about to be repeated
+            with best_effort("the step log"):  # steps after the checkpoint are about to be repeated
                 os.truncate(self.file, progress.step_log_bytes)
         if cfg.use_tsboard and RANK == 0:
             writer = optional_import("torch.utils.tensorboard", "tensorboard").SummaryWriter
-            with by_product("TensorBoard"):
+            with best_effort("TensorBoard"):
                 self.board = writer(Path(cfg.output_dir, "tensorboard"), purge_step=progress.step + 1)
 
     def begin_epoch(self, cfg: Config) -> None:
@@ -88,7 +88,7 @@ class StepLog:
             f"data time: {line['data_time']:.3f}, {line['images_per_s']:.{digits}f} img/s, loss: {line['loss']:.4f}, "
             f"memory: {line['memory']} MiB"
         )
-        with by_product("the step log"), self.file.open("ab") as file:
+        with best_effort("the step log"), self.file.open("ab") as file:
             file.write(json.dumps(line).encode() + b"\n")
             self.progress.step_log_bytes = file.tell()
         self.publish("train", {key: line[key] for key in ("loss", "lr", "images_per_s")})
@@ -103,18 +103,18 @@ class StepLog:
             if reason := why_lower_score_won(self.cfg, self.progress):
                 best = f"  (saved as best.pth: {reason})"
         average = " (EMA)" if self.cfg.ema else ""
-        best += "  (agreement with guesses)" if scores.novelty.is_agreement else ""
+        best += "  (agreement with guesses)" if scores.exclusions.is_agreement else ""
         log(f"Epoch [{line['epoch']}] validation{average}  {label_kinds.in_words(headline)}{best}")
         self.publish("validation", headline)
 
     def publish(self, group: str, scalars: dict[str, float | None]) -> None:
         figures = {f"{group}/{name}": value for name, value in scalars.items() if value is not None}
         if RANK == 0:
-            with by_product("track in train.py"):
+            with best_effort("track in train.py"):
                 self.track(figures)
         board, self.board = self.board, None  # after a failure it stays off
         if board:
-            with by_product("TensorBoard"):
+            with best_effort("TensorBoard"):
                 for name, value in figures.items():
                     board.add_scalar(name, value, self.progress.step)
                 board.flush()

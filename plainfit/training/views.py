@@ -143,7 +143,7 @@ def trial_losses(cfg: Config, backbone: Classifier, sample: Source, device: torc
 
     def losses() -> tuple[float, float]:
         scores = ridge.held_out_scores(readable, features, features)
-        by_trust = ridge.losses_by_trust(scores, torch.from_numpy(readable.labels))
-        return min(by_trust.values()), by_trust[0]
+        by_scale = ridge.losses_by_logit_scale(scores, torch.from_numpy(readable.labels))
+        return min(by_scale.values()), by_scale[0]
 
     return ranks.on_rank_0(losses)

@@ -21,7 +21,7 @@ runtime.start("cpu")
 import torch.distributed as dist
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
 ranks.SIGN_OF_LIFE_SECONDS = 0.1
-with errors.explained():
+with errors.reporting_errors():
     print(ranks.on_rank_0(lambda: time.sleep(2) or "done"), flush=True)
     time.sleep(3 * ranks.RANK)
     ranks.gather(None)

@@ -166,7 +166,7 @@ def test_small_sets_get_more_epochs_and_costly_models_fewer():
 
 
 def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate(GRID_SMALL.name, 56, 1, sees_spots=True)])
+    monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate(GRID_SMALL.name, 56, 1, has_patch_head=True)])
     for part, seed in (("train", 0), ("test", 1)):
         (
             draw_parts(tmp_path / part / "good", 20, seed=seed),

@@ -86,8 +86,8 @@ def test_the_threshold_gives_its_share_of_false_alarms(monkeypatch):
     model, shares = torch.nn.Module(), []
     model.bank, model.head = torch.zeros(320, 8), torch.nn.Linear(9, 2)
     for seed in range(40):
-        one_class.set_answers(model, *one_class.bank_and_oddness(torch.randn(40, 8, 8), torch.arange(40), seed))
-        later = one_class.dinov2.oddness(torch.randn(200, 8, 8), model.bank)
+        one_class.set_answers(model, *one_class.bank_and_anomaly_scores(torch.randn(40, 8, 8), torch.arange(40), seed))
+        later = one_class.dinov2.anomaly_score(torch.randn(200, 8, 8), model.bank)
         shares.append(model.head(torch.nn.functional.pad(later, (8, 0))).argmax(1).float().mean())
     assert 0.03 < np.mean(shares) < 0.07
 
