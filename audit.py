@@ -9,9 +9,9 @@ import argparse
 import gc
 from collections.abc import Sequence
 
-from plainfit import arguments
 from plainfit.errors import UserError, reporting_errors
-from plainfit.options import DEFAULTS, Config, completed, input_files
+from plainfit.options import arguments
+from plainfit.options.options import DEFAULTS, Config, completed, input_files
 
 DATA_OPTIONS = [*arguments.SOURCE_OPTIONS, "train_split", "val_split", "test_path", "class_map"]
 DATA_OPTIONS += ["group_column", "group_pattern"]
@@ -41,27 +41,26 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from plainfit import runtime
 from plainfit.audit import checks
-from plainfit.audit.findings import as_json, summary, write_tables
-from plainfit.audit.page import page
+from plainfit.audit.findings import as_json, audit_page, summary, write_tables
 from plainfit.data import layouts
 from plainfit.data.image_table import USED
 from plainfit.errors import quoted
 from plainfit.files import forget_outputs, write_output
 from plainfit.imaging.images import configure_process
-from plainfit.job import WORLD_SIZE
+from plainfit.job import runtime
+from plainfit.job.process import WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import classifiers, extra_import, models
+from plainfit.models import loading, models, own_models
 from plainfit.models.models import Classifier
 from plainfit.privacy import public_name
-from plainfit.training import pile
+from plainfit.recipes import zero_shot
 
 MOST_IMAGES = 200_000
 
 
 def given_backbone(name: str) -> Classifier:
-    classifier = classifiers.for_inference(completed(Config(weights=name, model=None)))
+    classifier = loading.for_inference(completed(Config(weights=name, model=None)))
     backbone = models.backbone_of(classifier)
     if backbone is None:
         raise UserError(f"{name} gives no features: that takes a model that ends in one linear layer. Drop --model.")
@@ -73,13 +72,13 @@ def main(args: Config) -> None:
     device = runtime.start(args.device)
     if WORLD_SIZE > 1:
         raise UserError("audit.py uses all cores from one process. Run it without torchrun.")
-    table = pile.open_unlabelled(args) if pile.is_unlabelled(args) else layouts.read_for_audit(args)
+    table = zero_shot.open_unlabelled(args) if zero_shot.is_unlabelled(args) else layouts.read_for_audit(args)
     if (count := len(table.rows(*USED))) > MOST_IMAGES:
         raise UserError(
             f"{count:,} images is over the audit's limit of {MOST_IMAGES:,}. "
             "Audit some classes at a time with --class-map, or leave files out with --exclude."
         )
-    extra_import.import_files(args.extra_import)
+    own_models.import_files(args.extra_import)
     backbone = given_backbone(args.model) if args.model else None
     if args.output_dir:
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
@@ -90,7 +89,7 @@ def main(args: Config) -> None:
         path = Path(args.output_dir, "audit.html")
         forget_outputs(input_files(args), path.parent)
         write_tables(path.parent, findings)
-        write_output(path, page(findings, f"Audit of {public_name(args.data)}", path.parent))
+        write_output(path, audit_page(findings, f"Audit of {public_name(args.data)}", path.parent))
         next_step = "decide on each finding, and save a file for train.py --amend"
         if not findings.has_labels:
             next_step = (

@@ -1,6 +1,7 @@
 """From YAML files and flags to one `Config`: default.yaml, imported files, the user's file, flags.
 
-To add an option, give it a line in default.yaml. Its default decides its type, unless plainfit/options.py has a rule.
+To add an option, give it a line in default.yaml. Its default decides its type, unless it has a rule in
+plainfit/options/options.py.
 """
 
 import argparse
@@ -15,12 +16,12 @@ from typing import Any
 
 import yaml
 
-from plainfit import rules
-from plainfit.arguments import add_extra_import, add_flags, flag, given_flags, with_dashes
 from plainfit.errors import UserError, read_text, suggestion
 from plainfit.from_python import answer_caller
 from plainfit.migration import old_checkpoints
-from plainfit.options import (
+from plainfit.options import rules
+from plainfit.options.arguments import add_extra_import, add_flags, flag, given_flags, with_dashes
+from plainfit.options.options import (
     DEFAULTS,
     HEADINGS,
     NO_RESUME,
@@ -33,8 +34,8 @@ from plainfit.options import (
     convert,
     is_list_file,
 )
+from plainfit.options.rules import path
 from plainfit.privacy import HIDDEN, public_name
-from plainfit.rules import path
 
 Options = dict[str, Any]
 

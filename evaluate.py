@@ -9,9 +9,9 @@ torchrun --nproc-per-node 2 evaluate.py resnet18.a1_in1k imagenet/val
 import gc
 from collections.abc import Sequence
 
-from plainfit import arguments, rules
 from plainfit.errors import UserError, optional_import, reporting_errors
-from plainfit.options import Config, completed, input_files, updated
+from plainfit.options import arguments, rules
+from plainfit.options.options import Config, completed, input_files, updated
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -48,35 +48,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from plainfit import agreement, ranks, runtime
 from plainfit.data.cache_folder import entry_path
-from plainfit.data.class_maps import as_one_class, in_classes, with_classes
+from plainfit.data.checks import refuse_if_many_are_lost
 from plainfit.data.image_set import Source, fingerprint
 from plainfit.data.image_table import TEST, ImageTable
-from plainfit.data.layouts import TRAIN_NAMES, read_for_evaluation
-from plainfit.data.lost_images import refuse_if_many_are_lost
+from plainfit.data.layouts import TRAIN_NAMES, as_one_class, in_classes, read_for_evaluation, with_classes
 from plainfit.data.sources import own_table
 from plainfit.errors import abbreviate
-from plainfit.features.known_features import evaluate_set
+from plainfit.features.prediction import evaluate_set
 from plainfit.files import forget_outputs, write_output
 from plainfit.imaging import folders
 from plainfit.imaging.images import configure_process
-from plainfit.job import RANK, WORLD_SIZE
+from plainfit.job import ranks, runtime
+from plainfit.job.process import RANK, WORLD_SIZE
 from plainfit.logs import log
-from plainfit.models import checkpoint, choices, classifiers, merging
+from plainfit.models import checkpoint, loading
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
 from plainfit.names import OTHER, loosely
 from plainfit.pages import report
-from plainfit.scores import comparison, metrics, recall
+from plainfit.recipes.views import refuse_other_range
+from plainfit.scores import answers, comparison, metrics
+from plainfit.scores.exclusions import AGREEMENT, exclusions_in_words
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.novelty import AGREEMENT, exclusions_in_words
 from plainfit.similarity.search import sharing
 from plainfit.splits.new_images import standing_before
 from plainfit.tables import label_tables
 from plainfit.tables.class_lists import read_class_map
-from plainfit.tables.writing import csv_bytes, safe_path, safe_text
-from plainfit.training.views import refuse_other_range
+from plainfit.tables.table_cells import csv_bytes, safe_path, safe_text
 
 COLUMNS = ["precision", "recall", "f1", "support", "specificity", "auc", "recall_interval"]
 COLUMNS += ["average_precision", "threshold"]
@@ -129,7 +128,7 @@ def as_comparison(compared: list[comparison.ComparedModel]) -> str:
     lines = [*aligned(comparison.table_rows(compared), text_columns=[0, 1, 7, 8]), "", *comparison.footnotes(compared)]
     first = compared[0].scores
     lines += [AGREEMENT] if first.exclusions.is_agreement else []
-    lines += [recall.advice(found)] if (found := getattr(first, "target_recall", None)) else []
+    lines += [metrics.recall_advice(found)] if (found := getattr(first, "target_recall", None)) else []
     return "\n".join(lines)
 
 
@@ -167,7 +166,7 @@ def summary(scores: AnyScores) -> list[str]:
         f"always guessing the commonest class gives {scores.baseline_top1:.2f}%",
         f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%{auc}",
         f"loss {scores.loss:.4f}, calibration error {scores.ece:.2f} points at temperature {scores.temperature:.2f}",
-        *([recall.advice(scores.target_recall)] if scores.target_recall else []),
+        *([metrics.recall_advice(scores.target_recall)] if scores.target_recall else []),
     ]
 
 
@@ -225,7 +224,7 @@ def list_of_lost(args: Config, source: Source) -> Path:
 def watched_class(name: str, classifier: Classifier) -> int:
     """The promise of --target-recall is for that one threshold, on the model as predict.py runs it."""
     label = arguments.class_number(name, classifier.classes)
-    if isinstance(classifier.model, merging.Merged):
+    if isinstance(classifier.model, loading.Merged):
         raise UserError(
             "--target-recall needs the model's own classes, and --amend merges them. Train on the merged ones."
         )
@@ -247,17 +246,17 @@ def in_like_terms(args: Config, location: str, classifier: Classifier, table: Im
     source = replace(table.source(table.rows(TEST)), standing=standing, knows_leaks=knows_leaks)
     if knows_one_class:
         return classifier, source
-    source = replace(source, classes=classifiers.imagenet_ids(source.classes, classifier))
-    return merging.with_merged_classes(classifier, table.merged, source.classes), source
+    source = replace(source, classes=loading.imagenet_ids(source.classes, classifier))
+    return loading.with_merged_classes(classifier, table.merged, source.classes), source
 
 
 def score_other(args: Config, location: str, table: ImageTable) -> comparison.ComparedModel:
-    own = classifiers.saved_by_us(updated(args, weights=location, model=None, model_kwargs={}))
-    classifier = own or classifiers.from_elsewhere(updated(args, weights=location), table.classes)
+    own = loading.saved_by_us(updated(args, weights=location, model=None, model_kwargs={}))
+    classifier = own or loading.from_elsewhere(updated(args, weights=location), table.classes)
     if classifier.multi_label != table.multi_label:
         raise UserError(f"of {args.weights} and {location}, only one gives several labels an image")
     trained_with = classifier.trained_with
-    classifier, settings = classifiers.prepare(classifier, args, "evaluate")
+    classifier, settings = loading.prepare(classifier, args, "evaluate")
     classifier, source = in_like_terms(args, location, classifier, table)
     try:
         known = with_classes(source, classifier.classes, drop_others=not source.multi_label)
@@ -273,18 +272,18 @@ def score_other(args: Config, location: str, table: ImageTable) -> comparison.Co
 
 def main(args: Config) -> None:
     configure_process()
-    own = classifiers.saved_by_us(args)
+    own = loading.saved_by_us(args)
     table = open_set(args, own)
-    classifier, settings = classifiers.prepare(own or classifiers.from_elsewhere(args, table.classes), args, "evaluate")
+    classifier, settings = loading.prepare(own or loading.from_elsewhere(args, table.classes), args, "evaluate")
     if args.multi_label and not classifier.multi_label:
         raise UserError(f"{args.weights} gives one label an image. Drop --multi-label, or train a model with it.")
     if args.target_recall and classifier.multi_label:
         raise UserError(
             "--target-recall does not work with several labels an image. The table has each label's threshold."
         )
-    agreement.refuse_differences({"images": fingerprint(table.source(table.rows(TEST)))} if WORLD_SIZE > 1 else {})
+    ranks.refuse_differences({"images": fingerprint(table.source(table.rows(TEST)))} if WORLD_SIZE > 1 else {})
     classifier, source = in_like_terms(args, args.weights, classifier, table)
-    classifier = choices.with_thresholds(classifier, args.threshold)
+    classifier = answers.with_thresholds(classifier, args.threshold)
     source = with_classes(source, classifier.classes)
     refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)
     if os.path.basename(args.data) == "val_split.csv" and own and own.trained_with.get("split", {}).get("guesses"):
@@ -315,7 +314,7 @@ def main(args: Config) -> None:
     if args.json and (words := exclusions_in_words(scores.as_json())):
         log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
-        scores.target_recall = recall.at_recall(scores, watched, args.target_recall[1]) | {"flip": args.flip}
+        scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1]) | {"flip": args.flip}
     figures = scores.as_json()
     if classifier.set_thresholds:
         figures["thresholds"] = classifier.set_thresholds

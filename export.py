@@ -9,9 +9,9 @@ With --threshold it also gives each `label`, as a number. pets.json gets the cla
 
 from collections.abc import Sequence
 
-from plainfit import arguments, rules
 from plainfit.errors import UserError, optional_import, reporting_errors
-from plainfit.options import Config, input_files
+from plainfit.options import arguments, rules
+from plainfit.options.options import Config, input_files
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
@@ -51,13 +51,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from plainfit import runtime
+from plainfit.export import int8
 from plainfit.files import forget_outputs, is_output, remove_output, write_output
 from plainfit.imaging.images import configure_process
+from plainfit.job import runtime
 from plainfit.logs import log
-from plainfit.models import classifiers, onnx_model
+from plainfit.models import checkpoint, loading
 from plainfit.models.models import Classifier
-from plainfit.outputs import int8
 from plainfit.scores import answers, label_kinds
 
 OPSET, OLDEST_RUNTIME = 18, "1.14"  # the oldest that torch's exporter writes, and the first release that runs it
@@ -110,13 +110,13 @@ def export_float(classifier: Classifier, path: Path) -> None:
     except torch.onnx.OnnxExporterError as error:
         raise UserError(f"torch cannot export {classifier.name}: {str(error.__cause__ or error)[:500]}") from None
     assert program is not None
-    program.model.metadata_props.update(onnx_model.metadata(classifier))
+    program.model.metadata_props.update(checkpoint.onnx_metadata(classifier))
     program.save(path, external_data=False)
 
 
 def mark_oldest_version(path: Path) -> str:
     """torch marks every file as IR 10, which older runtimes refuse. Returns what the file needs, in words."""
-    onnx = optional_import("onnx", onnx_model.PACKAGES)
+    onnx = optional_import("onnx", checkpoint.ONNX_PACKAGES)
     model = onnx.load(path)
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
@@ -131,7 +131,7 @@ def mark_oldest_version(path: Path) -> str:
 @torch.no_grad()
 def check_agreement(classifier: Classifier, path: Path) -> float:
     """At batch sizes other than the example's. Returns the largest difference of a logit."""
-    file, largest = onnx_model.load(str(path)), 0.0
+    file, largest = checkpoint.load_onnx(str(path)), 0.0
     for pixels in (random_pixels(classifier, 1), random_pixels(classifier, 3)):
         expected = classifier.logits(pixels)
         difference = float((file.logits(pixels) - expected).abs().max())
@@ -143,15 +143,15 @@ def check_agreement(classifier: Classifier, path: Path) -> float:
 
 def main(args: Config) -> None:
     configure_process()
-    for package in onnx_model.PACKAGES.split():
-        optional_import(package, onnx_model.PACKAGES)
+    for package in checkpoint.ONNX_PACKAGES.split():
+        optional_import(package, checkpoint.ONNX_PACKAGES)
     if not Path(args.output).parent.is_dir():
         raise UserError(f"the folder of {args.output} does not exist")
     beside = Path(args.output).with_suffix(".json")
     if beside.is_file() and is_output(beside, beside.parent) and b'"preprocess"' not in beside.read_bytes():
         raise UserError(f"the model's description would replace the scores in {beside}. Choose another name.")
     runtime.start("cpu")
-    classifier = classifiers.for_inference(args)
+    classifier = loading.for_inference(args)
     if (size := sum(tensor.nbytes for tensor in classifier.model.state_dict().values())) > MOST_BYTES:
         raise UserError(f"{classifier.name} has {size / 1e9:.1f} GB of weights, and one ONNX file holds at most 2 GB")
     samples = int8.samples_for(args, classifier) if args.int8 else None  # first, since the export is slow
@@ -165,7 +165,7 @@ def main(args: Config) -> None:
             results = int8.quantise(classifier, samples, float_path, final_path)
             needs = mark_oldest_version(final_path)
             int8.report(results, [float_path, final_path], samples, list(answers.numbered_thresholds(classifier)))
-        output, description = Path(args.output), json.dumps(onnx_model.description(classifier), indent=2)
+        output, description = Path(args.output), json.dumps(checkpoint.onnx_description(classifier), indent=2)
         forget_outputs(input_files(args), output.parent)
         remove_output(beside)  # so that a stop never leaves another model's beside the file
         write_output(output, final_path.read_bytes())

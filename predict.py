@@ -23,22 +23,21 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from plainfit import arguments, rules
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UserError, optional_import, reporting_errors
 from plainfit.files import forget_outputs, writing_output
 from plainfit.imaging import folders, images
 from plainfit.imaging.images import configure_process
-from plainfit.job import CORES, RANK, WORLD_SIZE
+from plainfit.job.process import CORES, RANK, WORLD_SIZE
 from plainfit.logs import log, progress_bar
-from plainfit.models import choices, exported
-from plainfit.options import Config, input_files
-from plainfit.outputs import prediction_files
-from plainfit.pages import review_page
+from plainfit.models import exported, prediction_files
+from plainfit.options import arguments, rules
+from plainfit.options.options import Config, input_files
+from plainfit.pages import decisions
 from plainfit.scores import answers
 from plainfit.scores.answers import Answering
 from plainfit.tables import label_tables
-from plainfit.tables.writing import safe_path, safe_text
+from plainfit.tables.table_cells import safe_path, safe_text
 
 Row = dict[str, Any]
 
@@ -126,17 +125,17 @@ def open_model(args: Config, paths: Iterator[str]) -> tuple[Answering, Iterator[
     if exported.is_onnx(args.weights) and (args.unfamiliar or args.embeddings or args.explain):
         raise UserError("--unfamiliar, --embeddings and --explain need the run's checkpoint, and not its ONNX file")
     if exported.is_onnx(args.weights) and WORLD_SIZE == 1 and not args.profile:
-        model = choices.as_asked(exported.load(args.weights, args, args.device), args)
+        model = answers.as_asked(exported.load(args.weights, args, args.device), args)
         threads = CORES if args.workers is None else max(1, args.workers)
         return model, ((*batch, {}) for batch in model.run(paths, str, args.batch_size, threads, args.flip))
 
     if "torch" not in sys.modules:
         gc.disable()  # until runtime.start: these imports make a million objects, and no garbage
     optional_import("timm", "torch torchvision timm")
-    from plainfit.outputs import labelling
+    from plainfit.features import prediction
 
-    classifier, settings = labelling.start(args, image_paths(args, Counter()))
-    return classifier, labelling.batches_of(classifier, paths, settings, args)
+    classifier, settings = prediction.start(args, image_paths(args, Counter()))
+    return classifier, prediction.batches_of(classifier, paths, settings, args)
 
 
 def rows_of(model: Answering, batches: Iterator[tuple], args: Config) -> Iterator[Row]:
@@ -231,7 +230,7 @@ def main(args: Config) -> int:
         return 0
     rows, names = rows_of(model, batches, args), answers.label_names(model)
     if args.review:
-        rows = review_page.saving(rows, Path(args.review), names, model.thresholds)
+        rows = decisions.saving_review(rows, Path(args.review), names, model.thresholds)
     errors = write_all(rows, args, names)
     if passed_over:
         log(folders.passed_over_note(passed_over))

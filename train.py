@@ -10,7 +10,7 @@ import gc
 
 import config
 from plainfit.errors import UserError, reporting_errors
-from plainfit.options import Config
+from plainfit.options.options import Config
 
 if __name__ == "__main__":
     with reporting_errors():
@@ -28,16 +28,17 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn import functional
 
-from plainfit import runtime
-from plainfit.job import WORLD_SIZE
+from plainfit.job import runtime
+from plainfit.job.process import WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models.models import Classifier
+from plainfit.recipes import choosing, folds, one_class, zero_shot
+from plainfit.runs import ending, run_folder
+from plainfit.runs.run_state import Run
 from plainfit.splits.splits import Splits
-from plainfit.training import choosing, ending, folds, loop, one_class, pile, run_folder
+from plainfit.training import loop
 from plainfit.training.edits import check_extra_state, keep_rates_in_proportion, refusing_changes_to, set_rates
-from plainfit.training.loaders import Batch
-from plainfit.training.preview import save_preview
-from plainfit.training.run_state import Run
+from plainfit.training.loaders import Batch, save_preview
 
 # The model has three names here. `run.model` holds the weights that learn. `job.network` is that model as the loop
 # calls it, inside DDP and torch.compile. `run.classifier.model` is the one that is validated and saved: the
@@ -199,8 +200,8 @@ def main(typed: Config) -> None:
     if typed.sched not in (known := schedules(typed, peak=1, epochs_before=0)):
         raise UserError(f"sched must be one of {', '.join(known)}, not '{typed.sched}'. train.py has the schedules.")
     typed, device = choosing.start_job(typed)
-    if not typed.amend and pile.starts_from_names(typed):  # no labels: the class names alone make the model
-        pile.make_model(typed, device)
+    if not typed.amend and zero_shot.starts_from_names(typed):  # no labels: the class names alone make the model
+        zero_shot.make_model(typed, device)
     elif typed.preview:
         save_preview(*choosing.resolve(typed, None, device), own_transform)
     elif typed.epochs == 0:

@@ -9,14 +9,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from plainfit import arguments, ranks, runtime
 from plainfit.errors import UserError, reporting_errors
 from plainfit.features import unfamiliar
 from plainfit.imaging import images
+from plainfit.job import ranks, runtime
 from plainfit.logs import log
-from plainfit.models import checkpoint, extra_import, models
-from plainfit.options import Config, completed
-from plainfit.training import run_table
+from plainfit.models import checkpoint, models, own_models
+from plainfit.options import arguments
+from plainfit.options.options import Config, completed
+from plainfit.runs import run_table
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
     arguments.add_extra_import(parser)
     args = parser.parse_args(argv)
-    extra_import.import_files(args.extra_import)
+    own_models.import_files(args.extra_import)
     images.configure_process()
     device = runtime.start(args.device)
     classifier, content = checkpoint.load(args.weights), checkpoint.read(args.weights)

@@ -32,14 +32,14 @@ from timing import ROOT, absolute, linked_subset, timed
 sys.path.insert(0, str(ROOT))
 
 import audit
-from plainfit import devices, runtime
 from plainfit.audit import checks as audit_checks
-from plainfit.audit.features import default_backbone, held_out_scores, suspect_rows
+from plainfit.audit.checks import default_backbone, held_out_scores, suspect_rows
 from plainfit.audit.findings import Findings
 from plainfit.data import layouts
 from plainfit.data.image_table import TEST, TRAIN, USED, ImageTable
 from plainfit.imaging import images
-from plainfit.options import updated
+from plainfit.job import devices, runtime
+from plainfit.options.options import updated
 
 TRIALS = 20
 

@@ -11,11 +11,11 @@ sys.path.insert(0, str(ROOT))
 from itertools import pairwise
 
 import config
-from plainfit import runtime
 from plainfit.data.image_table import USED
 from plainfit.data.layouts import read_for_training
+from plainfit.job import runtime
+from plainfit.runs.run_table import for_new_run
 from plainfit.similarity.thumbnails import read_thumbnails
-from plainfit.training.run_table import for_new_run
 
 if __name__ == "__main__":
     runtime.start("cpu")

@@ -21,7 +21,8 @@ def epoch_ends(data: str) -> None:
     """ResNet-18's pause between two epochs, less the validation itself. Each epoch has a new best model."""
     import config
     import train
-    from plainfit.training import best_model, loop
+    from plainfit.runs import best_model
+    from plainfit.training import loop
 
     seconds: dict[str, list[tuple[float, float]]] = {"train_one_epoch": [], "evaluate": []}
 
@@ -54,7 +55,7 @@ def erasing(data: str) -> None:
 
     import config
     from plainfit.data.layouts import read_for_evaluation
-    from plainfit.models.published import resolve_preprocess
+    from plainfit.models.hub import resolve_preprocess
     from plainfit.training import loaders
 
     times = []
@@ -77,7 +78,7 @@ def validation(count: str) -> None:
     import numpy as np
     import torch
 
-    from plainfit import devices, runtime
+    from plainfit.job import devices, runtime
     from plainfit.scores import metrics
 
     images, classes = int(count), 1000

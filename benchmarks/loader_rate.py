@@ -12,9 +12,9 @@ import torch
 
 def ours(data: str, size: int, batch_size: int, cache_dir: str) -> tuple[Callable[[int], Iterable], int]:
     import config
-    from plainfit import runtime
     from plainfit.data.layouts import read_for_evaluation
-    from plainfit.models.published import resolve_preprocess
+    from plainfit.job import runtime
+    from plainfit.models.hub import resolve_preprocess
     from plainfit.training.loaders import TrainLoader
 
     cache = ["--cache", "false"] if cache_dir == "none" else ["--cache-dir", cache_dir]

@@ -31,7 +31,7 @@ def train_with_fault(fault: str) -> None:
     import config
     import train
     from plainfit.data import cache
-    from plainfit.job import RANK
+    from plainfit.job.process import RANK
     from plainfit.models import checkpoint
 
     owner, name, seconds = {

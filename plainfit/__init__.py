@@ -12,16 +12,18 @@ def load(weights: str | os.PathLike, device: Any = "auto", **options: Any) -> An
     """A run folder, checkpoint, ONNX file or timm model's name, ready for `.predict(x)` and `.probabilities(list)`.
 
     `options` are predict.py's flags for the model, such as `threshold={"defect": 0.1}` and `class_map`."""
-    from plainfit import arguments, errors
-    from plainfit.models import choices, exported
+    from plainfit import errors
+    from plainfit.models import exported
+    from plainfit.options import arguments
+    from plainfit.scores import answers
 
     args = arguments.of_load(weights, options)
     if exported.is_onnx(args.weights):
-        return choices.as_asked(exported.load(args.weights, args, str(device or "auto")), args)
+        return answers.as_asked(exported.load(args.weights, args, str(device or "auto")), args)
     errors.optional_import("timm", "torch torchvision timm")
-    from plainfit.models import classifiers
+    from plainfit.models import loading
 
-    return classifiers.for_application(args, device)
+    return loading.for_application(args, device)
 
 
 def train(data: str | os.PathLike, **options: Any) -> Any:

@@ -9,10 +9,13 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
+
+from plainfit.logs import log
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 LOST_WORKER = re.compile(r"DataLoader worker.*(killed by signal|exited unexpectedly)|Pin memory thread exited")
@@ -134,3 +137,26 @@ def read_text(path: str | Path) -> str:
     raise UserError(
         f"{path} is not UTF-8 text: it looks like {seems}. Save it as UTF-8 (in a spreadsheet: 'CSV UTF-8')."
     )
+
+
+# What happens when the data is probably not what the user means.
+
+
+ONLY_WARNS = ContextVar("only_warns", default=False)
+
+
+def doubt(message: str) -> None:
+    """For data that is probably not what the user means. The message names the flag that mends or confirms it."""
+    if not ONLY_WARNS.get():
+        raise UserError(message)
+    log(f"Warning: {message}")
+
+
+@contextmanager
+def only_warning() -> Iterator[None]:
+    """A doubt stops nothing here. The audit exists to look at such data, and a stopped run goes on as it began."""
+    token = ONLY_WARNS.set(True)
+    try:
+        yield
+    finally:
+        ONLY_WARNS.reset(token)

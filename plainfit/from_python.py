@@ -13,9 +13,10 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
-from plainfit import arguments, commands
+from plainfit import commands
 from plainfit.errors import UserError
-from plainfit.options import DEFAULTS, Config
+from plainfit.options import arguments
+from plainfit.options.options import DEFAULTS, Config
 
 # Names a folder that the caller shares with train.py. The caller holds the lock in it for as long as it wants the run.
 CALLER_VARIABLE = "PLAINFIT_CALLER"

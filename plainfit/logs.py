@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any
 
-from plainfit.job import RANK
+from plainfit.job.process import RANK
 
 try:
     from tqdm import tqdm

@@ -6,7 +6,7 @@ from listings import ROWS, touch
 from plainfit import logs
 from plainfit.imaging.images import configure_process
 from plainfit.models import models, siglip
-from plainfit.training import auto
+from plainfit.recipes import auto
 
 configure_process()  # as every script does
 

@@ -25,10 +25,9 @@ import plainfit
 import predict as predict_script
 import train as train_script
 from forking import run_forked
-from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import Names, Source
-from plainfit.data.sources import open_images
-from plainfit.training import run_table
+from plainfit.data.sources import Exclusion, open_images
+from plainfit.runs import run_table
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"

@@ -19,9 +19,10 @@ import torch.distributed as dist
 import config
 import evaluate
 import train
-from plainfit import errors, ranks, runtime
-from plainfit.data import lost_images
-from plainfit.job import RANK
+from plainfit import errors
+from plainfit.data import checks
+from plainfit.job import ranks, runtime
+from plainfit.job.process import RANK
 from plainfit.training import loaders
 
 model_input = loaders.TrainLoader.model_input
@@ -45,7 +46,7 @@ if __name__ == "__main__":
     if "START_METHOD" in os.environ:
         multiprocessing.set_start_method(os.environ["START_METHOD"])
     loaders.TrainLoader.model_input = watched_model_input
-    lost_images.MOST_LOST_SHARE = 1
+    checks.MOST_LOST_SHARE = 1
     finish, runtime.finish = runtime.finish, lambda: dist.is_initialized() and ranks.gather(None)
     with errors.reporting_errors():
         for job in sys.argv[1:]:

@@ -8,7 +8,7 @@ from filelock import FileLock
 import config
 from helpers import ROOT, saved, wait_for
 from plainfit import from_python
-from plainfit.options import changed
+from plainfit.options.options import changed
 
 
 def test_none_is_null_or_else_the_default():

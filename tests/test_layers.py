@@ -9,11 +9,13 @@ import pytest
 
 from helpers import ROOT
 
-# From the ground up. The modules that lie directly in the package come below all of these.
+# From the ground up. The modules that lie directly in the package come below all but the first two.
 LAYERS = [
+    "options",
+    "job",
     "imaging",
-    "scores",
     "tables",
+    "scores",
     "data",
     "similarity",
     "splits",
@@ -21,9 +23,11 @@ LAYERS = [
     "models",
     "features",
     "pages",
+    "runs",
     "training",
+    "recipes",
     "audit",
-    "outputs",
+    "export",
 ]
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 FILES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("plainfit/**/*.py")}
@@ -41,11 +45,16 @@ def imports_of(path):
 
 def layer_of(module):
     parts = module.split(".")
-    return LAYERS.index(parts[1]) if len(parts) > 2 else -1
+    return max(LAYERS.index(parts[1]), LAYERS.index("job")) if len(parts) > 2 else LAYERS.index("job")
 
 
 def test_the_root_holds_nine_scripts_at_most():
     assert len(SCRIPTS) <= 9
+
+
+def test_the_package_stays_small_and_train_py_plain():
+    assert len(MODULES) <= 100 and len(list(ROOT.glob("plainfit/*.py"))) <= 10
+    assert len((MODULES.keys() | SCRIPTS) & set(imports_of(ROOT / "train.py"))) <= 15
 
 
 def test_no_import_runs_upwards_or_in_a_circle():

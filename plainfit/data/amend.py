@@ -17,16 +17,15 @@ from typing import NamedTuple
 import numpy as np
 
 from plainfit.data import sources
-from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_set import file_hash
 from plainfit.data.image_table import TRAIN, USED, ImageTable, Labels
-from plainfit.doubts import doubt
-from plainfit.errors import UserError, abbreviate
+from plainfit.data.sources import Exclusion
+from plainfit.errors import UserError, abbreviate, doubt
 from plainfit.files import lie_as_sorted
 from plainfit.imaging import folders
 from plainfit.logs import log
 from plainfit.names import LEAVE_OUT, MISSING, NO_LABEL, SET_APART, SPLIT_NAMES, Spellings, composed, folder_names
-from plainfit.options import Config
+from plainfit.options.options import Config
 from plainfit.tables import label_tables
 
 UNCHECKED = (

@@ -13,17 +13,17 @@ import numpy as np
 import PIL
 import torch
 
-from plainfit import devices, errors
+from plainfit import errors
 from plainfit.data.cache_folder import entry_path, waiting_for_lock
 from plainfit.data.image_set import Source
 from plainfit.data.shards import Shards
 from plainfit.errors import UserError
 from plainfit.files import written_aside
 from plainfit.imaging import images
-from plainfit.job import MACHINE_CORES
+from plainfit.job import devices
+from plainfit.job.process import MACHINE_CORES, in_threads
 from plainfit.logs import log, progress_bar
-from plainfit.options import Config
-from plainfit.threads import in_threads
+from plainfit.options.options import Config
 
 FREE_DISK_SHARE = 0.25
 PROBED_FILES = 200  # when a file has gone, this many others show whether the whole set is going

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from plainfit.errors import UserError
 from plainfit.files import written_aside
 from plainfit.logs import log
-from plainfit.options import Config
+from plainfit.options.options import Config
 
 OWNER_ONLY = 0o700  # the images may be private, and their decoded pixels outlive them
 LOCK_NOTE_SECONDS, LOCK_IDLE_SECONDS = 10, 600

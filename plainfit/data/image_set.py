@@ -14,11 +14,11 @@ import torch
 from plainfit.data import shards
 from plainfit.errors import UserError
 from plainfit.imaging.images import Encoded
+from plainfit.job.process import in_chunks
 from plainfit.names import JOINER, composed, natural
 from plainfit.scores import label_kinds
-from plainfit.scores.novelty import Standing
+from plainfit.scores.exclusions import Standing
 from plainfit.tables.table_paths import file_stamp
-from plainfit.threads import in_chunks
 
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each

@@ -1,22 +1,20 @@
-"""Read a folder, a table, tar shards or a torchvision set into an `ImageTable`.
+"""Read a folder, a table, tar shards or a torchvision set into an `ImageTable`, less what --exclude names."""
 
-For a source of your own, add a branch to `open_images` that gives `from_pairs` its (path, class name) pairs.
-"""
-
+import fnmatch
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from torchvision import datasets
 
-from plainfit.data import doubtful_folders, shards, table_file
+from plainfit.data import checks, image_table, shards
 from plainfit.data.cache_folder import download_lock, remembered
-from plainfit.data.exclusion import Exclusion
 from plainfit.data.image_table import NONE, TRAIN, USED, ImageTable
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UserError, abbreviate, quoted, suggestion
@@ -25,10 +23,10 @@ from plainfit.imaging import folders
 from plainfit.imaging.folders import STORED_IMAGE, is_table, label_in_name
 from plainfit.imaging.images import is_image
 from plainfit.logs import log
-from plainfit.names import JOINER, LEAVE_OUT, NAMED_GROUP, SET_APART, composed, subject_name
-from plainfit.options import Config, named_group_column
+from plainfit.names import JOINER, LEAVE_OUT, NAMED_GROUP, SET_APART, composed, folded, subject_name
+from plainfit.options.options import Config, named_group_column
 from plainfit.privacy import public_name
-from plainfit.tables import label_tables
+from plainfit.tables import label_tables, table_cells
 from plainfit.tables.table_paths import find_images
 
 Excluded = Callable[[str], bool] | None
@@ -43,7 +41,7 @@ TORCHVISION_SETS = {
 }
 
 
-def open_images(location: str, cfg: Config, exclusion: Exclusion, training: bool) -> ImageTable:
+def open_images(location: str, cfg: Config, exclusion: "Exclusion", training: bool) -> ImageTable:
     """A row's split is empty, unless a table has a column for that, or the image is not used."""
     below = folders.path_below([cfg.data, cfg.image_dir, location])
     excluded = (lambda path: exclusion.leaves_out(path, below(path))) if cfg.exclude else None
@@ -143,14 +141,14 @@ def from_folder(root: str, cfg: Config, excluded: Excluded, training: bool) -> I
     found = from_pairs((path, label or label_in_name(composed(path), cfg.label_pattern)) for path, label in kept)
     if passed_over:
         log(f"{root}: {folders.passed_over_note(passed_over)}")
-    doubtful_folders.check(root, found, cfg, training)
+    checks.check(root, found, cfg, training)
     if len(found) and os.path.exists(os.path.join(os.path.dirname(found.path[0]), RECORD)):
         found.is_guess[:] = lie_as_sorted([*map(Path, found.path)])
     return found.followed_by(ImageTable.of_unused(unused))
 
 
 def from_table(file: str, cfg: Config, excluded: Excluded, training: bool) -> ImageTable:
-    if table_file.is_image_table(file):
+    if image_table.is_image_table(file):
         return from_image_table(file, cfg, excluded)
     rows, unused = label_tables.rows_of(label_tables.open_table(file, cfg), cfg, excluded, training)
     if 0 < (guesses := sum(row.is_guess for row in rows)) < len(rows):
@@ -172,7 +170,7 @@ def from_rows(rows: list[label_tables.Row], file: str, cfg: Config) -> ImageTabl
 
 
 def from_image_table(file: str, cfg: Config, excluded: Excluded) -> ImageTable:
-    table = table_file.read(file, cfg.multi_label)
+    table = image_table.read_file(file, cfg.multi_label)
     if not (cfg.multi_label or cfg.class_map) and (lists := [name for name in table.classes if JOINER in name]):
         raise UserError(
             f"{file}: '{lists[0]}' is several labels. Add --multi-label true, or list it in a --class-map file."
@@ -277,3 +275,75 @@ def from_torchvision(name: str, cfg: Config, training: bool) -> ImageTable:
 def from_store(location: str, names: list[str], labels: list[str], stamps: np.ndarray, store: object) -> ImageTable:
     columns = {"store": [store], "place": np.arange(len(names))}
     return ImageTable.of(names, ((label,) for label in labels), stamps, **columns, locations={TRAIN: location})
+
+
+# --exclude: the files to leave out, by pattern or by list.
+
+
+class Exclusion:
+    """Use it in a `with` block around all parts of a set. At its end it says what was left out."""
+
+    def __init__(self, entries: list[str], spelt: Callable[[str], str] = folded) -> None:
+        self.entries, self.spelt = list(entries), spelt
+        self.listed: dict[str, str] = {}  # a real path, or the end of a path, to the entry that gives it
+        self.patterns: list[tuple[str, re.Pattern, bool]] = []  # entry, expression, whether it is for whole paths
+        self.left_out: set[str] = set()
+        self.used: set[str] = set()
+        self.real_folder = cache(os.path.realpath)
+        self.names_in = cache(lambda folder: set(os.listdir(folder)))
+        for entry in self.entries:
+            if os.path.isfile(entry) and is_image(entry):  # as the shell expands a pattern without quotes
+                self.listed[self.real(entry)] = entry
+            elif os.path.isfile(entry):
+                self.add_list(entry)
+            elif is_table(entry) and not re.search(r"[*?]", entry):
+                raise UserError(f"--exclude: the list {entry} does not exist")
+            else:
+                self.add_pattern(entry)
+
+    def real(self, path: str) -> str:
+        folder, name = os.path.split(os.path.abspath(path))
+        return os.path.join(self.real_folder(folder), name)
+
+    def add_list(self, file: str) -> None:
+        for path in label_tables.image_cells(table_cells.read_table(file)):
+            places = [place for place in (os.path.join(os.path.dirname(file), path), path) if os.path.lexists(place)]
+            if places:  # where names ignore letter case, it may be there under another spelling
+                is_exact = os.path.basename(places[0]) in self.names_in(os.path.dirname(places[0]) or os.curdir)
+                self.listed[self.real(places[0]) if is_exact else self.spelt(self.real(places[0]))] = file
+            else:
+                beside_list = os.path.join(os.path.dirname(file), path)
+                forms = [self.real(path), self.real(beside_list), os.path.normpath(path).replace(os.sep, "/")]
+                self.listed |= dict.fromkeys(map(self.spelt, forms), file)
+
+    def add_pattern(self, entry: str) -> None:
+        """It matches the end of a path, or of a folder on the way."""
+        pattern = os.path.normpath(entry.replace("\\", "/")).replace(os.sep, "/")
+        forms = [(f"*/{pattern}", False)]
+        if pattern[0] not in "*?":  # it may also begin at the root, or in the current folder
+            forms.append((os.path.abspath(pattern).replace(os.sep, "/"), True))
+        for form, whole in forms:
+            form = self.spelt(form)
+            expression = f"{fnmatch.translate(form)}|{fnmatch.translate(form + '/*')}"
+            self.patterns.append((entry, re.compile(expression, re.IGNORECASE), whole))
+
+    def leaves_out(self, path: str, below_data: str) -> bool:
+        whole_path, below_data = self.spelt(os.path.abspath(path).replace(os.sep, "/")), self.spelt(below_data)
+        hits = [entry for entry, rule, whole in self.patterns if rule.match(whole_path if whole else "/" + below_data)]
+        if self.listed:
+            parts = below_data.split("/")
+            names = [self.real(path), os.path.splitext(parts[-1])[0], *("/".join(parts[i:]) for i in range(len(parts)))]
+            hits += [self.listed[name] for name in [*names, self.spelt(names[0])] if name in self.listed]
+        if hits:
+            self.used.update(hits)
+            self.left_out.add(path)
+        return bool(hits)
+
+    def __enter__(self) -> "Exclusion":
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self.left_out and not error_type:
+            log(f"--exclude left out {len(self.left_out)} images: {abbreviate(sorted(self.left_out), 3)}")
+        if (unused := [entry for entry in self.entries if entry not in self.used]) and not error_type:
+            log(f"Note: --exclude {abbreviate(map(repr, unused))} matches no image")

@@ -9,11 +9,11 @@ from torch import Tensor
 from plainfit.data.cache_folder import remembered
 from plainfit.data.image_set import Source
 from plainfit.errors import UserError
-from plainfit.features import ridge
+from plainfit.features import head_fit
 from plainfit.logs import say_once
 from plainfit.models import hub
 from plainfit.models.backbones import Backbone
-from plainfit.options import Config
+from plainfit.options.options import Config
 from plainfit.tables.class_lists import class_lines
 
 # On the cosine. Names alone suit 100, but beside labels that costs up to 13 points where the names mean little.
@@ -56,10 +56,10 @@ def prior(cfg: Config, backbone: Backbone, sample: Source, features: Tensor) -> 
         return None
     rows = np.sort(np.argsort(sample.sort_keys(cfg.seed))[:MOST_JUDGES])
     judges, features = sample.subset(rows), features[rows]
-    scores, labels = ridge.held_out_scores(judges, features, features), torch.from_numpy(judges.labels)
+    scores, labels = head_fit.held_out_scores(judges, features, features), torch.from_numpy(judges.labels)
     cosines = (features - features.mean(0)) @ head.T
     weight = min(
-        WEIGHTS, key=lambda weight: min(ridge.losses_by_logit_scale(scores, labels, weight * cosines).values())
+        WEIGHTS, key=lambda weight: min(head_fit.losses_by_logit_scale(scores, labels, weight * cosines).values())
     )
     say_once(f"  The class names count with the weight {weight}, of at most {max(WEIGHTS)}")
     return weight * head

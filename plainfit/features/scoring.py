@@ -7,18 +7,17 @@ from itertools import takewhile
 import numpy as np
 import torch
 
-from plainfit import ranks
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source
-from plainfit.job import WORLD_SIZE
+from plainfit.job import ranks
+from plainfit.job.process import WORLD_SIZE
 from plainfit.logs import progress_bar
 from plainfit.models import inference
-from plainfit.models.heads import head_on_cpu
 from plainfit.models.inference import Result, Settings
-from plainfit.models.models import Classifier, optimized
+from plainfit.models.models import Classifier, head_on_cpu, optimized
 from plainfit.scores import label_kinds
+from plainfit.scores.exclusions import Standing
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.novelty import Standing
 
 
 def over_set(classifier: Classifier, pixels: Pixels, settings: Settings, title: str) -> Generator[Result, None, None]:

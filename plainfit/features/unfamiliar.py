@@ -11,10 +11,10 @@ import torch
 from torch.nn import functional
 
 from plainfit.data.image_set import sample_rows
-from plainfit.features.reader import features_of
+from plainfit.features.extraction import features_of
 from plainfit.models import inference, models
 from plainfit.models.models import Classifier
-from plainfit.options import Config
+from plainfit.options.options import Config
 from plainfit.splits.splits import Splits
 
 FLAGGED_SHARE = 0.05

@@ -15,8 +15,8 @@ from PIL import Image, ImageCms
 
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UnreadableImage
-from plainfit.imaging import tiffs
-from plainfit.imaging.intensities import guessed_range
+from plainfit.imaging import scientific
+from plainfit.imaging.scientific import guessed_range
 
 Encoded = str | os.PathLike | bytes | IO[bytes] | np.ndarray | Image.Image  # a file in any form, or decoded pixels
 RangeOf = Callable[[np.ndarray], Sequence[float]]  # gives the black and the white of 16-bit or float values
@@ -195,9 +195,9 @@ def upright_pixels(image: Image.Image, file: str | bytes, range_of: RangeOf) -> 
 def read_tiff(opened: Image.Image | None, file: str | bytes, range_of: RangeOf) -> Image.Image:
     """`opened` is None if Pillow cannot open the file."""
     to_image = partial(from_array, range_of=range_of)
-    if opened is None or tiffs.pillow_misreads(opened):
-        return tiffs.read_with_tifffile(file, to_image, MAX_PIXELS)
-    return tiffs.as_meant(upright_pixels(opened, file, range_of), opened, file, to_image)
+    if opened is None or scientific.pillow_misreads(opened):
+        return scientific.read_with_tifffile(file, to_image, MAX_PIXELS)
+    return scientific.as_meant(upright_pixels(opened, file, range_of), opened, file, to_image)
 
 
 def why_unidentified(file: str | bytes) -> str:

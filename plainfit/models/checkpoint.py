@@ -1,7 +1,9 @@
-"""Checkpoint files: written whole or not at all, checked when read, and never able to run code."""
+"""Model files: written whole or not at all, checked when read, and never able to run code. ONNX files open here too."""
 
+import base64
 import copy
 import io
+import json
 import math
 import pickle
 import re
@@ -10,18 +12,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import timm
 import torch
+from torch import nn
 
 from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import OUT_OF_MEMORY, UserError, abbreviate, quoted
 from plainfit.files import write_atomically
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.migration import old_checkpoints
-from plainfit.models import exported, extra_import, foreign_weights, inference, models, onnx_model
+from plainfit.migration.old_checkpoints import upgraded_memory
+from plainfit.models import exported, foreign_weights, inference, models, own_models
+from plainfit.models.exported import ExportedModel
 from plainfit.models.models import Classifier
-from plainfit.options import without_secrets
+from plainfit.options.options import Config, without_secrets
 from plainfit.privacy import each_text, with_home, without_home
 from plainfit.similarity.trained_on import TrainedOn
 
@@ -41,7 +48,7 @@ class DamagedCheckpoint(UserError):
 
 def describe(classifier: Classifier) -> dict[str, Any]:
     """The part of a checkpoint that evaluation needs."""
-    own_file = extra_import.file_of(classifier.name)
+    own_file = own_models.file_of(classifier.name)
     return ({"model_file": without_home(own_file), "probe": probe(classifier)} if own_file else {}) | {
         "format_version": FORMAT_VERSION,
         "model": {name: tensor.to("cpu", copy=True) for name, tensor in classifier.model.state_dict().items()},
@@ -157,7 +164,7 @@ def load_weights(classifier: Classifier, weights: dict[str, torch.Tensor], origi
 def architecture_in(content: dict[str, Any], origin: str | Path) -> tuple[str, dict[str, Any]]:
     """Only a model that is registered already, and no argument that would make timm fetch or open a file."""
     name, kwargs = content["model_name"], content["model_kwargs"]
-    if ":" in name or not timm.is_model(name) or (content.get("model_file") and not extra_import.file_of(name)):
+    if ":" in name or not timm.is_model(name) or (content.get("model_file") and not own_models.file_of(name)):
         file = quoted(with_home(str(content.get("model_file") or "FILE")))
         raise UserError(
             f"{origin} needs the model '{name}', which is not this timm's. A checkpoint imports nothing by itself. "
@@ -200,8 +207,55 @@ def probe(classifier: Classifier) -> torch.Tensor:
 def load(path: str | Path) -> Classifier:
     """A checkpoint, a run folder or an exported ONNX file, ready for `.predict(image)`."""
     if exported.is_onnx(str(path)):
-        return onnx_model.load(str(path))
+        return load_onnx(str(path))
     content = read(path)
     if not is_ours(content):
         raise UserError(f"{path} holds weights alone. Name their architecture with --model, such as --model resnet50.")
     return restore(content, path)
+
+
+# An exported ONNX file as a `Classifier`, for scoring it; and what export.py stores in such a file.
+
+
+ONNX_PACKAGES = "onnx onnxruntime onnxscript"
+
+
+class OnnxModel(nn.Module):
+    takes_pixels = True  # the graph normalises them itself
+
+    def __init__(self, file: ExportedModel, path: str) -> None:
+        super().__init__()
+        self.file, self.path = file, path
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self.file.logits(pixels.cpu().numpy()))
+
+
+def onnx_description(classifier: Classifier) -> dict[str, Any]:
+    """What a caller needs beside the graph."""
+    thresholds = classifier.thresholds or classifier.set_thresholds or None
+    values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature")}
+    return values | {"preprocess": vars(classifier.preprocess), "thresholds": thresholds}
+
+
+def onnx_metadata(classifier: Classifier) -> dict[str, str]:
+    arrays = {key: np.array(value) for key, value in classifier.trained_on._asdict().items()}
+    trained_on = base64.b64encode(safetensors.numpy.save(arrays)).decode()
+    values = onnx_description(classifier) | {"set_thresholds": classifier.set_thresholds, "trained_on": trained_on}
+    return {key: json.dumps(value) for key, value in values.items()}
+
+
+def trained_on_in_onnx(stored: dict[str, str]) -> TrainedOn:
+    """A file of an earlier release cannot tell."""
+    if "trained_on" not in stored:
+        return TrainedOn()
+    arrays: dict = safetensors.numpy.load(base64.b64decode(json.loads(stored["trained_on"])))
+    is_complete = bool(arrays.pop("is_complete"))
+    return TrainedOn(**upgraded_memory(arrays), is_complete=is_complete)
+
+
+def load_onnx(path: str, args: Config | None = None) -> Classifier:
+    file = exported.load(path, args, getattr(args, "device", "cpu"))
+    values = {key: value for key, value in vars(file).items() if key != "session"}
+    trained_on = trained_on_in_onnx(file.session.get_modelmeta().custom_metadata_map)
+    return Classifier(OnnxModel(file, path), kwargs={}, trained_on=trained_on, **values)

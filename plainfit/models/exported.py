@@ -13,10 +13,9 @@ from plainfit.downloads import refuse_lfs_pointer
 from plainfit.errors import UnreadableImage, UserError, abbreviate, optional_import
 from plainfit.imaging.images import Encoded
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.job import CORES
-from plainfit.options import Config
+from plainfit.job.process import CORES, batched, in_threads
+from plainfit.options.options import Config
 from plainfit.scores import answers
-from plainfit.threads import batched, in_threads
 
 BATCH_PIXELS = 2 * 224 * 224  # small batches stay in the processor's cache
 

@@ -19,14 +19,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from plainfit import devices, stopping
 from plainfit.errors import OUT_OF_MEMORY, UnreadableImage, UserError
 from plainfit.imaging.images import Encoded
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.job import CORES, RANK, WORLD_SIZE
+from plainfit.job import devices, runtime
+from plainfit.job.process import CORES, RANK, WORLD_SIZE, batched, in_passing_thread
+from plainfit.job.spans import Spans
 from plainfit.scores import answers
-from plainfit.spans import Spans
-from plainfit.threads import batched, in_passing_thread
 
 ONE_POOL = threading.Lock()  # a pool takes every core, so an application's threads take turns
 
@@ -161,7 +160,7 @@ def run(
     def in_order() -> Iterator[Any]:
         pending: deque[Future] = deque()
         for keys in batches:
-            with stopping.waiting_for_input():
+            with runtime.waiting_for_input():
                 pending.append(pool.submit(work, keys, [fetch(key) for key in keys]))
             if len(pending) > settings.threads + 1:
                 yield waited_for(pending.popleft())
@@ -176,14 +175,14 @@ def run(
             for done in in_order():
                 yield done if isinstance(done, Result) else forward(classifier, done, settings)
     finally:
-        with stopping.waiting_for_input():
+        with runtime.waiting_for_input():
             pool.shutdown(cancel_futures=True)
         if threads_before > 1:
             torch.set_num_threads(threads_before)
 
 
 def waited_for(future: Future) -> Any:
-    with stopping.waiting_for_input():
+    with runtime.waiting_for_input():
         return future.result()
 
 

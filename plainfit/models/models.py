@@ -1,34 +1,32 @@
-"""A model, built from its name, and the `Classifier` that holds it with its classes and preprocessing."""
+"""A model: built from its name, its head, its quicker form for inference, and the `Classifier` that holds it."""
 
 import copy
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import timm
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.nn.utils.parametrize import is_parametrized
 
 from plainfit.errors import UserError, root_cause
 from plainfit.imaging.images import Encoded
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.imaging.tensors import memory_format, normalized
-from plainfit.models import (
-    backbones,
-    batchnorm,
-    inference,
-    own_models,  # noqa: F401  (importing it registers them)
-)
+from plainfit.job.process import in_passing_thread
+from plainfit.models import backbones, inference
 from plainfit.models.backbones import traits_of
-from plainfit.models.heads import HeadAlone, head_on_cpu, linear_head
 from plainfit.models.hub import is_on_hub, offline_without_hub, refuse_full_disk
 from plainfit.scores import answers, label_kinds
 from plainfit.similarity.trained_on import TrainedOn
-from plainfit.threads import in_passing_thread
 
 SIGLIP = backbones.SIGLIP.name  # the zero-shot model, since it reads class names
 NO_FEATURES = "the output of {} is not one linear layer on one feature vector, so it has no features to give"
@@ -134,7 +132,7 @@ def optimized(classifier: Classifier, device: torch.device, share_weights: bool 
     shared = {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters() if share_weights}
     model: Any = copy.deepcopy(make_copyable(original, classifier.preprocess), shared).eval().requires_grad_(False)
     shape = (1, len(classifier.preprocess.mean), *classifier.preprocess.img_size)
-    batchnorm.fold(model, original, torch.zeros(shape, device=inference.device_of(model)))
+    fold_batchnorm(model, original, torch.zeros(shape, device=inference.device_of(model)))
     return replace(classifier, model=model.to(device, memory_format=memory_format(device)))
 
 
@@ -209,3 +207,105 @@ def unfit_weights(weights: dict[str, torch.Tensor], model: nn.Module) -> list[st
     own = model.state_dict()
     differing = [name for name in own if getattr(weights.get(name), "shape", None) != own[name].shape]
     return [name for name in [*differing, *sorted(weights.keys() - own.keys())] if "num_batches_tracked" not in name]
+
+
+# A model's last layer, which turns features into a score for each class.
+
+
+def last_layer(model: Any) -> Any:
+    """timm's models name theirs. In any other, it is taken to be the last one with weights."""
+    if hasattr(model, "get_classifier"):
+        return model.get_classifier()
+    layers = [module for name, module in model.named_modules() if "parametrizations" not in name.split(".")]
+    return [model, *(layer for layer in layers if list(layer.parameters(recurse=False)) or is_parametrized(layer))][-1]
+
+
+def linear_head(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
+    """The last layer, if it is a linear one or the 1x1 convolution that some models use in its place."""
+    head = last_layer(model)
+    is_pointwise = isinstance(head, nn.Conv2d) and head.kernel_size == (1, 1) and head.groups == 1
+    if not (isinstance(head, nn.Linear) or is_pointwise):
+        return None
+    is_plain = isinstance(head.weight, nn.Parameter) and head.bias is not None  # a normed weight cannot be set
+    return head if is_plain else None
+
+
+class HeadAlone(nn.Module):
+    """A model's head, applied to stored features. It shares the model's weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.head: Any = linear_head(model)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return functional.linear(features, self.head.weight.flatten(1), self.head.bias)
+
+
+def head_on_cpu(model: nn.Module, kept_outputs: list[int] | None = None) -> nn.Module:
+    """A copy, for features that have left the device."""
+    alone = copy.deepcopy(HeadAlone(model)).cpu()
+    if kept_outputs is not None:
+        alone.head.weight, alone.head.bias = (nn.Parameter(rows[kept_outputs]) for rows in alone.head.parameters())
+    return alone.requires_grad_(False)
+
+
+def head_parameters(model: Any) -> dict[str, nn.Parameter]:
+    heads = last_layer(model)
+    own = {id(weight) for head in (heads if isinstance(heads, tuple) else [heads]) for weight in head.parameters()}
+    return {name: weight for name, weight in model.named_parameters() if id(weight) in own}
+
+
+# Fold BatchNorm into the convolutions before it, which makes inference quicker and changes only the rounding.
+
+
+FOLDABLE: WeakKeyDictionary[nn.Module, list[tuple[str, str]]] = WeakKeyDictionary()  # found once for a model
+
+
+@torch.enable_grad()
+def conv_bn_pairs(model: nn.Module, example: torch.Tensor) -> list[tuple[str, str]]:
+    """The names of each convolution, and of the BatchNorm that alone reads its output. This runs the model, which
+    must be the caller's own, and looks at autograd's graph: torch.fx would patch every module of the process."""
+    calls: dict[nn.Module, list] = defaultdict(list)  # autograd's node for each output of a conv, or input of a norm
+
+    def note(module: nn.Module, inputs: tuple, output: torch.Tensor) -> None:
+        calls[module].append((output if type(module) is nn.Conv2d else inputs[0]).grad_fn)
+
+    names = {module: name for name, module in model.named_modules() if type(module) in (nn.Conv2d, nn.BatchNorm2d)}
+    hooks = [module.register_forward_hook(note) for module in names]
+    try:
+        readers = readers_of_nodes(model(example.requires_grad_()).grad_fn)
+    except Exception:  # a model that autograd cannot follow runs as it is
+        return []
+    finally:
+        for hook in hooks:
+            hook.remove()
+    node_of = {module: nodes[0] for module, nodes in calls.items() if len(nodes) == 1 and readers[nodes[0]] == 1}
+    convs = [module for module in node_of if type(module) is nn.Conv2d and isinstance(module.weight, nn.Parameter)]
+    conv_of = {node_of[conv]: conv for conv in convs}  # not those whose weight is computed, as by weight_norm
+    norms = [module for module in node_of if type(module) is nn.BatchNorm2d and module.track_running_stats]
+    return [(names[conv_of[node_of[norm]]], names[norm]) for norm in norms if node_of[norm] in conv_of]
+
+
+def readers_of_nodes(last: Any) -> Counter:
+    """For each node of an autograd graph, how many others take its output."""
+    readers: Counter = Counter()
+    unvisited = [last]
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None:
+                readers[node] += 1
+                if readers[node] == 1:
+                    unvisited.append(node)
+    return readers
+
+
+def fold_batchnorm(model: Any, original: nn.Module, example: torch.Tensor) -> None:
+    """`model` is a copy of `original`, for inference alone, and `example` an input for it."""
+    if original not in FOLDABLE:
+        has_norms = any(type(module) is nn.BatchNorm2d for module in model.modules())
+        FOLDABLE[original] = conv_bn_pairs(model, example) if has_norms else []
+    for conv_name, norm_name in FOLDABLE[original]:
+        conv, norm = model.get_submodule(conv_name), model.get_submodule(norm_name)
+        statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+        model.set_submodule(norm_name, nn.Identity())

@@ -136,7 +136,7 @@ function commit(figure, box, mayAdd) {
 }
 
 function cell(text) {
-  // As in tables/writing.py: an apostrophe keeps a spreadsheet from running it, and reading takes that off again.
+  // As in tables/table_cells.py: an apostrophe keeps a spreadsheet from running it, and reading takes that off again.
   const safe = /^(?!-?\d+(\.\d+)?$)'*[\s=+\-@]/.test(text) ? `'${text}` : text;
   return `"${safe.replaceAll('"', '""')}"`;
 }

@@ -12,11 +12,11 @@ from plainfit.errors import UserError, best_effort
 from plainfit.models import explain
 from plainfit.models.models import Classifier
 from plainfit.names import JOINER
-from plainfit.options import without_secrets
+from plainfit.options.options import without_secrets
 from plainfit.pages.elements import chart, document, macros, picture
+from plainfit.scores.exclusions import exclusions_in_words
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval
-from plainfit.scores.novelty import exclusions_in_words
 
 html = macros()
 Card = tuple[str, str, str]  # a title, a figure and a note

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plainfit.options import DEFAULTS, Stage, keys_of
+from plainfit.options.options import DEFAULTS, Stage, keys_of
 from plainfit.scores.label_kinds import AnyScores
 
 CHANCE = 0.05

@@ -1,19 +1,20 @@
-"""Logits and labels to scores, and the temperature that makes the probabilities honest."""
+"""Logits and labels to scores, the temperature that makes probabilities honest, and a threshold for a target recall."""
 
 import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from plainfit.errors import UserError, abbreviate
+from plainfit.errors import UserError, abbreviate, quoted
 from plainfit.scores.answers import ranked_labels
-from plainfit.scores.novelty import Exclusions
+from plainfit.scores.exclusions import Exclusions
 
 TEMPERATURES = [2 ** (step / 16) for step in range(-48, 49)]  # the candidates for a fit: 1/8 to 8, 4% apart
 USUAL_SPREAD = 0.15  # of the best temperature's log, among sets with one recipe
@@ -344,3 +345,69 @@ class Ranking:
         in_order = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
         pairs = positives.sum(1) * negatives.sum(1)
         return [float(100 * right / count) if count else None for right, count in zip(in_order, pairs, strict=True)]
+
+
+# --target-recall: a threshold that keeps its word on later images.
+#
+# A later image of the class is as likely to rank anywhere among n earlier ones. So it falls below the k-th lowest of
+# their probabilities with the chance k / (n + 1), whatever the model. Only that much can be promised.
+
+
+MARGIN = 6e-3  # of a threshold; TF32 moves a probability by up to 5e-3 of its value
+
+
+def recall_promise(probabilities: np.ndarray, target: float, classes: int) -> dict[str, Any]:
+    """From the probabilities that the images of one class gave it, and a `target` in percent."""
+    count, missed_share = len(probabilities), 1 - Fraction(str(target)) / 100
+    rank = math.floor((count + 1) * missed_share)
+    threshold = float(np.sort(probabilities)[max(rank, 1) - 1])
+    if not rank:  # the likeliest class has at least an even share, so this catches all that the plain answer does
+        threshold = min(threshold, 1 / classes)
+    return {
+        "threshold": float(f"{threshold * (1 - MARGIN):.6g}"),
+        "promised_recall": 100 * (1 - max(rank, 1) / (count + 1)),
+        "is_reached": rank > 0,
+        "images": count,
+        "images_needed": math.ceil(1 / missed_share) - 1 if missed_share else None,
+    }
+
+
+def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
+    """The threshold on the watched class's probability, and what it gives on these images.
+    An image below the threshold gets the likeliest other class."""
+    assert scores.watched is not None
+    labels, probabilities, best_other = scores.watched
+    if scores.exclusions.is_training_score:
+        raise UserError("--target-recall needs images that the model has not trained on, and none of these is new")
+    if not (labels == label).any():
+        raise UserError(f"the set has no new image of {scores.classes[label]}, so its recall cannot be measured")
+    found = recall_promise(probabilities[labels == label], target, len(scores.classes))
+    predicted = np.where(probabilities >= found["threshold"], label, best_other)
+    row = class_table(labels, predicted, [None] * len(scores.classes))[label]
+    costs = {key: row[key] for key in ("recall", "recall_interval", "precision", "specificity")}
+    top1 = 100 * float(np.mean(predicted == labels))
+    return {"class": scores.classes[label], "target": target, **found, **costs, "top1": top1}
+
+
+def recall_advice(found: dict[str, Any]) -> str:
+    flag = "predict.py --threshold " + quoted(f"{found['class']}={found['threshold']}") + " --flip" * found["flip"]
+    promised = f"{math.floor(10 * found['promised_recall'] + 1e-9) / 10:g}%"
+    lines = [f"For a recall of {found['target']:g}%: {flag}"]
+    if not found["is_reached"]:
+        needed = (
+            f"needs {found['images_needed']} images" if found["images_needed"] else "can never be promised by images"
+        )
+        lines = [
+            f"A recall of {found['target']:g}% {needed} of {found['class']}, and this set has {found['images']}.",
+            f"Meanwhile, this catches at least what the plain answer does: {flag}",
+        ]
+    specificity = "" if found["specificity"] is None else f", specificity {found['specificity']:.2f}%"
+    return "\n".join(
+        [
+            "",
+            *lines,
+            f"On average, that finds at least {promised} of later images that are like these.",
+            f"Here it gives recall {found['recall']:.2f}%, precision {found['precision']:.2f}%{specificity} "
+            f"and top-1 {found['top1']:.2f}%.",
+        ]
+    )

@@ -16,10 +16,9 @@ from plainfit.data.shards import content_stamp
 from plainfit.errors import UnreadableImage, UserError
 from plainfit.files import written_aside
 from plainfit.imaging import images
-from plainfit.job import CORES
+from plainfit.job.process import CORES, in_chunks
 from plainfit.logs import progress_bar
-from plainfit.options import Config
-from plainfit.threads import in_chunks
+from plainfit.options.options import Config
 
 SIDE = 64
 COLOUR_SIDE = 4

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from plainfit.data.image_set import Source, random_keys
 from plainfit.names import Spellings
-from plainfit.options import Config
-from plainfit.scores.novelty import Standing
+from plainfit.options.options import Config
+from plainfit.scores.exclusions import Standing
 from plainfit.similarity.copies import TURNS, turned_back
 from plainfit.similarity.thumbnails import Thumbnails, cached_thumbnails, read_thumbnails
 

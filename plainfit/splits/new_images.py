@@ -7,27 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from plainfit.data import sources, table_file
+from plainfit.data import image_table, sources
 from plainfit.data.image_set import Source
 from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable
 from plainfit.errors import UserError
 from plainfit.logs import log
-from plainfit.moved_paths import relocated
-from plainfit.options import Config, updated
-from plainfit.scores.novelty import Standing
+from plainfit.options.moved_paths import relocated
+from plainfit.options.options import Config, updated
+from plainfit.scores.exclusions import Standing
 from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn
 from plainfit.splits import groups, leaks
+from plainfit.splits.groups import with_subjects
 from plainfit.splits.splits import open_search, scored_like_training
-from plainfit.splits.subjects import with_subjects
 
 
 def table_beside(model_file: str, run: dict[str, Any]) -> ImageTable | None:
     """The images.csv that the model was trained from, if it is there. `run` holds its options and its `split`."""
-    record, file = run.get("split", {}), os.path.join(os.path.dirname(model_file), table_file.NAME)
+    record, file = run.get("split", {}), os.path.join(os.path.dirname(model_file), image_table.FILE_NAME)
     if "table" not in record or not os.path.isfile(file):
         return None
     with suppress(UserError):
-        table = table_file.read(file, run["multi_label"], record["classes"])
+        table = image_table.read_file(file, run["multi_label"], record["classes"])
         if table.digest(TRAIN, VAL) == record["table"][0]:
             has_own_test = table.digest(TEST) == record["table"][1]
             return table.take(table.rows(*USED) if has_own_test else table.rows(TRAIN, VAL))

@@ -9,8 +9,7 @@ from itertools import compress, zip_longest
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from plainfit.doubts import doubt
-from plainfit.errors import UserError, abbreviate
+from plainfit.errors import UserError, abbreviate, doubt
 from plainfit.imaging.folders import STORED_IMAGE, label_in_name
 from plainfit.logs import log
 from plainfit.names import (
@@ -24,14 +23,8 @@ from plainfit.names import (
     loosely,
     subject_name,
 )
-from plainfit.options import (
-    Config,
-    completed,
-    guesses_groups,
-    named_group_column,
-    updated,
-)
-from plainfit.tables import table_labels
+from plainfit.options.options import Config, completed, guesses_groups, named_group_column, updated
+from plainfit.tables import table_columns
 from plainfit.tables.table_cells import (
     LABEL_COLUMNS,
     PATH_COLUMNS,
@@ -163,18 +156,18 @@ def choose_columns(table: Table, cfg: Config, known: Known = ()) -> Columns:
         return Columns(labels=[1])
     group = table.chosen(cfg.group_column, "--group-column") if named_group_column(cfg) else None
     label = column_named(table.header, [cfg.label_column]) if cfg.label_column else None
-    split, meanings = table_labels.split_column(table, [at for at in (table.image_at, label) if at is not None])
+    split, meanings = table_columns.split_column(table, [at for at in (table.image_at, label) if at is not None])
     if known and split is None:  # the audit's column keeps a test image that this run does not use out of training
         split = column_named(table.header, ["in_split"])
     is_guessed = group is None and guesses_groups(cfg) and not cfg.group_pattern
     if is_guessed:
         label = column_named(table.header, LABEL_COLUMNS) if label is None and not cfg.label_pattern else label
         is_the_labels = label is None and not cfg.label_pattern and len(table.header) - (split is not None) < 3
-        group = None if is_the_labels else table_labels.subject_column(table, [table.image_at, label])
+        group = None if is_the_labels else table_columns.subject_column(table, [table.image_at, label])
     if cfg.label_pattern:
         return Columns([], split, meanings, group, is_guessed)
     taken = [at for at in (table.image_at, split, group) if at is not None]
-    labels = table_labels.label_columns(table, cfg.label_column, cfg.multi_label, taken, known)
+    labels = table_columns.label_columns(table, cfg.label_column, cfg.multi_label, taken, known)
     if not labels:
         raise UserError(
             f"{table.file}: no image column ({abbreviate(PATH_COLUMNS, 5)}) with a label column "
@@ -226,7 +219,7 @@ def table_of_folder(folder: str, tables: list[str], has_classes: bool, cfg: Conf
 
 def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> Labels:
     if len(columns) > 1:
-        lists = table_labels.flagged_labels(table, columns)
+        lists = table_columns.flagged_labels(table, columns)
         if cfg.multi_label:
             return lists
         for row, labels in enumerate(lists):
@@ -239,7 +232,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> La
     cells, exact = label_cells(table, columns[0]), is_own_listing(table)
     as_written = cells
     if not exact:
-        cells = [table_labels.without_choices(cell) if cell[:1] == "{" else cell for cell in cells]
+        cells = [table_columns.without_choices(cell) if cell[:1] == "{" else cell for cell in cells]
     missing = {cell for cell in set(cells) if MISSING.fullmatch(cell) or "\n" in cell}.difference(known)
     if exact or cfg.class_map:  # which says what is a class
         missing &= {""}
@@ -258,7 +251,7 @@ def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> La
     # Beside Label Studio's lists, a bare cell is one choice, whatever spaces it holds.
     has_choices = cells != as_written
     is_ours = table.header[0] == "path" and {"probabilities", "in_split"} & set(table.header)
-    by_cell = table_labels.label_lists(cells, JOINER if is_ours else None, known)
+    by_cell = table_columns.label_lists(cells, JOINER if is_ours else None, known)
     if has_choices:
         by_cell |= {cell: (cell,) for cell in set(cells) if cell[:1] not in ("[", "")}
     return [by_cell[cell] for cell in cells]
@@ -267,11 +260,11 @@ def labels_of(table: Table, columns: list[int], cfg: Config, known: Known) -> La
 def respelled(table: Table, labels: Labels, cfg: Config, training: bool) -> Labels:
     distinct: set = set(labels)
     names = {name for several in distinct for name in several} if cfg.multi_label else distinct
-    spelling: dict = table_labels.one_spelling(table.file, names, bool(cfg.class_map))
+    spelling: dict = table_columns.one_spelling(table.file, names, bool(cfg.class_map))
     if cfg.multi_label:
         spelling |= {several: tuple(spelling[name] for name in several) for several in distinct}
     elif training and not cfg.class_map:  # which says what is a class
-        finding = table_labels.doubt_of_classes(table.file, set(spelling.values()), len(labels))
+        finding = table_columns.doubt_of_classes(table.file, set(spelling.values()), len(labels))
         if finding:
             doubt(finding)
     return [spelling[label] for label in labels]
@@ -310,7 +303,7 @@ def undecided_rows(table: Table, columns: Columns) -> list[str]:
 
 
 def uncertain_rows(table: Table, columns: Columns) -> list[str]:
-    is_uncertain = table_labels.uncertain_rows(table, columns.labels) if len(columns.labels) > 1 else []
+    is_uncertain = table_columns.uncertain_rows(table, columns.labels) if len(columns.labels) > 1 else []
     lines = list(compress(table.lines, is_uncertain))
     finding = f"{len(lines)} rows in which a label is marked as uncertain, with -1 or ?"
     if len(lines) > len(table.rows) / 2:

@@ -1,1 +1,1 @@
-"""What the training loop calls, and the run folder."""
+"""What the training loop calls: batches, augmentation, the head fit and the log."""

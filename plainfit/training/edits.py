@@ -10,14 +10,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from plainfit import ranks
 from plainfit.errors import UserError, abbreviate
-from plainfit.job import RANK, WORLD_SIZE
+from plainfit.job import ranks
+from plainfit.job.process import RANK, WORLD_SIZE
 from plainfit.logs import log
 from plainfit.models.models import Classifier
-from plainfit.options import OPTIONS, Config, Stage, check_combinations, from_python, updated
-from plainfit.training.run_state import Run, load_state, state_of
-from plainfit.training.saving import on_cpu
+from plainfit.options.options import OPTIONS, Config, Stage, check_combinations, from_python, updated
+from plainfit.runs.run_state import Run, load_state, on_cpu, state_of
 
 BeginEpoch = Callable[[Run, int], dict[str, Any] | None]  # train.py's
 UNFREEZING = (

@@ -1,4 +1,4 @@
-"""A source to ordered uint8 training batches. The order is a function of (seed, epoch)."""
+"""A source to ordered uint8 training batches, and --preview's picture of one. The order follows from (seed, epoch)."""
 
 import math
 import multiprocessing
@@ -9,32 +9,36 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image, ImageDraw
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from plainfit import devices, ranks, runtime, stopping
 from plainfit.data import cache
 from plainfit.data.cache import Features
 from plainfit.data.image_set import Source
 from plainfit.data.shards import Shards
 from plainfit.errors import WORKER_KILLED, UnreadableImage, UserError
-from plainfit.features.reader import features_of, training_features_dtype
+from plainfit.features.extraction import features_of, training_features_dtype
+from plainfit.files import save_picture
 from plainfit.imaging.images import configure_process
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.imaging.tensors import normalized
-from plainfit.job import CORES, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE
+from plainfit.job import devices, ranks, runtime
+from plainfit.job.process import CORES, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE
+from plainfit.job.spans import Spans
 from plainfit.logs import log
-from plainfit.models import heads, inference, models
+from plainfit.models import inference, loading, models
 from plainfit.models.models import Classifier
-from plainfit.options import Config, updated
+from plainfit.options.options import Config, updated
+from plainfit.runs.run_state import Run
 from plainfit.scores import label_kinds
-from plainfit.spans import Spans
+from plainfit.splits.splits import Splits
 from plainfit.training import augment
-from plainfit.training.own_transform import OwnTransform
-from plainfit.training.run_state import Run
+from plainfit.training.augment import MakeTransform, OwnTransform, checked_transform
 
 SHARED_MEMORY = "/dev/shm"
 MOST_SPAWNED_WORKERS = 4  # by default; each takes seconds and hundreds of MB to import torch
@@ -150,7 +154,7 @@ def workers_that_fit(wanted: int, cfg: Config, preprocess: Preprocess) -> int:
 
 
 def start_worker(number: int) -> None:
-    stopping.shelter_worker(number)
+    runtime.shelter_worker(number)
     configure_process()  # a spawned worker has none of the script's settings
 
 
@@ -243,7 +247,7 @@ class TrainLoader:
             yield batch
 
     def loaded(self) -> Iterator[Batch]:
-        with stopping.starting_workers() if self.workers and not self.has_started else nullcontext():
+        with runtime.starting_workers() if self.workers and not self.has_started else nullcontext():
             batches, self.has_started = iter(self.loader), True
         try:
             yield from batches
@@ -271,7 +275,7 @@ class FeatureLoader(TrainLoader):
 
     def head_of(self, model: torch.nn.Module) -> tuple[torch.nn.Module, torch.Tensor]:
         """What the loop trains, and an input for it."""
-        return heads.HeadAlone(model), self.features.vectors[:2].to(self.device)
+        return models.HeadAlone(model), self.features.vectors[:2].to(self.device)
 
     def loaded(self) -> Iterator[Batch]:
         is_readable, names = self.features.is_readable, self.source.names
@@ -312,7 +316,7 @@ def validation_pixels(run: Run) -> cache.Pixels:
 def unchanging_backbone(run: Run) -> Classifier | None:
     """The backbone, if its features of an image are the same at every step, and all of them fit the memory."""
     cfg, classifier, images = run.cfg, run.classifier, len(run.splits.train) + len(run.splits.val)
-    head = heads.linear_head(classifier.model)
+    head = models.linear_head(classifier.model)
     drops = any(key.endswith("rate") and "drop" in key for key in classifier.kwargs)
     is_fixed = cfg.freeze_backbone and cfg.no_aug and not drops
     fits = head is not None and head.weight.shape[1] * images <= MOST_STORED_FEATURES
@@ -329,3 +333,39 @@ def moved(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
 
 def prefetched(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     return devices.copied_ahead(moved(batches, device), device)
+
+
+# What the model would see: one augmented batch, as a labelled picture.
+
+
+MOST_IMAGES, CELL, CAPTION = 64, 160, 18
+
+
+def save_preview(cfg: Config, splits: Splits, make_transform: MakeTransform) -> None:
+    target, classes = Path(cfg.preview), splits.train.classes
+    picture_format = Image.registered_extensions().get(target.suffix.lower())
+    if picture_format not in ("PNG", "JPEG", "WEBP"):
+        raise UserError(f"preview must name a .png, .jpg or .webp file, not {target}")
+    if target.exists() and target.resolve().is_relative_to(os.path.realpath(cfg.image_dir or cfg.data)):
+        raise UserError(f"preview would overwrite {target}, which is among the data. Choose another name.")
+    cfg = updated(cfg, pretrained=False, cache=False, workers=0, smoothing=0)  # the weights play no part
+    preprocess = loading.for_training(cfg, classes)[0].preprocess
+    loader = TrainLoader(
+        cfg, splits.train, preprocess, torch.device("cpu"), checked_transform(make_transform, cfg, preprocess)
+    )
+    batch = next(loader.batches(epoch=1))
+    inputs, targets = loader.model_input(batch, step=0)
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (preprocess.mean, preprocess.std))
+    pixels = ((inputs * std + mean) * 255).round().clamp(0, 255).byte().expand(-1, 3, -1, -1)[:MOST_IMAGES]
+
+    columns, height = math.ceil(math.sqrt(len(pixels))), max(1, round(CELL * pixels.shape[2] / pixels.shape[3]))
+    sheet = Image.new("RGB", (columns * (CELL + 4), math.ceil(len(pixels) / columns) * (height + CAPTION)), "white")
+    for i, image in enumerate(pixels.permute(0, 2, 3, 1).numpy()):
+        left, top = i % columns * (CELL + 4), i // columns * (height + CAPTION)
+        sheet.paste(Image.fromarray(image).resize((CELL, height)), (left, top))
+        shares = targets[i % len(targets)]
+        named = [(classes[label], float(shares[label])) for label in shares.topk(2).indices if shares[label] > 0.005]
+        caption = named[0][0] if len(named) == 1 else ", ".join(f"{name[:9]} {share:.0%}" for name, share in named)
+        ImageDraw.Draw(sheet).text((left + 2, top + height + 2), caption[:30], fill="black")
+    ranks.on_rank_0(lambda: save_picture(sheet, target))
+    log(f"Saved {len(pixels)} augmented images in {target}")

@@ -19,22 +19,26 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from plainfit import devices, ranks, runtime, stopping
 from plainfit.data.cache import Pixels
 from plainfit.errors import UserError, suggestion
 from plainfit.features.scoring import evaluate
 from plainfit.imaging.tensors import memory_format, normalized
-from plainfit.job import RANK, WORLD_SIZE
+from plainfit.job import devices, ranks, runtime
+from plainfit.job.process import RANK, WORLD_SIZE
+from plainfit.job.ranks import on_rank_0
+from plainfit.job.spans import Spans, trace_window
 from plainfit.logs import log
-from plainfit.models import heads, inference, models
+from plainfit.models import inference, models
 from plainfit.models.backbones import traits_of
-from plainfit.options import DEFAULTS, Config
-from plainfit.ranks import on_rank_0
+from plainfit.options.options import DEFAULTS, Config
+from plainfit.runs import best_model
+from plainfit.runs.run_report import write_report
+from plainfit.runs.run_state import Run, Window, is_log_due, save_state
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES
-from plainfit.spans import Spans, trace_window
-from plainfit.training import best_model, edits
+from plainfit.training import edits
+from plainfit.training.augment import MakeTransform, checked_transform
 from plainfit.training.loaders import (
     Batch,
     FeatureLoader,
@@ -44,10 +48,6 @@ from plainfit.training.loaders import (
     validation_pixels,
 )
 from plainfit.training.new_head import fit_head
-from plainfit.training.own_transform import MakeTransform, checked
-from plainfit.training.run_report import write_report
-from plainfit.training.run_state import Run, Window, is_log_due
-from plainfit.training.saving import save_state
 from plainfit.training.step_log import StepLog, announce_training
 
 SMALL_SET = 5000  # images
@@ -87,7 +87,7 @@ def on_device(model: nn.Module, cfg: Config, device: torch.device) -> nn.Module:
 
 def freeze_backbone(model: nn.Module) -> None:
     model.requires_grad_(False)
-    for parameter in heads.head_parameters(model).values():
+    for parameter in models.head_parameters(model).values():
         parameter.requires_grad_(True)
 
 
@@ -148,7 +148,7 @@ def started(run: Run, own_transform: MakeTransform, begin_epoch: edits.BeginEpoc
         best_model.record_head_fit(run, validate(loop))
 
     tracing = trace_window(cfg.trace_steps, progress.step, run.folder / "traces")
-    with stopping.deferred_signals() as loop.signals, run.writer.in_background():
+    with runtime.deferred_signals() as loop.signals, run.writer.in_background():
         try:
             with tracing as loop.mark_trace_step:
                 yield loop
@@ -188,7 +188,7 @@ def set_up_epoch(loop: Loop) -> None:
     preprocess = replace(run.classifier.preprocess, img_size=run.epoch_cfg.img_size)
     if preprocess != run.classifier.preprocess:
         models.check_runs(replace(run.classifier, preprocess=preprocess))
-    loop.loader = training_batches(run, checked(loop.own_transform, run.epoch_cfg, preprocess))
+    loop.loader = training_batches(run, checked_transform(loop.own_transform, run.epoch_cfg, preprocess))
     loop.val_pixels = validation_pixels(run)
     run.progress.shard_lanes = loop.loader.shard_lanes(run.progress.shard_lanes, resuming=run.progress.step > 0)
 
@@ -211,7 +211,7 @@ def timed(loop: Loop, batches: Iterator[Batch]) -> Iterator[Batch]:
     progress = loop.run.progress
     while progress.position < loop.loader.length:
         waiting_since = time.perf_counter()
-        with loop.spans("data"), stopping.waiting_for_input():
+        with loop.spans("data"), runtime.waiting_for_input():
             batch = next(batches)
         progress.window.data_seconds += time.perf_counter() - waiting_since
         yield batch

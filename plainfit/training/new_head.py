@@ -8,17 +8,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from plainfit import ranks
 from plainfit.data.cache import Features
 from plainfit.data.image_set import Source, sample_rows
-from plainfit.features import class_names, patches
+from plainfit.features import class_names, head_fit
+from plainfit.features.extraction import features_of
 from plainfit.features.head_fit import logistic_regression
-from plainfit.features.reader import features_of
+from plainfit.job import ranks
 from plainfit.logs import log
-from plainfit.models import heads, inference, models
+from plainfit.models import inference, models
 from plainfit.models.backbones import traits_of
+from plainfit.runs.run_state import Run
 from plainfit.scores import label_kinds
-from plainfit.training.run_state import Run
 
 IMAGES_PER_CLASS = 2  # with fewer, the fit is no better a start than a random head
 
@@ -28,7 +28,7 @@ def fit_head(run: Run, known: Features | None) -> bool:
 
     `known` has the features of the training images, if they have been read already."""
     cfg, classifier, source = run.cfg, run.classifier, run.splits.train
-    head, backbone = heads.linear_head(classifier.model), models.backbone_of(classifier)
+    head, backbone = models.linear_head(classifier.model), models.backbone_of(classifier)
     if head is None or backbone is None:
         log(f"No head fit: {models.NO_FEATURES.format(classifier.name)}")
         return False
@@ -69,19 +69,19 @@ def fit_head(run: Run, known: Features | None) -> bool:
 def fit_both_heads(run: Run, source: Source) -> None:
     """The whole-image head and the patch head are fitted apart, and then added."""
     cfg, classifier = run.cfg, run.classifier
-    sample = source.subset(sample_rows(source, min(cfg.head_fit_images, patches.MOST_IMAGES), cfg.seed))
+    sample = source.subset(sample_rows(source, min(cfg.head_fit_images, head_fit.MOST_IMAGES), cfg.seed))
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
-    found = patches.read(classifier, sample, replace(settings, dtype=run.dtype), cfg)
+    found = head_fit.read_patches(classifier, sample, replace(settings, dtype=run.dtype), cfg)
 
     def both_fits() -> dict[str, torch.Tensor]:
         labels = torch.from_numpy(sample.labels[found.rows])
         class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
         weight, bias = logistic_regression(found.whole, labels, class_weights, cfg.head_penalty)
-        patch_weight, patch_bias = patches.fit_patch_head(found.tokens, labels, class_weights)
-        added = torch.cat([patches.WHOLE_SHARE * weight, patches.PATCH_HEAD_SHARE * torch.eye(len(bias))], 1)
+        patch_weight, patch_bias = head_fit.fit_patch_head(found.tokens, labels, class_weights)
+        added = torch.cat([head_fit.WHOLE_SHARE * weight, head_fit.PATCH_HEAD_SHARE * torch.eye(len(bias))], 1)
         return {
             "head.weight": added,
-            "head.bias": patches.WHOLE_SHARE * bias,
+            "head.bias": head_fit.WHOLE_SHARE * bias,
             "spots.weight": patch_weight,
             "spots.bias": patch_bias,
         }

@@ -9,16 +9,16 @@ from typing import Any
 
 from plainfit.errors import best_effort, optional_import
 from plainfit.files import record_output
-from plainfit.job import RANK
+from plainfit.job.process import RANK
+from plainfit.job.spans import announce
 from plainfit.logs import log, progress_bar
 from plainfit.models import inference
-from plainfit.options import Config, changed, idle_options, without_secrets
+from plainfit.options.options import Config, changed, idle_options, without_secrets
+from plainfit.runs.ending import why_lower_score_won
+from plainfit.runs.run_state import Progress, Run, steps_for
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.spans import announce
-from plainfit.training.ending import why_lower_score_won
 from plainfit.training.loaders import TrainLoader
-from plainfit.training.run_state import Progress, Run, steps_for
 
 
 def announce_options(cfg: Config) -> None:

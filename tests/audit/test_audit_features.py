@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from plainfit.audit.features import default_backbone, held_out_scores, suspect_rows, unlike_the_rest
+from plainfit.audit.checks import default_backbone, held_out_scores, suspect_rows, unlike_the_rest
 from plainfit.models import models
 
 

@@ -13,7 +13,7 @@ import train as train_script
 from helpers import COLOURS, ROOT, TINY, draw_set, evaluate, history, predict, train
 from listings import labelled, parts, write
 from plainfit.errors import UserError
-from plainfit.outputs import prediction_files
+from plainfit.models import prediction_files
 from predict import main as predict_main
 from predict import parse_args as predict_args
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from helpers import open_source, options, predict, train
-from plainfit.features.reader import features_of
+from plainfit.features.extraction import features_of
 from plainfit.models import checkpoint, inference, models
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from helpers import ROOT, run
 from plainfit.errors import UnreadableImage
-from plainfit.imaging import images, tiffs
+from plainfit.imaging import images, scientific
 from plainfit.imaging.images import decode
 from plainfit.imaging.preprocess import Preprocess
 
@@ -157,7 +157,7 @@ def test_tiff_layouts(dtype, top, byteorder, compression):
     ],
 )
 def test_what_is_left_out_gets_one_warning(values, options, warning, monkeypatch, capsys):
-    monkeypatch.setattr(tiffs, "WARNED", set())
+    monkeypatch.setattr(scientific, "WARNED", set())
     assert [difference(tiff(values, **options), SCENE) for _ in range(2)] == [0, 0]
     assert capsys.readouterr().err.count(warning) == 1
 

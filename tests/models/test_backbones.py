@@ -5,7 +5,7 @@ import json
 import pytest
 
 from helpers import TINY, copy_of_project, history, run, saved
-from plainfit.models import classifiers, published
+from plainfit.models import hub, loading
 from plainfit.models.backbones import BACKBONES, traits_of
 
 OWN_FILE = '''"""A tiny backbone, whose makers' weights average each colour."""
@@ -68,8 +68,8 @@ def test_a_new_backbone_takes_a_file_and_a_row(data, tmp_path):
 @pytest.mark.parametrize("backbone", BACKBONES, ids=lambda backbone: backbone.name)
 def test_every_name_of_a_backbone_leads_to_it(backbone, tmp_path):
     for name in (backbone.name, *backbone.aliases):
-        architecture, config, _ = published.published_config(name)
+        architecture, config, _ = hub.published_config(name)
         assert traits_of(name) is backbone and architecture == backbone.name and config["fixed_input_size"]
     if backbone.makers_config:
         (tmp_path / "config.json").write_text(json.dumps(backbone.makers_config | {"other": 1}))
-        assert classifiers.hub_model(str(tmp_path)) == backbone.name
+        assert loading.hub_model(str(tmp_path)) == backbone.name

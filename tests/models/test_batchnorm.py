@@ -2,7 +2,7 @@
 
 import torch
 
-from plainfit.models import batchnorm, checkpoint, models
+from plainfit.models import checkpoint, models
 
 
 def test_folding_for_validation_leaves_the_model_alone(trained):
@@ -22,4 +22,4 @@ def test_a_convolution_with_a_second_reader_is_not_folded():
             return self[3](self[2](self[1](shared) + shared))
 
     model = Forked(*(layer for _ in range(2) for layer in (torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3))))
-    assert batchnorm.conv_bn_pairs(model.eval().requires_grad_(False), torch.zeros(1, 3, 4, 4)) == [("2", "3")]
+    assert models.conv_bn_pairs(model.eval().requires_grad_(False), torch.zeros(1, 3, 4, 4)) == [("2", "3")]

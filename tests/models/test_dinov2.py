@@ -22,7 +22,7 @@ def test_the_real_dinov2_under_torchrun(tmp_path):
     flags = f"--data {SHARED / 'data/hymenoptera'} --output-dir {tmp_path}"
     flags += " --model auto --device cpu --amp false --epochs 1 --img-size 56"
     (tmp_path / "two.py").write_text(
-        "import config, train\nfrom plainfit.training import auto\n"
+        "import config, train\nfrom plainfit.recipes import auto\n"
         "auto.CANDIDATES = auto.CANDIDATES[:1]\ntrain.main(config.parse())"
     )
     finish(start(tmp_path / "two.py", f"{flags} --crop-mode center --freeze-backbone --no-aug", 2, **ONLINE))

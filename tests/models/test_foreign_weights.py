@@ -22,7 +22,7 @@ from helpers import (
     saved,
 )
 from plainfit.errors import UserError
-from plainfit.models import classifiers
+from plainfit.models import loading
 
 
 def prefixed(prefix, weights):
@@ -54,7 +54,7 @@ def test_weights_are_found_under_any_wrapper(trained, data, tmp_path, capsys, fo
     good = saved(trained, "best.pth")["model"]
     torch.save(FORMS[form](good, {name: 0 * tensor for name, tensor in good.items()}), tmp_path / "x.pth")
     assert evaluate(capsys, tmp_path / "x.pth", data, *BARE)["loss"] == evaluate(capsys, trained, data)["loss"]
-    started = classifiers.for_training(options(f"{TINY} --init-checkpoint {tmp_path / 'x.pth'}"), ["a", "b"])[0]
+    started = loading.for_training(options(f"{TINY} --init-checkpoint {tmp_path / 'x.pth'}"), ["a", "b"])[0]
     assert torch.equal(started.model.features[0].weight, good["features.0.weight"])
     assert ("moving average" in capsys.readouterr().err) == ("average" in form)
 
@@ -102,5 +102,5 @@ def test_a_hub_folder_may_give_its_classes_among_the_model_arguments(data, tmp_p
         json.dumps(about | {"pretrained_cfg": timm.get_pretrained_cfg("test_resnet").to_dict()})
     )
     assert predict(capsys, tmp_path, data / "val/red")[1][0]["label"] in "abcde"
-    classifier, new_head = classifiers.for_training(options(f"--init-checkpoint {tmp_path}"), ["x", "y"])
+    classifier, new_head = loading.for_training(options(f"--init-checkpoint {tmp_path}"), ["x", "y"])
     assert new_head and classifier.model.get_classifier().out_features == 2

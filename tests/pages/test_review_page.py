@@ -6,7 +6,7 @@ import pytest
 
 from helpers import TINY, predict, train
 from listings import labelled, parts
-from plainfit.pages import review_page
+from plainfit.pages import decisions
 
 playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
@@ -47,7 +47,7 @@ def test_only_what_was_decided_or_confirmed_is_saved(trained, data, tmp_path, ca
 
 def test_several_labels_and_only_the_least_sure(data, tmp_path, capsys, monkeypatch, page):
     out = train(data, tmp_path / "out", f"{TINY} --multi-label --epochs 4")
-    monkeypatch.setattr(review_page, "MOST_SHOWN", 4)
+    monkeypatch.setattr(decisions, "MOST_SHOWN", 4)
     predict(capsys, out, data / "val", "--review", tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
     assert "Only the 4 least sure" in page.inner_text("main")

@@ -8,17 +8,17 @@ from sklearn import metrics as sk
 from helpers import (
     PIXELS,
 )
-from plainfit.scores import multi_label_metrics
+from plainfit.scores import label_kinds
 
 
 def test_multi_label_figures_are_scikit_learns():
     rng = np.random.default_rng(0)
     truth = rng.random((300, 5)) < [0.5, 0.2, 0.1, 0.01, 0]
     logits = torch.tensor(rng.normal(size=truth.shape) + 2 * truth - 2).round(decimals=1).float()
-    tally = multi_label_metrics.MultiLabelTally(None)
+    tally = label_kinds.MultiLabelTally(None)
     tally.add(list(range(300)), truth, logits, [PIXELS] * 300)
-    tally.thresholds = multi_label_metrics.combine([tally], ["x"] * 300, truth, list("abcde")).thresholds
-    scores = multi_label_metrics.combine([tally], ["x"] * 300, truth, list("abcde"))
+    tally.thresholds = label_kinds.combine_multi_label([tally], ["x"] * 300, truth, list("abcde")).thresholds
+    scores = label_kinds.combine_multi_label([tally], ["x"] * 300, truth, list("abcde"))
     said = logits.sigmoid().numpy() >= scores.thresholds
     assert scores.map == pytest.approx(100 * sk.average_precision_score(truth[:, :4], logits[:, :4]))
     assert scores.micro_f1 == pytest.approx(100 * sk.f1_score(truth, said, average="micro"))
@@ -32,9 +32,9 @@ def test_f1_is_not_flattered_by_thresholds_from_the_same_images():
     rng, gaps = np.random.default_rng(0), []
 
     def f1_of(truth, logits, thresholds=None, fitted_rows=()):
-        tally = multi_label_metrics.MultiLabelTally(thresholds, fitted_rows)
+        tally = label_kinds.MultiLabelTally(thresholds, fitted_rows)
         tally.add(list(range(len(truth))), truth, logits, [PIXELS] * len(truth))
-        scores = multi_label_metrics.combine([tally], ["x"] * len(truth), truth, list(map(str, range(20))))
+        scores = label_kinds.combine_multi_label([tally], ["x"] * len(truth), truth, list(map(str, range(20))))
         return scores.macro_f1, scores.thresholds
 
     for _ in range(8):

@@ -9,13 +9,13 @@ import pytest
 from helpers import TINY, evaluate, load, predict, run_export, train
 from listings import write
 from plainfit.errors import UserError
-from plainfit.scores import recall
+from plainfit.scores import metrics
 
 
 @pytest.mark.parametrize(("images", "target"), [(2, 99), (10, 99), (10, 80), (19, 95), (40, 90), (120, 99)])
 def test_the_promise_holds_by_simulation(images, target):
     rng = np.random.default_rng(images)
-    found = [recall.promise(rng.random(images), target, classes=2) for _ in range(4000)]
+    found = [metrics.recall_promise(rng.random(images), target, classes=2) for _ in range(4000)]
     caught = 100 * (1 - np.array([each["threshold"] for each in found]))  # of later images, which are uniform too
     promised, is_reached = found[0]["promised_recall"], found[0]["is_reached"]
     assert caught.mean() > promised - 3 * caught.std() / len(found) ** 0.5
@@ -28,7 +28,7 @@ def test_the_promise_holds_by_simulation(images, target):
 
 def test_a_target_out_of_reach_is_called_that(trained, data, capsys):
     found = evaluate(capsys, trained, data, "--target-recall", "red=99")["target_recall"]
-    assert found["threshold"] < 1 / 3 and "needs 99 images of red, and this set has 5" in recall.advice(found)
+    assert found["threshold"] < 1 / 3 and "needs 99 images of red, and this set has 5" in metrics.recall_advice(found)
     with pytest.raises(UserError, match="has not trained on"):
         evaluate(capsys, trained, data / "train", "--target-recall", "red=50")
 
@@ -68,6 +68,6 @@ def test_no_promise_is_made_for_answers_that_cannot_be_shipped(trained, data, tm
     for flags, cause in ((["--amend", merge], "merges them"), (["--threshold", "blue=0.1"], "one threshold alone")):
         with pytest.raises(UserError, match=cause):
             evaluate(capsys, trained, data, "--target-recall", "red=50", *flags)
-    assert "--flip" in recall.advice(
+    assert "--flip" in metrics.recall_advice(
         evaluate(capsys, trained, data, "--target-recall", "red=50", "--flip")["target_recall"]
     )

@@ -18,10 +18,10 @@ import pytest
 import analyze_profile as ap
 from config import parse
 from helpers import ROOT
-from plainfit import devices
-from plainfit import spans as spans_module
-from plainfit.spans import Spans, announce, trace_window
-from plainfit.training import resuming
+from plainfit.job import devices
+from plainfit.job import spans as spans_module
+from plainfit.job.spans import Spans, announce, trace_window
+from plainfit.runs import resuming
 
 SCRIPT = [sys.executable, ap.__file__]
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "profiles"

@@ -8,9 +8,9 @@ from torch.distributed.run import get_args_parser
 import config
 import evaluate
 from helpers import ROOT, copy_of_project, options
-from plainfit import arguments
 from plainfit.errors import UserError
-from plainfit.options import DEFAULT_TEXT, DEFAULTS, idle_options, to_yaml
+from plainfit.options import arguments
+from plainfit.options.options import DEFAULT_TEXT, DEFAULTS, idle_options, to_yaml
 
 
 def from_file(tmp_path, text, flags=""):
@@ -155,7 +155,7 @@ def test_extras_are_applied(tmp_path, monkeypatch):
 def test_a_new_line_in_the_defaults_makes_an_option(tmp_path, line, words, default, given):
     (copy_of_project(tmp_path) / "default.yaml").write_text(f"{DEFAULT_TEXT}  novel: {line}  # help\n")
     program = """import config, pathlib
-from plainfit.options import DEFAULTS, to_yaml
+from plainfit.options.options import DEFAULTS, to_yaml
 cfg = config.parse()
 pathlib.Path("x.yaml").write_text(to_yaml(cfg))
 print([DEFAULTS["novel"], cfg.novel, config.parse(["--config", "x.yaml"]).novel])"""

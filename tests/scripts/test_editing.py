@@ -30,7 +30,7 @@ from helpers import (
 )
 from listings import write
 from plainfit.errors import UserError
-from plainfit.training import edits, loop, own_transform
+from plainfit.training import augment, edits, loop
 
 
 def blocks(page):
@@ -53,7 +53,7 @@ def test_every_edit_of_the_page_works(data, trained, tmp_path):
     insert("plainfit/data/sources.py", "import re\n", "from plainfit.errors import read_text\n")
     insert("plainfit/data/sources.py", "    elif shards.is_shards(location)", source, "    ")
     insert("plainfit/scores/metrics.py", "    def confusion(", metric, "    ")  # the later definition wins
-    insert("plainfit/options.py", '"balanced_accuracy", "macro_f1"', '"worst_recall", ')
+    insert("plainfit/options/options.py", '"balanced_accuracy", "macro_f1"', '"worst_recall", ')
 
     (tmp_path / "set.json").write_text(json.dumps({str(path): path.parent.name for path in data.glob("train/*/*")}))
     jobs = {
@@ -216,8 +216,8 @@ def test_an_optimized_weight_outside_extra_state_is_refused(data, tmp_path, monk
 
 CENTRES = """
 import config, torch, train
-from plainfit import ranks
-from plainfit.job import RANK
+from plainfit.job import ranks
+from plainfit.job.process import RANK
 
 build_run, compute_loss = train.build_run, train.compute_loss
 
@@ -287,11 +287,11 @@ class Albumentations:
 @pytest.mark.parametrize("transform", [Albumentations(), transforms.PILToTensor(), lambda image: image.convert("L")])
 @pytest.mark.parametrize("flags", ["", "--freeze-backbone --no-aug"])
 def test_a_transform_is_never_passed_over(data, trained, tmp_path, monkeypatch, transform, flags):
-    calls, apply = [], own_transform.OwnTransform.__call__
+    calls, apply = [], augment.OwnTransform.__call__
     monkeypatch.setattr(train_script, "own_transform", lambda cfg: transform)
-    monkeypatch.setattr(own_transform.OwnTransform, "__call__", lambda *given: calls.append(given[2]) or apply(*given))
+    monkeypatch.setattr(augment.OwnTransform, "__call__", lambda *given: calls.append(given[2]) or apply(*given))
     train(data, tmp_path, f"--init-checkpoint {trained} --epochs 1 --workers 0 {flags}")
-    assert len(set(calls)) == 45 + own_transform.TRIAL_SEEDS
+    assert len(set(calls)) == 45 + augment.TRIAL_SEEDS
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1).item()])
@@ -299,7 +299,7 @@ def test_each_image_has_draws_of_its_own(data, tmp_path, monkeypatch, draw):
     draws = []
     monkeypatch.setattr(train_script, "own_transform", lambda cfg: lambda image: draws.append(draw()) or image)
     train(data, tmp_path, f"{TINY} --epochs 1 --workers 0")
-    assert len(set(draws)) == 45 + own_transform.TRIAL_SEEDS
+    assert len(set(draws)) == 45 + augment.TRIAL_SEEDS
 
 
 @pytest.mark.parametrize(

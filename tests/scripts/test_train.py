@@ -24,11 +24,12 @@ from helpers import (
     start,
     train,
 )
-from plainfit import runtime
 from plainfit.errors import UserError
-from plainfit.models import checkpoint, models, published
-from plainfit.spans import Spans
-from plainfit.training import choosing, loop
+from plainfit.job import runtime
+from plainfit.job.spans import Spans
+from plainfit.models import checkpoint, hub, models
+from plainfit.recipes import choosing
+from plainfit.training import loop
 from plainfit.training.step_log import StepLog
 
 THREE_STEPS = f"{TINY} --epochs 1 --batch-size 15"
@@ -249,7 +250,7 @@ def test_a_step_never_waits_for_the_device(tmp_path, monkeypatch, flags):
     unfused = "--opt-kwargs fused=False" if options(flags).opt == "adamw" else ""  # the meta device has no fused kernel
     typed = options(f"{flags} {small} {unfused} --amp false --output-dir {tmp_path}", draw_set(tmp_path / "data", 5))
     cfg, splits = choosing.resolve(typed, None, device := torch.device("meta"))
-    preprocess = published.resolve_preprocess(vars(cfg), {})
+    preprocess = hub.resolve_preprocess(vars(cfg), {})
     model = models.build(cfg.model, {"in_chans": cfg.in_chans}, 3)
     run = train_script.build_run(
         cfg, splits, models.Classifier(model, "", {}, splits.train.classes, preprocess), device

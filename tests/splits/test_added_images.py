@@ -8,7 +8,7 @@ from PIL import Image
 
 from helpers import COLOURS, TINY, draw_set, history, saved, scene, splits_of, train
 from listings import write
-from plainfit.training import run_table
+from plainfit.runs import run_table
 
 
 def names(source):

@@ -9,7 +9,7 @@ from PIL import Image
 from helpers import scene, splits_of
 from listings import write
 from plainfit.errors import UserError
-from plainfit.similarity import series
+from plainfit.similarity import search
 from related import as_table, next_frame, other_shot, patients, save, shots
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
@@ -135,7 +135,7 @@ def test_a_series_of_shots_stays_together_though_they_are_no_copies():
 
 
 def test_series_are_found_block_by_block_in_a_large_set(monkeypatch):
-    monkeypatch.setattr(series, "BLOCK", 96)
+    monkeypatch.setattr(search, "SERIES_BLOCK", 96)
     assert_apart(splits_of(shots("set", 48, 4, other_shot), "--cache false"))
 
 

@@ -24,13 +24,13 @@ from helpers import (
 from listings import labelled
 from plainfit.data.image_table import ImageTable
 from plainfit.errors import UserError
+from plainfit.export import int8
 from plainfit.models import checkpoint
-from plainfit.options import Config, completed
-from plainfit.outputs import int8
+from plainfit.options.options import Config, completed
 from plainfit.similarity import trained_on
 from plainfit.similarity.search import Similar
-from plainfit.splits import cutting
 from plainfit.splits import groups as grouping
+from plainfit.splits import splits
 
 
 def split_options(**changes):
@@ -44,7 +44,7 @@ def held_out_of(source, cfg, copies=()):
     table = ImageTable.of(source.names, map(source.label_names, rows), source.stamps, **columns).as_first()
     table = grouping.grouped(table, rows, table.label, Similar([], [own for own in copies if own], [], []), cfg)
     grouping.describe(table, rows)
-    table = cutting.cut(table, rows, cfg, trained_on.TrainedOn())
+    table = splits.cut(table, rows, cfg, trained_on.TrainedOn())
     return table.fold == cfg.fold if cfg.folds else table.split == "val"
 
 

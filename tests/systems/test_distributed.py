@@ -23,7 +23,7 @@ from helpers import (
     train,
     wait_for,
 )
-from plainfit.job import MACHINE_CORES
+from plainfit.job.process import MACHINE_CORES
 
 # No BatchNorm, dropout or mixing. SGD, because Adam would magnify rounding in gradients that are nearly zero.
 PLAIN = f"{TINY} --model test_vit --model-kwargs patch_size=8 depth=1 --opt sgd"
@@ -123,7 +123,7 @@ def test_one_signalled_rank_stops_all_and_another_count_loses_no_image(data, tmp
 def test_a_rank_leaves_if_torchrun_died_while_it_started(tmp_path):
     program = """import os, time, config
 os.kill(os.getppid(), 9)
-from plainfit import runtime
+from plainfit.job import runtime
 runtime.start("cpu")
 time.sleep(20)
 print("still here")"""

@@ -30,7 +30,8 @@ from plainfit.errors import UserError
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.models import checkpoint, explain, inference, models
 from plainfit.models.backbones import GRID_SMALL
-from plainfit.training import auto, loaders
+from plainfit.recipes import auto
+from plainfit.training import loaders
 
 NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])

@@ -16,7 +16,8 @@ runpy.run_path(script, run_name="__main__")
 """
 SLOW_RANK_0 = """
 import datetime, time
-from plainfit import errors, ranks, runtime
+from plainfit import errors
+from plainfit.job import ranks, runtime
 runtime.start("cpu")
 import torch.distributed as dist
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))

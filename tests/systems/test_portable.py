@@ -38,7 +38,7 @@ from plainfit.data import cache, cache_folder
 from plainfit.data.cache_folder import waiting_for_lock
 from plainfit.imaging import folders
 from plainfit.migration import old_runs
-from plainfit.training import run_table
+from plainfit.runs import run_table
 
 pytestmark = pytest.mark.portable
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")

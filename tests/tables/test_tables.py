@@ -13,7 +13,7 @@ from helpers import (
 )
 from listings import labelled, to_evaluate, touch, write
 from plainfit.tables import label_tables
-from plainfit.tables.writing import csv_bytes, listing_bytes, safe_text
+from plainfit.tables.table_cells import csv_bytes, listing_bytes, safe_text
 
 
 def test_a_run_reads_back_its_own_split_whatever_the_names(tmp_path, capsys):

@@ -14,9 +14,9 @@ from torchvision.transforms.functional import resized_crop
 from helpers import (
     options,
 )
-from plainfit import runtime
 from plainfit.errors import UserError
 from plainfit.imaging.preprocess import Preprocess
+from plainfit.job import runtime
 from plainfit.training import augment
 
 NOISE = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)

@@ -17,8 +17,8 @@ from helpers import (
 )
 from plainfit.data.image_set import from_files
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.models import own_models, published
-from plainfit.options import Config
+from plainfit.models import hub, own_models
+from plainfit.options.options import Config
 from plainfit.training import loaders
 from plainfit.training.loaders import TrainLoader
 
@@ -34,14 +34,14 @@ def test_workers_fit_the_shared_memory(monkeypatch, capsys, free_mib, workers):
 @pytest.mark.parametrize("pinned", [True, False])
 def test_pin_memory_reaches_a_cuda_loader(data, pinned):
     cfg = options(f"{TINY} --cache false --workers 0 --pin-memory {pinned}", data)
-    source, preprocess = open_source(str(data / "train"), cfg), published.resolve_preprocess(vars(cfg), {})
+    source, preprocess = open_source(str(data / "train"), cfg), hub.resolve_preprocess(vars(cfg), {})
     assert TrainLoader(cfg, source, preprocess, torch.device("cuda")).loader.pin_memory == pinned
 
 
 def test_a_frozen_backbone_without_augmentation_runs_once(trained, data, tmp_path, monkeypatch):
     seen, forward = [], own_models.PlainNet.forward
     monkeypatch.setattr(own_models.PlainNet, "forward", lambda model, x: seen.append(len(x)) or forward(model, x))
-    monkeypatch.setattr("plainfit.training.best_model.add_familiar", lambda *_: None)
+    monkeypatch.setattr("plainfit.runs.best_model.add_familiar", lambda *_: None)
     flags = f"{TINY} --init-checkpoint {trained} --freeze-backbone --no-aug --epochs 4 --cache false"
     once = train(data, tmp_path / "once", flags)
     assert 60 <= sum(seen) < 70

@@ -1,0 +1,1 @@
+"""This process among the others: ranks, devices, signals, threads and timing."""
