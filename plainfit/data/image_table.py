@@ -192,11 +192,11 @@ class ImageTable:
         ]
         return np.select(conditions, [Standing.TRAINED_ON, Standing.LEAK, Standing.LOOKALIKE], Standing.NEW)  # type: ignore[arg-type]
 
-    def digest(self, *splits: str) -> str:
+    def digest(self, *splits: str, with_sizes: bool = False) -> str:
         """Of what a run depends on. It is the same in any order of the rows, and wherever the images lie."""
         rows = self.rows(*splits)
         names = (composed(path.replace("\\", "/").rpartition("/")[2]) for path in self.path[rows])
-        columns = (self.split, self.size, self.fold, self.skipped_folds, self.leak != "")
+        columns = (self.split, self.size * with_sizes, self.fold, self.skipped_folds, self.leak != "")
         facts = zip(names, map(sorted, self.label[rows]), *(column[rows].tolist() for column in columns), strict=True)
         return hashlib.sha1("".join(sorted(map(ascii, facts))).encode()).hexdigest()
 
@@ -314,6 +314,7 @@ def read_file(file: str, multi_label: bool, classes: Sequence[str] = ()) -> Imag
         multi_label=multi_label,
         locations={TRAIN: file},
     )
+    table = table.changed(table.rows(TEST, NONE), fold=0, skipped_folds=())
     in_use = set(table.classes_in(table.rows(TRAIN, VAL)))
     ordered = [*(name for name in classes if name in in_use), *sorted(in_use.difference(classes), key=natural)]
     return replace(table, classes=ordered)

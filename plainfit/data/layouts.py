@@ -207,7 +207,8 @@ def read_parts(cfg: Config, exclusion: Exclusion, opener: Opener = open_images) 
 def as_it_stands(table: ImageTable, cfg: Config, test: ImageTable | None) -> ImageTable:
     """An images.csv. Only the options that ask for another split change it."""
     log(f"Taking {cfg.data} as it stands, with its splits, groups and leaks")
-    for key in ("train_split", "val_split", "label_pattern"):
+    is_cut_anew = cfg.folds and table.fold.max() != cfg.folds
+    for key in ("train_split", "val_split", "label_pattern", *([] if is_cut_anew or test else ["group_pattern"])):
         if getattr(cfg, key):
             log(f"Note: {key} has no effect with {image_table.FILE_NAME}")
     if not len(table.rows(TRAIN)):
@@ -315,6 +316,11 @@ def with_model_classes(table: ImageTable, cfg: Config, allows_one_class: bool) -
         log(
             "Note: --amend adds a class, so this is an ordinary classifier, which may miss other kinds of defect. "
             f"For a model of good parts alone, label the defects '{OTHER}'."
+        )
+    elif len(trained) == 2 and OTHER in trained and allows_one_class and table.is_decided.any():
+        log(
+            f"Note: images of '{OTHER}' train, so this is an ordinary classifier. For a model of good parts alone, "
+            "give them the split val or none."
         )
     if len(trained) < 2:
         found = f"only the class '{trained[0]}'" if trained else "no classes"

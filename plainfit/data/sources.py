@@ -67,7 +67,7 @@ def open_images(location: str, cfg: Config, exclusion: "Exclusion", training: bo
         raise UserError(f"{location} holds no labelled images. {advice}")
     if found.store[used[0]] is None and not (found.size | found.version)[used].any():
         raise UserError(f"none of the images of {location} is there, such as {os.path.abspath(found.path[used[0]])}")
-    if cfg.group_pattern and not found.is_decided.any():
+    if cfg.group_pattern:
         subjects = [
             subject_in(composed(below(path)), cfg.group_pattern, must_be_there=training) for path in found.path[used]
         ]

@@ -23,8 +23,8 @@ from plainfit.names import FORMULA
 from plainfit.options.options import Config, updated
 from plainfit.privacy import public_name
 from plainfit.similarity.search import sharing
-from plainfit.similarity.trained_on import TrainedOn
-from plainfit.splits.splits import Splits, refuse_empty_side, with_other_test_part
+from plainfit.splits.groups import with_subjects
+from plainfit.splits.splits import EarlierRun, Splits, refuse_empty_side, with_other_test_part
 from plainfit.tables.table_cells import column_named
 
 LEFT_OUT = "left out by the release that began this run"
@@ -40,9 +40,11 @@ def table_of(
         table = with_stored_split(read_set(cfg, stored, separator), stored, cfg)
         if fingerprints in (None, Splits(table).fingerprints):
             break
+    table = with_subjects(table, cfg)
     table = table.changed(slice(None), group=table.subject, first_label=None)
     if len(table.rows(TEST)):
-        table = with_other_test_part(table, table, cfg, TrainedOn())
+        with only_warning():  # its test part must not keep a run from going on
+            table = with_other_test_part(table, table, cfg, EarlierRun())
     if listing is None:
         return table.changed(slice(None), number=0)
     number_of = dict(zip(listing.path, listing.number.tolist(), strict=True))

@@ -32,7 +32,7 @@ from plainfit.names import loosely
 from plainfit.options.options import DEFAULTS, Config, chosen_by_user, updated
 from plainfit.privacy import public_name
 from plainfit.scores import answers
-from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn
+from plainfit.similarity.trained_on import MOST_REMEMBERED
 from plainfit.tables.class_lists import read_class_map
 from plainfit.tables.table_paths import file_stamp
 
@@ -256,10 +256,6 @@ def check_start(cfg: Config, classes: list[str], holds_out: bool) -> None:
 
 def needs_new_head(start: dict[str, Any], cfg: Config, classes: list[str]) -> bool:
     return start.get("classes") != classes or bool(start.get("thresholds")) != cfg.multi_label
-
-
-def trained_on_at_start(init_checkpoint: str | None) -> TrainedOn:
-    return checkpoint.trained_on_in(start_of(init_checkpoint))
 
 
 def without_false_pretraining(cfg: Config) -> Config:

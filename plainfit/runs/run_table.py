@@ -32,12 +32,32 @@ from plainfit.runs.run_state import UNSAVED
 from plainfit.scores import label_kinds
 from plainfit.similarity.thumbnails import cached_thumbnails
 from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn, signatures_of
-from plainfit.splits.splits import Splits, decide, describe, with_other_test_part
+from plainfit.splits.new_images import table_beside
+from plainfit.splits.splits import (
+    UNSEARCHED,
+    EarlierRun,
+    Splits,
+    decide,
+    describe,
+    refuse_shared_files,
+    with_other_test_part,
+    without_defects,
+)
 from plainfit.tables.table_cells import listing_bytes
 
 
-def digests(table: ImageTable) -> list[str]:
-    return [table.digest(TRAIN, VAL), table.digest(TEST)]
+def digests(table: ImageTable, with_sizes: bool = False) -> list[str]:
+    return [table.digest(TRAIN, VAL, with_sizes=with_sizes), table.digest(TEST, with_sizes=with_sizes)]
+
+
+def earlier_run(init_checkpoint: str | None) -> EarlierRun:
+    """Its subjects are known if its images.csv lies beside it."""
+    start = loading.start_of(init_checkpoint)
+    run = start["config"] | {"split": start["split"]} if checkpoint.is_ours(start) and "split" in start else {}
+    has_subjects = init_checkpoint and run and run["split"].get("has_subjects")
+    table = table_beside(str(checkpoint.file_of_model(Path(str(init_checkpoint)))), run) if has_subjects else None
+    subjects = frozenset() if table is None else frozenset(table.subject[table.rows(TRAIN)]) - {""}
+    return EarlierRun(checkpoint.trained_on_in(start), subjects)
 
 
 def record_of(table: ImageTable) -> dict[str, Any]:
@@ -78,28 +98,45 @@ def for_new_run(cfg: Config, allows_one_class: bool = False) -> Splits:
     listing, file = read_set(cfg, allows_one_class), Path(cfg.output_dir, image_table.FILE_NAME)
     options = [getattr(cfg, key) for key in (*keys_of(Stage.SPLITTING), "init_checkpoint")]
     options += [seed_of_split(cfg), sorted(set(listing.subject))]
-    origin = {"set": digests(listing), "options": ranks.digest_of([*options, listing.classes])}
-    origin |= {"is_searched": cfg.find_copies}
+    origin: dict[str, Any] = {
+        "set": digests(listing, with_sizes=True),
+        "options": ranks.digest_of([*options, listing.classes]),
+    }
+    origin |= {"is_searched": cfg.find_copies and UNSEARCHED not in listing.note}
 
     def make() -> Splits:
         earlier = unsaved_record(file.parent) if file.exists() and not is_data(file, cfg) else {}
         is_edited = bool(earlier) and not is_output(file, file.parent)
         if origin.items() <= earlier.items():
             table = with_images(image_table.read_file(str(file), cfg.multi_label, listing.classes), listing, cfg)
-            table = layouts.with_model_classes(table.as_first(), cfg, allows_one_class) if is_edited else table
-            table = table if is_edited else replace(table, classes=listing.classes, has_one_class=listing.has_one_class)
+            table = replace(table, classes=listing.classes, has_one_class=listing.has_one_class)
+            table = as_edited(table, cfg, allows_one_class) if is_edited else table
             return Splits(table, origin | record_of(table), keeps_file=is_edited)
         if is_edited:
             raise UserError(
                 f"{file} has been edited, but it was made for other images or options than this command's. "
                 f"To train on it, give --data {quoted(file)}. Otherwise move it away."
             )
-        splits = decide(listing, cfg, loading.trained_on_at_start(cfg.init_checkpoint))
+        splits = decide(listing, cfg, earlier_run(cfg.init_checkpoint))
         return replace(splits, record=origin | record_of(splits.table), keeps_file=is_data(file, cfg))
 
     splits = from_rank_0(make, listing)
     describe(splits, cfg)
     return splits
+
+
+def as_edited(table: ImageTable, cfg: Config, allows_one_class: bool) -> ImageTable:
+    if cfg.fold == "all" and len(table.rows(VAL)):
+        raise UserError(
+            f"with --fold all, the column fold of {image_table.FILE_NAME} says what validates. Set val to train."
+        )
+    refuse_shared_files(table)
+    table = without_defects(table).as_first()
+    in_use = table.classes_in(table.rows(TRAIN, VAL))
+    classes = [name for name in table.classes if name in in_use] + [
+        name for name in in_use if name not in table.classes
+    ]
+    return layouts.with_model_classes(replace(table, classes=classes, has_one_class=False), cfg, allows_one_class)
 
 
 def unsaved_record(folder: Path) -> dict[str, Any]:
@@ -132,15 +169,25 @@ def for_resume(cfg: Config, record: dict[str, Any], fingerprints: list[str] | No
         if "set" in record:  # otherwise only the rules of its own release can read it
             raise
 
+    def seen() -> EarlierRun:
+        """A resume does not need the model that the run started from, which may be gone."""
+        with suppress(UserError):
+            return earlier_run(cfg.init_checkpoint)
+        log(f"Warning: {cfg.init_checkpoint} is gone, so the images that it trained on cannot be looked for")
+        return EarlierRun()
+
     def make_again() -> Splits:
         if "old_split" in record:
             return Splits(old_runs.table_of(cfg, record["old_split"], fingerprints, listing))
         assert listing is not None
-        return decide(listing, cfg, loading.trained_on_at_start(cfg.init_checkpoint))
+        splits = decide(listing, cfg, seen())
+        if cfg.amend and splits.table.digest(TRAIN, VAL) != record["table"][0]:  # the test part may have come later
+            return decide(listing.take(np.flatnonzero(listing.split != TEST)), cfg, seen())
+        return splits
 
     def make() -> Splits:
-        now = {"set": digests(listing)} if listing else {}
-        is_same_table = listing and listing.is_decided.any() and now["set"][0] == record.get("table", [""])[0]
+        now = {"set": digests(listing, with_sizes=True)} if listing else {}
+        is_same_table = listing and listing.is_decided.any() and digests(listing)[0] == record.get("table", [""])[0]
         if "set" in record and now["set"][0] != record["set"][0] and not is_same_table:
             raise changed_data(cfg, record, listing)
         splits = own_table(file, listing, cfg, record) if "set" in record and not is_data(file, cfg) else None
@@ -157,7 +204,7 @@ def for_resume(cfg: Config, record: dict[str, Any], fingerprints: list[str] | No
             and "set" in record
             and (now["set"][1], table.digest(TEST)) != (record["set"][1], record["table"][1])
         ):
-            table = with_other_test_part(table, listing, cfg, loading.trained_on_at_start(cfg.init_checkpoint))
+            table = with_other_test_part(table, listing, cfg, seen())
             splits.keeps_file = is_data(file, cfg)
         return Splits(table, record | record_of(table) | now, keeps_file=splits.keeps_file)
 
@@ -182,8 +229,8 @@ def own_table(file: Path, listing: ImageTable | None, cfg: Config, record: dict[
         if not is_edited:
             return None
         raise UserError(
-            f"{file} has been edited since the run began. To train on it, give --data {quoted(file)} and another "
-            "--output-dir. To resume this run, move the file away, and it is made again."
+            f"{file} has been edited or damaged since the run began. To train on it, give --data {quoted(file)} and "
+            "another --output-dir. To resume this run, move the file away, and it is made again."
         )
     with suppress(UserError):
         return Splits(with_images(replace(table, classes=record["classes"]), listing, cfg), keeps_file=is_edited)

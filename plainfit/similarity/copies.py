@@ -221,9 +221,9 @@ def compare(thumbnails: Thumbnails, pairs: Tensor, index: Index, sample: Tensor)
     for side in (sides := (shortest_side // 2).clamp(8, SIDE))[are_copies].unique().tolist():
         rows = are_copies & (sides == side)
         are_copies[rows] = agree_everywhere(*(resized(pixels[rows], side) for pixels in grey))
-    if are_copies.any():
-        rival = index.nearest(second[are_copies, 0], pairs[are_copies, 1], RIVAL)[0][:, -1]
-        are_copies[are_copies.clone()] = 1 - likeness[are_copies] <= MOST_OF_RIVALS_DISTANCE**2 * (1 - rival)
+    if (doubted := are_copies & in_crowd).any():  # outside a crowd, the rivals are the picture's other versions
+        rival = index.nearest(second[doubted, 0], pairs[doubted, 1], RIVAL)[0][:, -1]
+        are_copies[doubted] = 1 - likeness[doubted] <= MOST_OF_RIVALS_DISTANCE**2 * (1 - rival)
     return look_alike, are_copies
 
 

@@ -89,7 +89,9 @@ def grouped(table: ImageTable, rows: np.ndarray, labels: np.ndarray, similar: Si
         stratum, count = Counter(strata[group].tolist()).most_common(1)[0]
         return bool(count > max(2, LARGEST_GUESS * class_sizes[stratum]))
 
-    groups, reasons = np.arange(len(rows)), np.full(len(rows), "", object)
+    standing = np.where(table.is_decided[rows], table.group[rows], "")  # the groups of an images.csv only grow
+    groups = components(sharing((name, at) for at, name in enumerate(standing) if name), len(rows))
+    reasons = np.full(len(rows), "", object)
     # Good parts that look alike are what such a model must learn, so there a guess plays no part.
     for name, keys, is_proof, is_picture in (each for each in evidence if each.is_proof or not table.has_one_class):
         links = links_of(keys[rows])
@@ -138,15 +140,34 @@ def with_subjects(table: ImageTable, cfg: Config) -> ImageTable:
     if ignored:
         log(f"Note: the column of {ignored[0]}s seems to hold kinds, not ids. To keep each whole, use --group-column")
     rows = np.flatnonzero(np.isin(table.split, USED) & (table.subject == "") & ~table.is_decided)
-    below, words = below_part(table, cfg), " ".join(map(loosely, table.classes))
+    below = below_part(table, cfg)
     named = [row for row in rows.tolist() if PLAIN_ID.search(table.path[row].lower())]
     paths = [below(table.path[row]).lower() for row in named]
-    stems = [os.path.splitext(path.rpartition("/")[2])[0] for path in paths]
-    # case1.jpg and case2.jpg only count the files, and person_3.jpg may be named for its class.
-    ids_alone = {found[1] for stem in stems if (found := PLAIN_ID.fullmatch(stem))}
-    ids_and_more = {found[1] for stem in stems for found in PLAIN_ID.finditer(stem) if found[0] != stem}
-    no_ids = (ids_alone - ids_and_more) | {word for word in SUBJECTS if word in words}
+    no_ids = counters(table.path[named], table.label[named])
     return with_borne_out(table.changed(named, subject=[id_in(path, no_ids) for path in paths]))[0]
+
+
+def counters(paths: np.ndarray, labels: np.ndarray) -> set[str]:
+    """The words whose numbers only count the files, as in case1.jpg, person_3_small.jpg of the class `person`, or
+    phone-case-1.jpg in every class. A number that two files of a folder share is never such a count."""
+    uses = defaultdict(list)
+    for path, own in zip(paths, labels, strict=True):
+        folder, name = os.path.split(path)
+        for found in PLAIN_ID.finditer(os.path.splitext(name)[0].lower()):
+            uses[found[1]].append((folder, own, found))
+
+    def counts_files(word: str) -> bool:
+        folders, classes, found = zip(*uses[word], strict=True)
+        numbers = [at[2] for at in found]
+        if len(set(zip(folders, numbers, strict=True))) < len(numbers):
+            return False
+        is_whole_name = all(at[0] == at.string for at in found)
+        names_class = all(word in loosely(" ".join(own)) for own in set(classes))
+        starts_afresh = len(set(zip(classes, numbers, strict=True))) > 1.5 * len(set(numbers))
+        ends_name = all(at.end() == len(at.string) for at in found)
+        return is_whole_name or names_class or (ends_name and starts_afresh and word not in PEOPLE)
+
+    return set(filter(counts_files, uses))
 
 
 def id_in(path: str, not_in_file_names: set[str]) -> str:

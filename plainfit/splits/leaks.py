@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from plainfit.data.image_table import TEST, TRAIN, VAL, ImageTable
-from plainfit.errors import UserError, abbreviate, quoted
+from plainfit.errors import abbreviate, doubt, quoted
 from plainfit.logs import log
 from plainfit.splits.groups import Evidence
 
@@ -83,7 +83,7 @@ def refuse_leaking_part(table: ImageTable, split: str) -> None:
     is_by_ids = not {"identical files", "copies"}.issuperset(reasons)
     training_part = table.location(TRAIN)
     anew = f"give only the training part, as --data {quoted(training_part)}, or " * os.path.exists(training_part)
-    raise UserError(
+    doubt(
         f"{len(leaking)} of the {len(rows)} {PARTS[split]} images of {table.location(split)} belong with training "
         f"images, by {abbreviate(reasons)}, as {table.path[leaking[0]]} does with {table.leak[leaking[0]]}. That "
         f"leaves {f'none of {abbreviate(emptied, 3)}' if emptied else 'too few'} to score. To have the split cut anew "

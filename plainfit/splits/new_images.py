@@ -64,6 +64,8 @@ def standing_before(
     is_affordable = table is not None and is_searched and len(table.rows(TRAIN)) <= MOST_REMEMBERED
     training = with_files(table, model_file, run, cfg) if table is not None and is_affordable else None
     unknown, knows_subjects = source.subset(others), not record.get("has_subjects")
+    if run.get("data") and "has_subjects" not in record:  # an earlier release did not store its subjects
+        knows_subjects = not any(with_subjects(images.changed(slice(None), split=TRAIN).as_first(), cfg).subject)
     by_pixels = np.zeros(len(others), np.int64)
     if table is not None:
         known = table.take(table.rows(TRAIN)) if training is None else training
@@ -77,8 +79,8 @@ def standing_before(
     # Frames of a fixed camera cannot be told from copies that were saved again.
     undecided = np.count_nonzero((remembered != Standing.NEW) & (standing[others] < Standing.LEAK))
     found = np.count_nonzero(standing == Standing.TRAINED_ON)
-    knows_all = trained_on.is_complete and is_searched and knows_subjects
-    return standing, bool(undecided <= found and (found or knows_all))
+    knows_pictures = undecided <= found and (found or (trained_on.is_complete and is_searched))
+    return standing, bool(knows_pictures and (knows_subjects or (standing >= Standing.LEAK).all()))
 
 
 def standing_in_table(

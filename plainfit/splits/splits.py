@@ -28,6 +28,11 @@ from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn, signature
 from plainfit.splits import groups, leaks
 from plainfit.splits.groups import with_subjects
 
+UNSEARCHED = "not searched for copies"
+NEW_IMAGES = (
+    "Give new images with --val-split, or train without a score: --val-fraction 0. "
+    "If ids such as patient7 mean other subjects now, start from a copy of best.pth without its images.csv."
+)
 FEW_TO_VALIDATE = 40  # images; on fewer, the 95% interval of a 90% score is over 20 points wide
 
 
@@ -70,20 +75,31 @@ class Splits:
         return [fingerprint(self.train), fingerprint(self.val.counted())]
 
 
-def decide(table: ImageTable, cfg: Config, seen: TrainedOn) -> Splits:
-    """Group, cut, and mark the leaks. Rows of an images.csv stand. `seen` is what the model has trained on before."""
+class EarlierRun(NamedTuple):
+    """What the model that a run starts from has trained on."""
+
+    images: TrainedOn = TrainedOn()
+    subjects: frozenset[str] = frozenset()
+
+    def standing_of(self, table: ImageTable, rows: np.ndarray, cfg: Config) -> np.ndarray:
+        by_subject = [Standing.LEAK if own in self.subjects else Standing.NEW for own in table.subject[rows]]
+        return np.maximum(self.images.standing_of(table.source(rows), cfg), by_subject)
+
+
+def decide(table: ImageTable, cfg: Config, seen: EarlierRun) -> Splits:
+    """Group, cut, and mark the leaks. Rows of an images.csv stand, unless they are to be cut into folds."""
     refuse_shared_files(table)
     table = with_subjects(table, cfg)
     is_new = not table.is_decided.any()
     needs_cut = bool(cfg.folds and not table.fold.any()) or (is_new and cfg.val_fraction and VAL not in table.locations)
-    search = open_search(table, cfg)
+    search = open_search(table, cfg, also_decided=bool(needs_cut))
     table = without_unreadable(table, search, cfg)
     first, added = np.flatnonzero(table.is_first), np.flatnonzero(table.is_added & (table.split == TRAIN))
 
     # Only the training part is looked at here, since nothing else may affect the model. Beside a given split, its
     # groups serve only the trials of heads, which a large set can spare.
-    similar = search.among(first) if search and is_new and (needs_cut or len(first) <= SERIES_BLOCK) else joined()
-    if is_new:
+    similar = search.among(first) if search and (needs_cut or (is_new and len(first) <= SERIES_BLOCK)) else joined()
+    if is_new or needs_cut:
         table = groups.grouped(table, first, table.first_label, similar, cfg)
         groups.describe(table, first)
     if needs_cut:
@@ -100,13 +116,17 @@ def decide(table: ImageTable, cfg: Config, seen: TrainedOn) -> Splits:
     table = leaks.without_added_leaks(table, evidence)
     table = table.of_fold(cfg.fold) if cfg.folds and cfg.fold != "all" else table
     table = with_scored_marked(without_defects(table), evidence, cfg, seen)
+    if not cfg.find_copies:  # so that a later run on this table knows
+        table = table.changed(
+            np.isin(table.split, [VAL, TEST]) & ~table.is_decided & (table.note == ""), note=UNSEARCHED
+        )
     is_remembered = search and is_new and len(first) <= 2 * MOST_REMEMBERED
     return Splits(table, signatures=signatures_of(search.thumbnails) if search and is_remembered else None)
 
 
-def open_search(table: ImageTable, cfg: Config) -> Search | None:
+def open_search(table: ImageTable, cfg: Config, also_decided: bool = False) -> Search | None:
     in_use = np.isin(table.split, USED)
-    if not cfg.find_copies or table.is_decided[in_use].all():
+    if not cfg.find_copies or (table.is_decided[in_use].all() and not also_decided):
         return None
     is_first = table.is_first
     others = [np.flatnonzero((table.split == split) & ~is_first) for split in USED]
@@ -129,7 +149,7 @@ def scored_like_training(table: ImageTable, search: Search | None) -> Similar:
     return joined(search.between(val, training_part), search.between(test, training_part), search.between(test, val))
 
 
-def with_other_test_part(table: ImageTable, listing: ImageTable, cfg: Config, seen: TrainedOn) -> ImageTable:
+def with_other_test_part(table: ImageTable, listing: ImageTable, cfg: Config, seen: EarlierRun) -> ImageTable:
     """A run's table, with the test part of `listing` in place of its own."""
     test = listing.take(listing.rows(TEST))
     is_replaced = (table.split == TEST) | (~np.isin(table.split, USED) & np.isin(table.path, test.path))
@@ -161,21 +181,30 @@ def without_defects(table: ImageTable) -> ImageTable:
     return table.without(rows, "a model of good parts learns from no defect")
 
 
-def with_scored_marked(table: ImageTable, evidence: list[groups.Evidence], cfg: Config, seen: TrainedOn) -> ImageTable:
+def with_scored_marked(table: ImageTable, evidence: list[groups.Evidence], cfg: Config, seen: EarlierRun) -> ImageTable:
     table = leaks.with_leaks(table, evidence)
     for split in (VAL, TEST):
         rows = table.rows(split)
         if not (table.is_first | table.is_decided)[rows].all():
             leaks.refuse_leaking_part(table, split)
-        standing = seen.standing_of(table.source(rows), cfg)
-        if split == VAL and len(rows) and (standing == Standing.TRAINED_ON).all():
+            if any(table.subject[table.rows(TRAIN)]) and not any(table.subject[rows]):
+                log(
+                    f"Warning: the training images have {groups.kinds_of_subject(table)}, and {table.location(split)} "
+                    "names none, so a shared one would go unnoticed. See --group-pattern and --group-column."
+                )
+        standing = seen.standing_of(table, rows, cfg)
+        if split == VAL and len(rows) and (standing >= Standing.LEAK).all():
             raise UserError(
-                f"the model has trained on all {len(rows)} images of {table.location(VAL)}, so they cannot validate. "
-                "Give new images with --val-split, or train without a score: --val-fraction 0"
+                f"the model has trained on all {len(rows)} images of {table.location(VAL)}, or on their subjects, so "
+                f"they cannot validate. {NEW_IMAGES}"
             )
         is_open = (table.leak[rows] == "") & (table.lookalike[rows] == "")
         table = table.changed(rows[is_open & (standing == Standing.LOOKALIKE)], lookalike=EARLIER_RUN)
         table = table.changed(rows[standing == Standing.TRAINED_ON], leak=EARLIER_RUN, lookalike="")
+        by_subject = rows[(standing == Standing.LEAK) & (table.leak[rows] == "")]
+        table = table.changed(
+            by_subject, leak=table.subject[by_subject], lookalike="", note=f"trained in {EARLIER_RUN}"
+        )
     return table
 
 
@@ -251,7 +280,7 @@ class Group(NamedTuple):
     counts: Counter[int]  # by stratum
 
 
-def cut(table: ImageTable, rows: np.ndarray, cfg: Config, seen: TrainedOn) -> ImageTable:
+def cut(table: ImageTable, rows: np.ndarray, cfg: Config, seen: EarlierRun) -> ImageTable:
     """Sets the `split` or the `fold` of these rows. It goes by the labels before --amend, so that all rounds score the
     same images. No image is held out that the model has `seen` in an earlier run."""
     first = table.changed(rows, label=table.first_label[rows])
@@ -263,12 +292,12 @@ def cut(table: ImageTable, rows: np.ndarray, cfg: Config, seen: TrainedOn) -> Im
     is_copy = np.array([COPIES.issuperset(note.split(", ")) for note in table.note[rows]])
     groups = sorted_groups(source, sort_keys, is_copy)
 
-    is_seen = seen.standing_of(source, cfg) == Standing.TRAINED_ON
+    is_seen = seen.standing_of(first, rows, cfg) >= Standing.LEAK
     fold_of = assign_folds(source, [group for group in groups if not is_seen[group.rows].any()], cfg)
     if is_seen.any() and np.count_nonzero(fold_of) < np.count_nonzero(assign_folds(source, groups, cfg)) / 2:
         raise UserError(
-            f"the model has trained on {is_seen.sum()} of the {len(source)} images of {source.location}, which leaves "
-            "too few to validate on. Give new images with --val-split, or train without a score: --val-fraction 0"
+            f"the model has trained on {is_seen.sum()} of the {len(source)} images of {source.location}, or on their "
+            f"subjects, which leaves too few to validate on. {NEW_IMAGES}"
         )
     if has_subject.any() and not (cfg.group_column or cfg.group_pattern):
         refuse_too_few_subjects(source, fold_of, table.subject[rows[has_subject]][0], cfg)

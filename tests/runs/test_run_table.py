@@ -8,11 +8,26 @@ from pathlib import Path
 
 import pytest
 
-from helpers import COLOURS, ONE_EPOCH, TINY, assert_same_run, contents, draw_set, history, rows_of, run, saved, train
+from helpers import (
+    COLOURS,
+    ONE_EPOCH,
+    TINY,
+    assert_same_run,
+    contents,
+    draw_set,
+    evaluate,
+    history,
+    rows_of,
+    run,
+    saved,
+    splits_of,
+    train,
+)
 from listings import write
 from plainfit.errors import UserError
 from plainfit.similarity import thumbnails
 from plainfit.training import loaders
+from related import patients
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 
@@ -154,3 +169,57 @@ def test_two_ranks_share_the_table_of_rank_0():
     for epochs in (0, 1, 2):
         run("train.py", f"--data set --output-dir out {TINY} --epochs {epochs}", processes=2)
     assert [(line["train_images"], "test_top1_as_given" in line) for line in history(Path("out"))] == [(18, True)] * 2
+
+
+def with_cells(name, **cells):
+    return lambda rows: [row | cells if Path(row["path"]).name == name else row for row in rows]
+
+
+def test_folds_of_a_table_keep_copies_and_named_groups_whole():
+    patients("set/train/{label}/D{p}"), patients("set/val/{label}/D{p}", count=6, first=10)
+    for number in range(4):
+        shutil.copy("set/val/a/D10/10_0.png", f"set/val/a/D12/copy{number}.png")
+    train("set", "first", f"{TINY} --epochs 0 --group-column none")
+    table = splits_of("first/images.csv", r"--folds 3 --fold all --group-pattern '(D\d+)'").table
+    folds = {
+        (Path(path).parent.name.replace("D12", "D10"), fold) for path, fold in zip(table.path, table.fold, strict=True)
+    }
+    assert len(folds) == 15
+
+
+def test_a_table_remembers_that_it_was_not_searched(data, capsys):
+    train(data, "first", f"{TINY} --epochs 0 --find-copies false")
+    assert evaluate(capsys, train("first/images.csv", "second", ONE_EPOCH), data)["trained_on"] is None
+
+
+def test_a_row_that_is_taken_out_of_a_fold_stays_out():
+    data, flags = draw_set(Path("set"), 6), f"{ONE_EPOCH} --folds 2 --fold all"
+    train(data, "out", f"{flags} --epochs 0")
+    rewrite("out/images.csv", with_cells("red0_0.png", split="val"))
+    with pytest.raises(UserError, match="the column fold"):
+        train(data, "out", flags)
+    rewrite("out/images.csv", with_cells("red0_0.png", split="none"))
+    assert json.loads((Path(train(data, "out", flags)) / "folds.json").read_text())["count"] == 17
+
+
+def test_a_run_with_an_added_row_resumes(data):
+    train(data, "out", f"{TINY} --epochs 0")
+    new = {
+        "path": str(draw_set(Path("more").absolute(), 1, seed=5) / "red/red5_0.png"),
+        "label": "red",
+        "split": "train",
+    }
+    rewrite("out/images.csv", lambda rows: [*rows, dict.fromkeys(rows[0], "") | new])
+    train(data, "out", ONE_EPOCH), train(data, "out", TINY)
+    assert [line["train_images"] for line in history(Path("out"))] == [46, 46]
+
+
+def test_the_patients_of_an_earlier_run_never_validate():
+    patients("old/{label}/patient{p}"), patients("new/{label}/patient{p}", count=20)
+    train("old", "first", ONE_EPOCH), train("new", "second", "--init-checkpoint first --epochs 1 --device cpu")
+    trained = {row["subject"] for row in rows_of("first/images.csv") if row["split"] == "train"}
+    validating = {row["subject"] for row in rows_of("second/images.csv") if row["split"] == "val"}
+    assert validating and not validating & trained
+    shutil.rmtree("first"), patients("test/{label}/patient{p}", count=4, first=30)
+    train("new", "second", "--init-checkpoint first --epochs 1 --device cpu --test-path test")
+    assert json.loads(Path("second/test.json").read_text())["count"] == 16

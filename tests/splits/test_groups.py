@@ -10,6 +10,7 @@ from helpers import scene, splits_of
 from listings import write
 from plainfit.errors import UserError
 from plainfit.similarity import search
+from plainfit.splits.groups import counters
 from related import as_table, next_frame, other_shot, patients, save, shots
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
@@ -174,3 +175,18 @@ def test_patient_007_is_patient_7():
         "x.csv", "patient", [(path, label, f"{p:0{1 + i % 3}}") for i, (path, label, p) in enumerate(patients())]
     )
     assert_apart(splits_of(table))
+
+
+@pytest.mark.parametrize(
+    ("paths", "counting"),
+    [
+        (["a/case1.png", "b/case2.png"], {"case"}),
+        (["person/person_1_small.png", "person/person_2_small.png"], {"person"}),
+        (["a/phone-case-1.png", "a/phone-case-2.png", "b/phone-case-1.png", "b/phone-case-2.png"], {"case"}),
+        (["a/xray_case_1.png", "b/xray_case_2.png"], set()),
+        (["patient/patient7_0.png", "control/patient8_0.png"], set()),
+        (["patient/patient7_0.png", "patient/patient7_1.png"], set()),
+    ],
+)
+def test_a_number_that_only_counts_files_is_no_id(paths, counting):
+    assert counters(paths, [(path.split("/")[0],) for path in paths]) == counting

@@ -44,7 +44,7 @@ def held_out_of(source, cfg, copies=()):
     table = ImageTable.of(source.names, map(source.label_names, rows), source.stamps, **columns).as_first()
     table = grouping.grouped(table, rows, table.label, Similar([], [own for own in copies if own], [], []), cfg)
     grouping.describe(table, rows)
-    table = splits.cut(table, rows, cfg, trained_on.TrainedOn())
+    table = splits.cut(table, rows, cfg, splits.EarlierRun())
     return table.fold == cfg.fold if cfg.folds else table.split == "val"
 
 
