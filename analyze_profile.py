@@ -995,7 +995,10 @@ def select_events(trace: Json, categories: set[str]) -> list[Json]:
 
 
 def summarize_trace(trace: Json, top: int | None = TOP_ROWS) -> TraceFigures:
-    """Summarize what load_trace returns. With top=None, list every kernel and operator."""
+    """Summarize what load_trace returns. With top=None, list every kernel and operator.
+
+    Holistic Trace Analysis gives other totals: it drops the last step and GPU work whose launch is not in the trace,
+    rounds events to whole microseconds, and counts cuda_sync as busy."""
     gpu_work = select_events(trace, GPU_CATEGORIES)
     # Without Python frames (with_stack=True), so that their time stays with the operator or label around them.
     cpu_work = select_events(trace, CPU_CATEGORIES)

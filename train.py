@@ -28,9 +28,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn import functional
 
-from plainfit.job import runtime
 from plainfit.job.process import WORLD_SIZE
-from plainfit.logs import log
 from plainfit.models.models import Classifier
 from plainfit.recipes import choosing, folds, one_class, zero_shot
 from plainfit.runs import ending, run_folder
@@ -38,7 +36,7 @@ from plainfit.runs.run_state import Run
 from plainfit.splits.splits import Splits
 from plainfit.training import loop
 from plainfit.training.edits import check_extra_state, keep_rates_in_proportion, refusing_changes_to, set_rates
-from plainfit.training.loaders import Batch, save_preview
+from plainfit.training.loop import Batch
 
 # The model has three names here. `run.model` holds the weights that learn. `job.network` is that model as the loop
 # calls it, inside DDP and torch.compile. `run.classifier.model` is the one that is validated and saved: the
@@ -199,33 +197,30 @@ def open_run(cfg: Config, splits: Splits, saved: dict | None, device: torch.devi
 def main(typed: Config) -> None:
     if typed.sched not in (known := schedules(typed, peak=1, epochs_before=0)):
         raise UserError(f"sched must be one of {', '.join(known)}, not '{typed.sched}'. train.py has the schedules.")
-    typed, device = choosing.start_job(typed)
-    if not typed.amend and zero_shot.starts_from_names(typed):  # no labels: the class names alone make the model
-        zero_shot.make_model(typed, device)
-    elif typed.preview:
-        save_preview(*choosing.resolve(typed, None, device), own_transform)
-    elif typed.epochs == 0:
-        choosing.prepare(typed, device)
-    else:
-        with run_folder.opened(typed.output_dir) as saved:
-            cfg, splits = choosing.resolve(typed, saved, device)  # reads the images, and settles every option
-            run = open_run(cfg, splits, saved, device, by_auto=typed.model == "auto")
-            fit_model = one_class.fit if splits.has_one_class else fit
-            if splits.has_one_class and (own_transform(cfg) or begin_epoch(run, 1)):
-                log("Note: with one class no weights are trained, so own_transform and begin_epoch have no effect")
+    with choosing.job(typed) as (typed, device):  # joins the other ranks
+        if not typed.amend and zero_shot.starts_from_names(typed):  # no labels: the class names alone make the model
+            zero_shot.make_model(typed, device)
+        elif typed.preview:
+            choosing.preview(typed, device, own_transform)
+        elif typed.epochs == 0:
+            choosing.prepare(typed, device)
+        else:
+            with run_folder.opened(typed.output_dir) as saved:
+                cfg, splits = choosing.resolve(typed, saved, device)  # reads the images, and settles every option
+                run = open_run(cfg, splits, saved, device, by_auto=typed.model == "auto")
+                fit_model = one_class.in_place_of_fit(run, own_transform, begin_epoch) if splits.has_one_class else fit
 
-            answers = []  # with --fold all, each fold trains first
-            for fold in folds.each_fold(run):
-                fold_run = open_run(*fold, device)
-                fold_run.shared_features = run.shared_features
-                fit_model(fold_run)
-                answers.append(folds.answers_of(fold_run, run))
-            if answers:
-                folds.pool(run, answers)
+                answers = []  # with --fold all, each fold trains first
+                for fold in folds.each_fold(run):
+                    fold_run = open_run(*fold, device)
+                    fold_run.shared_features = run.shared_features
+                    fit_model(fold_run)
+                    answers.append(folds.answers_of(fold_run, run))
+                if answers:
+                    folds.pool(run, answers)
 
-            fit_model(run)
-            ending.finish_training(run)  # the test score and the final report
-    runtime.finish()
+                fit_model(run)
+                ending.finish_training(run)  # the test score and the final report
 
 
 if __name__ == "__main__":

@@ -70,7 +70,8 @@ def build_model(cfg: Config, classes: list[str], kwargs: dict | None = None) -> 
     preprocess = resolve_data_config(pretrained_cfg=published.to_dict()) | {"img_size": img_size}
     del preprocess["input_size"]
     about_model = {"model_name": cfg.model, "model_kwargs": kwargs, "classes": classes, "preprocess": preprocess}
-    checkpoint.probe(model, about_model)  # lazy layers get their weights in a first pass
+    if cfg.ema or any(map(nn.parameter.is_lazy, model.parameters())):
+        checkpoint.probe(model, about_model)  # after a first pass, lazy layers and weight norm can be copied
     return model, about_model
 
 

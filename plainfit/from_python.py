@@ -39,8 +39,6 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 
 def train(data: str | os.PathLike, options: dict[str, Any]) -> list:
     """Returns the run's folder, its device, and the files that register its model."""
-    if options.get("epochs") == 0:
-        raise UserError("epochs=0 makes no model to return. For the table alone, run train.py with --epochs 0.")
     command = commands.command("train.py", as_flags({"data": os.fspath(data), **options}))
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as shared,

@@ -209,7 +209,7 @@ def splits_of(data, flags=""):
 
 
 def rows_of(file):
-    with open(file, newline="", encoding="utf-8") as lines:
+    with open(file, newline="", encoding="utf-8-sig") as lines:
         return list(csv.DictReader(lines))
 
 

@@ -1,5 +1,7 @@
 """From what the user typed to the options and the images of a run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -16,19 +18,22 @@ from plainfit.options.options import DEFAULTS, Config, updated
 from plainfit.recipes import auto, one_class, views, zero_shot
 from plainfit.runs import resuming, run_folder, run_table
 from plainfit.splits.splits import Splits
-from plainfit.training.loaders import training_pixels
+from plainfit.training.augment import MakeTransform
+from plainfit.training.loaders import save_preview, training_pixels
 from plainfit.training.loop import SMALL_SET, freezes_bn_stats
 from plainfit.training.step_log import announce_options
 
 
-def start_job(typed: Config) -> tuple[Config, torch.device]:
-    """Sets this process up and joins the other ranks."""
+@contextmanager
+def job(typed: Config) -> Iterator[tuple[Config, torch.device]]:
+    """Sets this process up, and joins the other ranks for as long as the block lasts."""
     configure_process()
     own_models.import_files(typed.ExtraImport)
     device = runtime.start(typed.device, typed.deterministic)
     announce_options(typed)
     ranks.refuse_other_options(typed)
-    return zero_shot.with_amendment_as_data(zero_shot.with_stored_options(typed)), device
+    yield zero_shot.with_amendment_as_data(zero_shot.with_stored_options(typed)), device
+    runtime.finish()
 
 
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
@@ -60,6 +65,10 @@ def default_lr(cfg: Config, images: int) -> float:
     if cfg.freeze_backbone or not (cfg.pretrained or cfg.init_checkpoint):
         return 1e-3
     return 5e-5 if images <= SMALL_SET else 3e-4  # a small set cannot teach back what large steps undo
+
+
+def preview(typed: Config, device: torch.device, own_transform: MakeTransform) -> None:
+    save_preview(*resolve(typed, None, device), own_transform)
 
 
 def prepare(typed: Config, device: torch.device) -> None:

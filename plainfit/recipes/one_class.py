@@ -1,6 +1,7 @@
 """Learn from good parts alone: an image is `other` if some patch of it is far from a bank of good patches."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,14 @@ def with_recipe(cfg: Config) -> Config:
     return updated(cfg, **unused | RECIPE | {key: getattr(cfg, key) or value for key, value in VIEW.items()})
 
 
+def in_place_of_fit(run: Run, own_transform: Callable, begin_epoch: Callable) -> Callable[[Run], None]:
+    if own_transform(run.cfg) or begin_epoch(run, 1):
+        log("Note: with one class no weights are trained, so own_transform and begin_epoch have no effect")
+    return fit
+
+
 def fit(run: Run) -> None:
-    """In place of train.py's `fit`. The run has one epoch, which fills the bank. Call this on every rank."""
+    """The run has one epoch, which fills the bank. Call this on every rank."""
     if not run.is_finished:
         fill_bank(run)
     if not run.splits.is_fold:

@@ -162,7 +162,8 @@ def counters(paths: np.ndarray, labels: np.ndarray) -> set[str]:
         if len(set(zip(folders, numbers, strict=True))) < len(numbers):
             return False
         is_whole_name = all(at[0] == at.string for at in found)
-        names_class = all(word in loosely(" ".join(own)) for own in set(classes))
+        # Files of the class `person` may be numbered like that, but those of the class `patient` name patients.
+        names_class = word != "patient" and any(word == loosely(name) for own in set(classes) for name in own)
         starts_afresh = len(set(zip(classes, numbers, strict=True))) > 1.5 * len(set(numbers))
         ends_name = all(at.end() == len(at.string) for at in found)
         return is_whole_name or names_class or (ends_name and starts_afresh and word not in PEOPLE)

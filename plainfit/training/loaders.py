@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -187,7 +187,6 @@ class TrainLoader:
         pixels = training_pixels(cfg, source, preprocess if cfg.no_aug else cached_for)
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
         self.pixels, self.has_started = pixels, False
-        self.class_weights = label_kinds.class_weights(source, balanced=cfg.balance == "weights").to(device)
         self.length = epoch_length(cfg, source)
         self.workers = cfg.workers
         # On a CPU, workers would take their cores from the model, and loading from the cache is 2% of a step.
@@ -212,6 +211,10 @@ class TrainLoader:
             worker_init_fn=start_worker,
         )
         self.skipped: dict[str, str] = {}
+
+    @cached_property
+    def class_weights(self) -> torch.Tensor:
+        return label_kinds.class_weights(self.source, balanced=self.cfg.balance == "weights").to(self.device)
 
     def shard_lanes(self, stored: list[int] | None, resuming: bool) -> list[int] | None:
         """What shapes the order of streamed shards. A run stores it, so that a resume keeps the order."""

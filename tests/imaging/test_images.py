@@ -263,7 +263,7 @@ def settings(*_):
 
 if sys.argv[1] == "worker":
     from plainfit.training import loaders
-    loaders.stopping.shelter_worker = lambda _: None
+    loaders.runtime.shelter_worker = lambda _: None
     loaders.start_worker(0)
 else:
     sys.argv = sys.argv[1:]

@@ -123,7 +123,7 @@ def test_later_folds_start_from_a_checkpoint_that_has_moved(trained, tmp_path):
     data = draw_set(tmp_path / "data", 15, seed=7)
     start, flags = shutil.copytree(trained, tmp_path / "start"), "--epochs 1 --folds 2 --fold all --init-checkpoint"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        on_call(patch, folds, "run_fold", 2, raising(Killed()))
+        on_call(patch, folds, "answers_of", 1, raising(Killed()))
         train(data, tmp_path / "out", f"{flags} {start}")
     (tmp_path / "old").mkdir()
     out = train(data, tmp_path / "out", f"{flags} {start.rename(tmp_path / 'old/start')}")

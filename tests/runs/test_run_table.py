@@ -79,7 +79,7 @@ def test_a_lost_table_is_made_again_and_an_edited_one_stops_the_resume(monkeypat
     out = train(draw_set(Path("set"), 6), Path("out"), ONE_EPOCH)
     before = contents(out)["images.csv"][0]
     rewrite(out / "images.csv", lambda rows: [rows[0] | {"split": "none"}, *rows[1:]])
-    with pytest.raises(UserError, match="has been edited since the run began"):
+    with pytest.raises(UserError, match="has been edited or damaged since the run began"):
         train("set", out)
     (out / "images.csv").unlink()
     with monkeypatch.context() as patch, pytest.raises(UserError, match="another split"):

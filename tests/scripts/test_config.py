@@ -106,11 +106,11 @@ def test_saved_options_read_back(tmp_path):
 
 
 def test_switched_off_options_are_pointed_out():
-    assert idle_options(options("--ema-decay 0.5")) == ["ema_decay has no effect without ema"]
-    assert idle_options(options("--ema-decay 0.5 --ema")) == []
-    assert idle_options(options("--bce-loss --bce-target-thresh 0.2")) == [
-        "bce_target_thresh has no effect without mixing or smoothing"
-    ]
+    assert idle_options(options("--ema-decay 0.5")) == {"ema_decay": "without ema"}
+    assert idle_options(options("--ema-decay 0.5 --ema")) == {}
+    assert idle_options(options("--bce-loss --bce-target-thresh 0.2")) == {
+        "bce_target_thresh": "without mixing or smoothing"
+    }
 
 
 def test_every_flag_survives_torchrun():

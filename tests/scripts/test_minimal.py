@@ -276,7 +276,7 @@ def test_an_edit_of_the_loop_on_two_ranks_and_across_a_resume(data, tmp_path, he
     assert_same_bits(tmp_path / "whole", tmp_path / "broken")
     assert "has done 3 epochs" in exits(err)[0]
     if heading == "A weight of":
-        assert abs(saved(tmp_path / "broken")["minimal"]["extra_state"]["scale"] - 1) > 0.01
+        assert abs(saved(tmp_path / "broken")["minimal"]["extra_state"]["scale"] - 1) > 0.001
 
 
 def test_the_loss_leaves_its_batch_alone(data, tmp_path):

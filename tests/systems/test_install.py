@@ -112,4 +112,4 @@ try:
     plainfit.train("photos", preview="x.png")
 except Exception as error:
     print(error)"""
-    assert "preview trains nothing" in sh(sys.executable, "-c", program, cwd=tmp_path)
+    assert "nothing trains" in sh(sys.executable, "-c", program, cwd=tmp_path)

@@ -20,6 +20,7 @@ from plainfit.models import inference
 WITHOUT_TORCH = """
 import importlib.machinery, runpy, sys
 ALLOWED = ("numpy", "PIL", "yaml", "onnxruntime", "plainfit")
+ALLOWED += ("jinja2", "markupsafe") if "--review" in sys.argv else ()
 
 class Bare(importlib.machinery.PathFinder):
     @classmethod
@@ -67,6 +68,8 @@ def test_an_onnx_file_needs_four_packages_and_gives_the_same_answers(shipped, da
     assert done.stderr.startswith("red\n") and "Traceback" not in done.stderr and done.returncode == 1
     for row, expected in zip(map(json.loads, done.stdout.splitlines()), predict(capsys, run, *words)[1], strict=True):
         assert row == pytest.approx(expected, abs=1e-4)
+    bare = subprocess.run([*launch, file, *words], capture_output=True, text=True, env=environment())
+    assert bare.stdout == done.stdout
     assert len(list(tmp_path.glob("sorted/*/*.png"))) == 6 and (tmp_path / "page.html").exists()
     done = subprocess.run([*launch, run, *words], capture_output=True, text=True, env=environment())
     assert "pip install torch" in done.stderr

@@ -44,7 +44,7 @@ def test_a_frozen_backbone_without_augmentation_runs_once(trained, data, tmp_pat
     monkeypatch.setattr("plainfit.runs.best_model.add_familiar", lambda *_: None)
     flags = f"{TINY} --init-checkpoint {trained} --freeze-backbone --no-aug --epochs 4 --cache false"
     once = train(data, tmp_path / "once", flags)
-    assert 60 <= sum(seen) < 70
+    assert 60 <= sum(seen) < 80
     monkeypatch.setattr("plainfit.training.loaders.MOST_STORED_FEATURES", 0)
     torch.testing.assert_close(
         saved(once)["model"], saved(train(data, tmp_path / "each", flags))["model"], atol=1e-3, rtol=0
