@@ -21,7 +21,7 @@ from plainfit.logs import log
 
 def announce(script: str, batch_size: int, workers: int, device: torch.device, **about: object) -> None:
     """Tell the analyzer what it needs to turn spans into images a second, and into advice that applies to this run.
-    docs/profiling.md lists the fields of `about` that it reads."""
+    Its `Info` lists the fields of `about` that it reads."""
     sizes = {"world_size": WORLD_SIZE, "batch_size": batch_size, "workers": workers, "cores": CORES}
     abilities = {"fast_amp": device.type == "cuda" or devices.has_fast_bf16(device), "can_compile": can_compile(device)}
     info = {"script": script, "rank": RANK, **sizes, "device": device.type, **abilities, **about}
