@@ -50,7 +50,7 @@ from typing import Any
 
 from plainfit.data.cache_folder import entry_path
 from plainfit.data.checks import refuse_if_many_are_lost
-from plainfit.data.image_set import Source, fingerprint
+from plainfit.data.image_set import Source, refuse_other_images
 from plainfit.data.image_table import TEST, ImageTable
 from plainfit.data.layouts import TRAIN_NAMES, as_one_class, in_classes, read_for_evaluation, with_classes
 from plainfit.data.sources import own_table
@@ -60,7 +60,7 @@ from plainfit.files import forget_outputs, write_output
 from plainfit.imaging import folders
 from plainfit.imaging.images import configure_process
 from plainfit.job import ranks, runtime
-from plainfit.job.process import RANK, WORLD_SIZE
+from plainfit.job.process import RANK
 from plainfit.logs import log
 from plainfit.models import checkpoint, loading
 from plainfit.models.backbones import traits_of
@@ -281,7 +281,7 @@ def main(args: Config) -> None:
         raise UserError(
             "--target-recall does not work with several labels an image. The table has each label's threshold."
         )
-    ranks.refuse_differences({"images": fingerprint(table.source(table.rows(TEST)))} if WORLD_SIZE > 1 else {})
+    refuse_other_images({"scored": table.source(table.rows(TEST))})
     classifier, source = in_like_terms(args, args.weights, classifier, table)
     classifier = answers.with_thresholds(classifier, args.threshold)
     source = with_classes(source, classifier.classes)

@@ -1,13 +1,15 @@
-"""Export a model to ONNX, check it in ONNX Runtime, and optionally quantise it to int8.
+"""Export a model to ONNX, perhaps quantised to int8, or to a folder in timm's hub format.
 
     python export.py runs/pets pets.onnx
     python export.py runs/pets pets.onnx --int8 --quantization-path photos/train
+    python export.py runs/pets pets_folder
 
 The graph takes uint8 `pixels` (batch, height, width, channels) and gives `logits` and calibrated `probabilities`.
 With --threshold it also gives each `label`, as a number. pets.json gets the classes and the preprocessing.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from plainfit.errors import UserError, optional_import, reporting_errors
 from plainfit.options import arguments, rules
@@ -16,7 +18,7 @@ from plainfit.options.options import Config, input_files
 
 def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser = arguments.model_parser(__doc__)
-    parser.add_argument("output", metavar="OUT.onnx")
+    parser.add_argument("output", metavar="OUT", help="a file that ends in .onnx, or a folder")
     parser.add_argument("--int8", action="store_true", help="quantise: smaller, and quicker on a CPU")
     arguments.add_threshold(parser)
     calibration = parser.add_mutually_exclusive_group()
@@ -32,8 +34,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     args = arguments.parse(parser, argv)
     if not args.int8 and (args.quantization_path or args.quantization_split):
         raise UserError("the --quantization options need --int8")
-    if not args.output.lower().endswith(".onnx") or args.weights.lower().endswith(".onnx"):
+    if args.weights.lower().endswith(".onnx"):
         raise UserError("export.py takes a checkpoint or a model name first, and then a file name that ends in .onnx")
+    if not args.output.lower().endswith(".onnx"):
+        output = Path(args.output)
+        if args.int8 or "://" in args.output or output.is_file() or any(output.glob("*.pth")):
+            raise UserError("give a file name that ends in .onnx, or without --int8 a folder that holds no run")
     return args
 
 
@@ -46,12 +52,11 @@ import json
 import logging
 import tempfile
 import warnings
-from pathlib import Path
 
 import torch
 from torch import nn
 
-from plainfit.export import int8
+from plainfit.export import hub_folder, int8
 from plainfit.files import forget_outputs, is_output, remove_output, write_output
 from plainfit.imaging.images import configure_process
 from plainfit.job import runtime
@@ -143,6 +148,12 @@ def check_agreement(classifier: Classifier, path: Path) -> float:
 
 def main(args: Config) -> None:
     configure_process()
+    if not args.output.lower().endswith(".onnx"):
+        runtime.start("cpu")
+        classifier = loading.for_inference(args)
+        forget_outputs(input_files(args), Path(args.output))
+        hub_folder.write(classifier, random_pixels(classifier, 2), Path(args.output))
+        return print(f"Wrote {args.output}. timm.create_model('local-dir:{args.output}', pretrained=True) loads it.")
     for package in checkpoint.ONNX_PACKAGES.split():
         optional_import(package, checkpoint.ONNX_PACKAGES)
     if not Path(args.output).parent.is_dir():

@@ -220,7 +220,7 @@ def main(typed: Config) -> None:
                     folds.pool(run, answers)
 
                 fit_model(run)
-                ending.finish_training(run)  # the test score and the final report
+                ending.finish_training(run, splits)  # the test score and the final report
 
 
 if __name__ == "__main__":

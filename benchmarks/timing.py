@@ -41,8 +41,8 @@ class Timed:
         return "".join(line for _, line in self.lines)
 
 
-def timed(words: str, cwd: Path = ROOT, limit: float = 1e6, **env: str) -> Timed:
-    """Run `python <words>`, and kill it after `limit` seconds."""
+def timed(words: str, cwd: Path = ROOT, limit: float = 1e6, until: str = "", **env: str) -> Timed:
+    """Run `python <words>`, and kill it after `limit` seconds. A line that matches `until` ends it well."""
     began = time.perf_counter()
     command = [sys.executable, "-u", *shlex.split(words)]
     env = os.environ | {"PYTHONPATH": str(cwd)} | env
@@ -50,8 +50,13 @@ def timed(words: str, cwd: Path = ROOT, limit: float = 1e6, **env: str) -> Timed
     with subprocess.Popen(command, cwd=cwd, env=env, preexec_fn=os.setpgrp, **pipes) as job:
         killer = threading.Timer(limit, os.killpg, (job.pid, signal.SIGKILL))
         killer.start()
+        lines, has_arrived = [], False
         try:
-            lines = [(time.perf_counter() - began, line) for line in job.stdout or []]
+            for line in job.stdout or []:
+                lines.append((time.perf_counter() - began, line))
+                if has_arrived := bool(until and re.search(until, line)):
+                    os.killpg(job.pid, signal.SIGKILL)
+                    break
         except KeyboardInterrupt:  # it does not reach the job's own process group
             os.killpg(job.pid, signal.SIGKILL)
             raise
@@ -59,7 +64,7 @@ def timed(words: str, cwd: Path = ROOT, limit: float = 1e6, **env: str) -> Timed
             killer.cancel()
         _, status, usage = os.wait4(job.pid, 0)
     result = Timed(time.perf_counter() - began, usage.ru_maxrss / 1024, lines, usage.ru_utime + usage.ru_stime)
-    if status:
+    if status and not has_arrived:
         sys.exit(f"python {words} {'ran out of time' if result.seconds > limit else 'failed'}:\n{result.text[-3000:]}")
     return result
 

@@ -80,6 +80,14 @@ def begin_epoch(run: Run, epoch: int) -> dict[str, Any]:
     return {}
 
 
+def epoch_options(run: Run, epoch: int) -> Config:
+    loaders.seed_all(run.cfg.seed, epoch)
+    changes = begin_epoch(run, epoch) or {}
+    if others := changes.keys() - EPOCH_OPTIONS:
+        fail(f"begin_epoch cannot change {', '.join(others)}. If the loop reads it, add it to EPOCH_OPTIONS.")
+    return Config(**vars(run.cfg) | changes)
+
+
 def training_transform(cfg: Config, preprocess: Preprocess) -> Callable:
     """From a PIL image to uint8 pixels. They are normalised later, on the device."""
     if cfg.no_aug:
@@ -136,6 +144,9 @@ def share_extra_state() -> None:
         if any(config.gather(weight.grad is not None)):
             weight.grad = (torch.zeros_like(weight) if weight.grad is None else weight.grad) / WORLD_SIZE
             torch.distributed.all_reduce(weight.grad)
+    for part in extra_state.values() if WORLD_SIZE > 1 else []:
+        if not isinstance(part, Tensor | nn.Module | torch.optim.Optimizer):
+            part.load_state_dict(config.gather(part.state_dict())[0])
 
 
 def learning_rate(cfg: Config, step: int, steps_per_epoch: int) -> float:
@@ -222,6 +233,8 @@ def train_one_epoch(run: Run, dataset: ImageDataset, epoch: int) -> dict[str, fl
             run.scaler.step(run.optimizer)
             run.scaler.update()
             run.optimizer.zero_grad()
+            if step == 1 and any(weight.grad is not None for weight in extra_weights()):
+                fail("the loss depends on a weight of extra_state that no optimizer steps. Use add_param_group.")
             if run.ema:
                 run.ema.update(run.model, step=step)
 
@@ -286,17 +299,14 @@ def main() -> None:
 
     about_model["trained_on"], setup = checkpoint.describe_setup(cfg, classes, train_samples, val_samples)
     setup["group rates"] = [group["lr_scale"] for group in run.optimizer.param_groups]
+    for epoch in range(1, len(earlier["history"]) + 1 if earlier else 1):
+        epoch_options(run, epoch)  # what it has frozen may stay so
     history = checkpoint.resume(run, earlier, setup) if earlier else []
     if history:
         checkpoint.save(run, about_model, setup, history, best_of(history))
 
-    for epoch in range(1, cfg.epochs + 1):
-        changes = begin_epoch(run, epoch)  # also for the epochs before a resume, since its effects may last
-        if others := changes.keys() - EPOCH_OPTIONS:
-            fail(f"begin_epoch cannot change {', '.join(others)}. If the loop reads it, add it to EPOCH_OPTIONS.")
-        if epoch <= len(history):
-            continue
-        epoch_run = replace(run, cfg=Config(**vars(cfg) | changes))
+    for epoch in range(len(history) + 1, cfg.epochs + 1):
+        epoch_run = replace(run, cfg=epoch_options(run, epoch))
         figures = train_one_epoch(epoch_run, epoch_dataset(epoch_run.cfg, train_samples, preprocess), epoch)
         with span(run, "evaluation"):
             val_loader = loaders.in_order(val_samples, preprocess, device, cfg.workers)

@@ -12,10 +12,7 @@ FEWEST_PIXELS = 64  # numbers in a row
 MOST_SEARCHED = 2000  # files of a folder
 FORMS = {
     (".zip", ".7z", ".rar"): "is an archive. Unpack it, and give the folder.",
-    (".parquet", ".arrow"): (
-        "is a Parquet or Arrow table. Open it with load_dataset from Hugging Face's datasets package, and save each "
-        "row's image into a folder for its class."
-    ),
+    (".arrow",): ("is an Arrow table. Open it with Hugging Face's datasets package, and write it with to_parquet."),
     (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".wmv"): (
         "is a video. Extract its frames into a folder, as with: ffmpeg -i VIDEO -vf fps=1 frames/%05d.jpg"
     ),

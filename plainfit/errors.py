@@ -17,11 +17,15 @@ from typing import NoReturn
 
 from plainfit.logs import log
 
-OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|_ALLOC(ATION)?_FAILED", re.IGNORECASE
+)
 LOST_WORKER = re.compile(r"DataLoader worker.*(killed by signal|exited unexpectedly)|Pin memory thread exited")
-NO_SHARED_MEMORY = re.compile(r"shared memory|unable to (write|mmap).*</torch_|Bus error", re.IGNORECASE)
+NO_SHARED_MEMORY = re.compile(
+    r"shared memory ?\(shm\)|shared memory (file|object)|unable to (write|mmap).*</torch_|Bus error", re.IGNORECASE
+)
 WORKER_KILLED = "a loader worker was killed, probably for lack of memory. Lower --workers. The same command resumes."
-LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe|remote process exited")
+LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe|remote process exited|ncclRemoteError")
 SILENT_PEER = re.compile(r"gloo.*Timed out|wait timeout after|collective operation timeout")
 # Read early: train, evaluate and predict import this module first, and torchrun may die while they import torch.
 LAUNCHER_PID = os.getppid()
@@ -72,8 +76,8 @@ def reporting_errors() -> Iterator[None]:
             )
         if SILENT_PEER.search(str(error)):
             fail(
-                "another process of this job has not answered in time. Its machine may hang or be cut off, or still be "
-                "building its cache. The same command resumes."
+                "another process of this job has not answered in time. Its machine may hang or be cut off. "
+                "The same command resumes."
             )
         if "Expected to have finished reduction" in str(error):
             fail("several processes cannot train weights that the model's output does not use. Delete or freeze them.")

@@ -7,7 +7,7 @@ from typing import Any
 
 HIDDEN = "hidden:"  # begins what is left of a command or URL
 HAS_SECRET = re.compile(r"pipe:|[a-zA-Z][\w+.-]+://([^/]*@|.*[?#])")  # a command; a URL with a user or a query
-SHARD_NAME = re.compile(r"(?<=[/\s])[\w.{},-]+\.(tar\.gz|tgz|tar)(?=$|[\s?#'\"])")
+SHARD_NAME = re.compile(r"(?<=[/\s])[\w.{},-]+\.(tar\.gz|tgz|tar|parquet)(?=$|[\s?#'\"])")
 
 
 def public_name(location: str) -> str:

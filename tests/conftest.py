@@ -4,6 +4,7 @@ import torch
 from helpers import COLOURS, EVENTFUL, TINY, draw_set, train
 from listings import ROWS, touch
 from plainfit import logs
+from plainfit.data import shards
 from plainfit.imaging.images import configure_process
 from plainfit.models import models, siglip
 from plainfit.recipes import auto
@@ -96,3 +97,8 @@ def tiny_dinov2(monkeypatch):
         return model
 
     monkeypatch.setattr(models, "build", offline)
+
+
+@pytest.fixture(autouse=True)
+def without_pauses(monkeypatch):
+    monkeypatch.setattr(shards, "PAUSES", (0, 0, 0))

@@ -45,7 +45,7 @@ def blanks_and_masks(table: ImageTable, rows: np.ndarray, thumbnails: Thumbnails
     is_usual = np.bincount(kinds, plainness >= PLAIN_SHARE) > USUAL_SHARE * np.bincount(kinds)
     odd = {}
     for row in rows[(plainness >= MASK_SHARE) & ~is_usual[kinds]].tolist():
-        is_blank = thumbnails.grey[row].max() - thumbnails.grey[row].min() < 8
+        is_blank = np.ptp(thumbnails.grey[[row]].numpy()) < 8
         odd[row] = "blank" if is_blank else "two tones, like a mask"
     return odd
 

@@ -20,7 +20,9 @@ from plainfit.options.options import Config
 
 OWNER_ONLY = 0o700  # the images may be private, and their decoded pixels outlive them
 LOCK_NOTE_SECONDS, LOCK_IDLE_SECONDS = 10, 600
-ENTRY = re.compile(r"\.?[0-9a-f]{40}\.(pixels|thumbnails|json|features|csv)(\.part|\.lock|-journal)?")
+ENTRY = re.compile(
+    r"\.?[0-9a-f]{40}\.(pixels|index|piece|thumbnails|json|features|csv|id)((\.\w{32})?\.part|\.lock|-journal)?"
+)
 
 
 def cache_folder(cache_dir: str | None) -> Path:

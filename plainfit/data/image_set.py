@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +15,14 @@ import torch
 from plainfit.data import shards
 from plainfit.errors import UserError
 from plainfit.imaging.images import Encoded
-from plainfit.job.process import in_chunks
+from plainfit.job import ranks
+from plainfit.job.process import WORLD_SIZE, in_chunks
 from plainfit.names import JOINER, composed, natural
 from plainfit.scores import label_kinds
 from plainfit.scores.exclusions import Standing
 from plainfit.tables.table_paths import file_stamp
 
+PIECE_IMAGES = 256
 MAX_CLASSES = 100_000
 MAX_LABEL_CELLS = 2**30  # images times classes, with multi_label: a byte each
 
@@ -82,6 +85,13 @@ class Source:
         columns = {key: getattr(self, key) for key in ("labels", "stamps", "groups", "standing")}
         kept = {key: column[rows] for key, column in columns.items() if column is not None}
         return replace(self, names=names, store=store, **kept)
+
+    def pieces(self) -> list[np.ndarray]:
+        """Its rows, in runs that can be read at the same time. A shard is one, since it is read from its start."""
+        starts: Any = range(PIECE_IMAGES, len(self), PIECE_IMAGES)
+        if isinstance(self.store, shards.Shards):
+            starts = np.flatnonzero(np.diff(self.store.places[:, 0])) + 1
+        return np.split(np.arange(len(self)), starts) if len(self) else []
 
     def counted(self) -> "Source":
         """Without the images that a score leaves out."""
@@ -173,6 +183,13 @@ def fingerprint(source: Source) -> str:
     sample = [source.content_hash(row) for row in range(0, len(source), len(source) // 32 + 1)]
     digest.update(repr(sample).encode())
     return digest.hexdigest()
+
+
+def refuse_other_images(parts: dict[str, Source]) -> None:
+    """The machines of a job must have the same images and classes. Call this on every rank."""
+    if WORLD_SIZE > 1:
+        facts: dict[str, object] = {f"{name} images": fingerprint(part)[:12] for name, part in parts.items()}
+        ranks.refuse_differences(facts | {"classes": next(iter(parts.values())).classes})
 
 
 def sample_rows(source: Source, most: int, seed: int) -> np.ndarray:

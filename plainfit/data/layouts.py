@@ -4,15 +4,25 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from plainfit.data import amend, image_table
+from plainfit.data import amend, image_table, remote, shards
 from plainfit.data.image_set import Source, label_matrix
 from plainfit.data.image_table import NONE, TEST, TRAIN, VAL, ImageTable
-from plainfit.data.sources import LAYOUT, OTHER_LABELS, Exclusion, how_to_label, is_torchvision, open_images, own_table
+from plainfit.data.sources import (
+    LAYOUT,
+    OTHER_LABELS,
+    Exclusion,
+    NoLabels,
+    how_to_label,
+    is_torchvision,
+    open_images,
+    own_table,
+)
 from plainfit.errors import UserError, abbreviate, only_warning, suggestion
 from plainfit.imaging import folders
 from plainfit.imaging.folders import is_table
@@ -89,12 +99,16 @@ def has_labels(folder: str, cfg: Config | None = None) -> bool:
     cfg = cfg or Config(**DEFAULTS)
     if cfg.label_pattern:
         return any(folders.label_match(path, cfg.label_pattern) for path in folders.walk(folder, Counter()))
-    holds_more = any(folders.is_folder(entry) or entry.name.endswith(".tar") for entry in folders.visible(folder))
+    holds_more = any(
+        folders.is_folder(entry) or entry.name.endswith(shards.ENDINGS) for entry in folders.visible(folder)
+    )
     return holds_more or bool(own_table(folder, cfg))
 
 
 def find_part(data: str, names: list[str], avoid: str | None, labelled: Callable[[str], bool]) -> str | None:
     """The first of the named folders in `data` that has labels. Kaggle's test/ has none."""
+    if patterns := shards.parts_of(data):
+        return next((patterns[name] for name in names if patterns.get(name, avoid) != avoid), None)
     found = {folded(entry.name): entry.path for entry in folders.visible(data)} if os.path.isdir(data) else {}
     for path in (found[name] for name in names if os.path.isdir(found.get(name, ""))):
         if avoid and os.path.realpath(path) == os.path.realpath(avoid):
@@ -106,8 +120,12 @@ def find_part(data: str, names: list[str], avoid: str | None, labelled: Callable
 
 
 def named_part(data: str, part: str, labelled: Callable[[str], bool] = has_labels) -> str:
+    if pattern := shards.parts_of(data).get(folded(part)):
+        return pattern
     folder = data if os.path.isdir(data) else os.path.dirname(data)
     inside = os.path.join(folder, part)
+    if remote.is_in_bucket(data) and ":" not in part and not os.path.exists(part):
+        return f"{data.rpartition('/')[0] if data.lower().endswith(shards.ENDINGS) else data.rstrip('/')}/{part}"
     if os.path.exists(inside) or ":" in part or os.path.exists(part):
         return inside if os.path.exists(inside) else part
     if "{" in part or "*" in part:  # shards
@@ -192,15 +210,18 @@ def read_parts(cfg: Config, exclusion: Exclusion, opener: Opener = open_images) 
         parts[VAL] = open_part(val_at, [VAL, TEST])
     test_at = cfg.test_path or own_test_part(cfg, train_at, val_at, labelled)
     if test_at and TEST not in parts:
-        test = open_part(test_at, [TEST, VAL])
-        if cfg.test_path or set(map(loosely, test.classes)) & set(map(loosely, parts[TRAIN].classes)):
+        test = None
+        with suppress(*[] if cfg.test_path else [NoLabels]):
+            test = open_part(test_at, [TEST, VAL])
+        if test and (cfg.test_path or set(map(loosely, test.classes)) & set(map(loosely, parts[TRAIN].classes))):
             parts[TEST] = test
         else:  # as a competition's test/unknown/
             log(f"{test_at} has none of the training classes, so it is not taken as a split")
             test_at = None
     if not train_at:
         refuse_splits_as_classes(parts[TRAIN])
-    unused = other_folders(cfg.data, [train_at, val_at, test_at]) if train_at and os.path.isdir(cfg.data) else {}
+    has_folders = train_at and os.path.isdir(cfg.data) and not shards.parts_of(cfg.data)
+    unused = other_folders(cfg.data, [train_at, val_at, test_at]) if has_folders else {}
     return joined(parts).followed_by(ImageTable.of_unused(unused))
 
 

@@ -1,4 +1,4 @@
-"""WebDataset tar shards, read as streams: files, URLs or `pipe:` commands."""
+"""Shards, which are read as streams: WebDataset's tar files, and Parquet files."""
 
 import glob
 import hashlib
@@ -6,22 +6,26 @@ import os
 import re
 import tarfile
 import threading
+import time
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from plainfit.errors import UserError, abbreviate, optional_import
+from plainfit.data import parquet, remote
+from plainfit.errors import UserError, abbreviate
 from plainfit.imaging.images import EXTENSIONS
-from plainfit.logs import progress_bar
+from plainfit.logs import log
 from plainfit.privacy import HIDDEN, public_name
 
 SHUFFLE_WINDOW = 1000  # samples
 OPEN_STREAMS = 8
-REMOTE = re.compile(r"[a-zA-Z][\w+.-]+:")  # one letter is a Windows drive
+PAUSES = (0.5, 5, 20)  # seconds before each new attempt at a remote shard
+ENDINGS = (".tar", ".tar.gz", ".tgz", ".parquet")
 PHOTO_KINDS = ("rgb", "image", "img", "color", "colour", "input")  # as in 0.rgb.png beside 0.depth.png
 
 Reader = Callable[[str], Iterator[tuple[str, bytes, str]]]  # such as `stream`
@@ -29,27 +33,40 @@ Reader = Callable[[str], Iterator[tuple[str, bytes, str]]]  # such as `stream`
 
 def is_shards(location: str) -> bool:
     if os.path.isdir(location):
-        return bool(expand(location)) and not any(entry.is_dir() for entry in os.scandir(location))
-    return location.startswith("pipe:") or location.split("?")[0].lower().endswith((".tar", ".tar.gz", ".tgz"))
+        folders = [entry.name for entry in os.scandir(location) if entry.is_dir() and not entry.name.startswith(".")]
+        return folders in ([], ["data"]) and bool(expand(location))
+    is_pattern = location.split("?")[0].lower().endswith(ENDINGS)
+    return is_pattern or location.startswith("pipe:") or remote.is_in_bucket(location)
 
 
 def expand(location: str) -> list[str]:
     if location.startswith(HIDDEN):
         raise UserError(f"'{location}' stands for a command or URL that was not stored. Give it again, as in --data.")
-    if os.path.isdir(location):
-        return sorted(glob.glob(os.path.join(glob.escape(location), "*.tar")))
-    if not REMOTE.match(location) and not os.path.exists(location):
-        location = location.replace("\\", "/")  # braceexpand would take a backslash for an escape
-    patterns = optional_import("braceexpand", "webdataset").braceexpand(location, escape=bool(REMOTE.match(location)))
-    return [url for pattern in patterns for url in sorted(glob.glob(pattern)) or [pattern]]
+    if os.path.isdir(location) or (remote.is_in_bucket(location) and not location.lower().endswith((*ENDINGS, "*"))):
+        folder = glob.escape(location) if os.path.isdir(location) else location.rstrip("/")
+        patterns = ("*.tar", "*.parquet", "data/*.parquet")  # the last is the hub's layout
+        return next(filter(None, (remote.matching(f"{folder}/{pattern}") for pattern in patterns)), [])
+    if not remote.is_remote(location) and not os.path.exists(location):
+        location = location.replace("\\", "/")  # a backslash before a brace would escape it
+    return [url for pattern in remote.without_braces(location) for url in remote.matching(pattern) or [pattern]]
+
+
+def parts_of(folder: str) -> dict[str, str]:
+    """The pattern of each split, if the folder's Parquet files are named as on the hub: train-00000.parquet."""
+    is_folder = not folder.lower().endswith((*ENDINGS, "*")) and not folder.startswith("pipe:") and is_shards(folder)
+    patterns = {}
+    for url in filter(parquet.is_parquet, expand(folder) if is_folder else []):
+        name = os.path.basename(url)
+        split = re.split(r"[-.]", name)[0]
+        place = url[: -len(name)]
+        patterns[split.lower()] = f"{place if remote.is_remote(url) else glob.escape(place)}{name[: len(split) + 1]}*"
+    has_splits = {"train", "training"} & patterns.keys()
+    return {split: f"{pattern}parquet" for split, pattern in patterns.items()} if has_splits else {}
 
 
 def members(url: str) -> Iterator[tuple[str, bytes]]:
     """The name and content of each file in a shard. It ends in an error unless the whole shard came."""
-    is_local = os.path.exists(url) or not REMOTE.match(url)
-    opener: Any = open if is_local else optional_import("webdataset", "webdataset").gopen
-    file = opener(url, "rb")
-    try:
+    with remote.open_stream(url) as file:
         with tarfile.open(fileobj=file, mode="r|*") as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
@@ -57,10 +74,7 @@ def members(url: str) -> Iterator[tuple[str, bytes]]:
                 if member.isreg() and not is_meta and (content := archive.extractfile(member)):
                     yield member.name, content.read()
             check_end(archive)
-        file.close()  # raises if a command has failed
-    finally:
-        with suppress(OSError):  # a command whose output is no longer wanted may fail
-            file.close()
+        file.read()  # raises if a command has failed
 
 
 def check_end(archive: tarfile.TarFile) -> None:
@@ -109,6 +123,31 @@ def sample_files(url: str) -> Iterator[dict[str, bytes]]:
         yield files
 
 
+class NoLabel(Exception):
+    """Holds the name of the sample."""
+
+
+def tar_samples(url: str) -> Iterator[tuple[str, bytes, str]]:
+    try:
+        for files in sample_files(url):
+            yield labelled(public_name(url), files)
+    except NoLabel as sample:
+        refuse_unsorted(url, str(sample))
+        raise UserError(
+            f"{public_name(url)}/{sample} has no label: each sample needs a .cls file with its class name or number"
+        ) from None
+
+
+def refuse_unsorted(url: str, sample: str) -> None:
+    """For a sample that lacks its image or its label."""
+    places = [number for number, (name, _) in enumerate(members(url)) if name.startswith(f"{sample}.")]
+    if places and places[-1] - places[0] >= len(places):
+        raise UserError(
+            f"{public_name(url)} is not sorted: the files of {sample} lie apart, and a stream needs them together. "
+            "Write it again with: tar --sort=name"
+        )
+
+
 def labelled(url: str, files: dict[str, bytes]) -> tuple[str, bytes, str]:
     label_file = next((name for name in files if name.lower().endswith(".cls")), "")
     key = re.sub(r"\.(output|target|label)$", "", stem(label_file))
@@ -117,7 +156,7 @@ def labelled(url: str, files: dict[str, bytes]) -> tuple[str, bytes, str]:
     label = files[label_file].decode("utf-8-sig").strip() if label_file else ""
     if strays or not label:
         name = strays[0] if strays else key
-        raise UserError(f"{url}/{name} has no label: each sample needs a .cls file with its class name or number")
+        raise NoLabel(name)
     named = [name for name in images if stem(name) == key]
     named = named or [name for name in images if stem(name)[len(key) + 1 :].lower() in PHOTO_KINDS]
     if not named and len(images) > 1:
@@ -128,35 +167,38 @@ def labelled(url: str, files: dict[str, bytes]) -> tuple[str, bytes, str]:
     return f"{url}/{key}", next((files[name] for name in jpegs or named or images), b""), label
 
 
-def stream(url: str) -> Iterator[tuple[str, bytes, str]]:
-    """(name, image, label) for each sample of one shard. A sample without an image gets an empty one."""
-    try:
-        for files in sample_files(url):
-            yield labelled(public_name(url), files)
-    except (OSError, ValueError, tarfile.TarError, EOFError) as error:
-        reason = getattr(error, "strerror", None)
-        if not reason and isinstance(error, ValueError):
-            reason = str(error)
-        status = re.search(r"exit (-?\d+) \(read\)", str(error))  # as webdataset reports a command's failure
-        cause = f"its command failed with status {status[1]}" if status else str(error).replace(url, public_name(url))
-        reason = reason or f"it is incomplete ({cause}). Fetch or write it again."
-        raise UserError(f"cannot read the shard {public_name(url)}: {reason}") from None
+def stream(url: str, columns: tuple[str | None, str | None] = (None, None)) -> Iterator[tuple[str, bytes, str]]:
+    """(name, image, label) for each sample of one shard. A sample without an image gets an empty one.
+    `columns` are those of a Parquet file's images and labels. A remote shard that breaks off is opened again."""
+    done, pauses = 0, list(PAUSES) if remote.is_remote(url) else []
+    while True:
+        try:
+            for sample in islice(
+                parquet.samples(url, columns) if parquet.is_parquet(url) else tar_samples(url), done, None
+            ):
+                done += 1
+                yield sample
+            return
+        except (OSError, ValueError, tarfile.TarError, EOFError, zlib.error) as error:
+            cause = (getattr(error, "strerror", None) or str(error)).replace(url, public_name(url))
+            if isinstance(error, FileNotFoundError | PermissionError):
+                cause = f"it is not there, or may not be read ({cause})"
+            elif pauses and not isinstance(error, ValueError):
+                log(f"Opening {public_name(url)} again: {cause}", every_rank=True)
+                time.sleep(pauses.pop(0))
+                continue
+            elif not isinstance(error, ValueError):
+                cause = f"it is incomplete ({cause}). Fetch or write it again."
+            raise UserError(f"cannot read the shard {public_name(url)}: {cause}") from None
 
 
 def content_stamp(content: bytes) -> tuple[int, int]:
     return len(content), int.from_bytes(hashlib.sha1(content).digest()[:7], "big")
 
 
-def index(urls: list[str], reader: Reader | None = None) -> dict[str, list]:
-    """One pass over all shards, for each sample's name, label, stamp and place."""
-    found: dict[str, list] = {"names": [], "labels": [], "stamps": [], "places": []}
-    for shard, url in enumerate(progress_bar("Indexing shards", len(urls), urls)):
-        for position, (name, image, label) in enumerate((reader or stream)(url)):
-            for column, value in zip(
-                found.values(), (name, label, content_stamp(image), (shard, position)), strict=True
-            ):
-                column.append(value)
-    return found
+def index(url: str, reader: Reader | None = None) -> list[tuple[str, str, int, int]]:
+    """Each sample's name and label, and its image's size and hash."""
+    return [(name, label, *content_stamp(image)) for name, image, label in (reader or stream)(url)]
 
 
 @dataclass
@@ -207,7 +249,7 @@ class Shards:
             other = int(np.searchsorted(self.keys, shard * 2**32 + passing))
             if self.keys[other] == shard * 2**32 + passing:
                 self.passed[other] = image
-            if len(self.passed) > 2 * SHUFFLE_WINDOW:
+            if len(self.passed) > 4 * SHUFFLE_WINDOW:
                 self.passed.popitem(last=False)
         self.streams[shard] = wanted + 1, samples
         if len(self.streams) > OPEN_STREAMS:

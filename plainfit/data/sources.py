@@ -1,20 +1,21 @@
 """Read a folder, a table, tar shards or a torchvision set into an `ImageTable`, less what --exclude names."""
 
 import fnmatch
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from torchvision import datasets
 
-from plainfit.data import checks, image_table, shards
-from plainfit.data.cache_folder import download_lock, remembered
+from plainfit.data import checks, image_table, remote, shards, shared_work
+from plainfit.data.cache_folder import download_lock
 from plainfit.data.image_table import NONE, TRAIN, USED, ImageTable
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UserError, abbreviate, quoted, suggestion
@@ -22,7 +23,9 @@ from plainfit.files import RECORD, lie_as_sorted
 from plainfit.imaging import folders
 from plainfit.imaging.folders import STORED_IMAGE, is_table, label_in_name
 from plainfit.imaging.images import is_image
-from plainfit.logs import log
+from plainfit.job import ranks
+from plainfit.job.process import in_threads
+from plainfit.logs import log, progress_bar
 from plainfit.names import JOINER, LEAVE_OUT, NAMED_GROUP, SET_APART, composed, folded, subject_name
 from plainfit.options.options import Config, named_group_column
 from plainfit.privacy import public_name
@@ -39,6 +42,10 @@ TORCHVISION_SETS = {
     "torch/kmnist": datasets.KMNIST,
     "torch/mnist": datasets.MNIST,
 }
+
+
+class NoLabels(UserError):
+    """The hub withholds those of many test sets."""
 
 
 def open_images(location: str, cfg: Config, exclusion: "Exclusion", training: bool) -> ImageTable:
@@ -58,10 +65,12 @@ def open_images(location: str, cfg: Config, exclusion: "Exclusion", training: bo
     elif os.path.isdir(location):
         found = from_folder(location, cfg, excluded, training)
     else:
-        problem = "is not a folder, a CSV file or tar shards" if os.path.exists(location) else "does not exist"
+        problem = "is not a folder, a CSV file or shards" if os.path.exists(location) else "does not exist"
         raise UserError(conversion_advice(location) or f"{location} {problem}. {LAYOUT}")
 
     used = np.flatnonzero(found.split != NONE)
+    if not len(used) and not training and len(found) and found.store[0] is not None:
+        raise NoLabels(f"{location} holds no labelled images")
     if not len(used):
         advice = "Check --exclude." if exclusion.left_out else how_to_label(location)
         raise UserError(f"{location} holds no labelled images. {advice}")
@@ -216,7 +225,8 @@ def class_folder_images(root: str, set_apart: Collection[str]) -> tuple[list[tup
     """(path, class) pairs, and the other images with the reason for each."""
     passed_over: Counter[str] = Counter()
     pairs, unused, empty, loose = [], dict[str, str](), [], []
-    for entry in folders.visible(root):
+    entries = folders.visible(root)
+    for entry in progress_bar(f"Listing {root}", len(entries), entries, delay=2):
         if entry.name.lower() in set_apart and folders.is_folder(entry):
             log(f"{root}: left out {entry.name}/, which is for images without a class")
             unused |= dict.fromkeys(folders.walk(entry.path, Counter(), strict=False), f"lies in {entry.name}/")
@@ -244,14 +254,35 @@ def from_shards(location: str, cfg: Config, reader: shards.Reader | None = None)
 
 
 def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.Reader | None = None) -> ImageTable:
-    on_disk = [
-        (os.path.abspath(url), os.path.getsize(url), os.path.getmtime(url)) for url in urls if os.path.exists(url)
-    ]
-    key = ("shard index", (reader or shards.stream).__name__, urls, on_disk)
-    found = remembered(cfg, key, lambda: shards.index(urls, reader))
-    stamps, places = (np.array(found[key], np.int64).reshape(-1, 2) for key in ("stamps", "places"))
-    store = shards.Shards(urls, places, stamps[:, 0], reader)
-    return from_store(public_name(location), found["names"], found["labels"], stamps, store)
+    columns = cfg.path_column, cfg.label_column
+    key = ("shard index", (reader or shards.stream).__name__, columns)
+    reader = reader or (partial(shards.stream, columns=columns) if any(columns) else None)
+    versions = ranks.each_alone(lambda: list(in_threads(remote.version_of, urls, threads=16)))
+    ranks.refuse_differences({"shards": len(urls)})
+    own_keys = [(key, url, version) for url, version in zip(urls, versions, strict=True)]
+
+    def index(number: int) -> bytes:
+        """Without the shard's own name, which may differ between machines."""
+        start = len(public_name(urls[number]))
+        return json.dumps([(name[start:], *rest) for name, *rest in shards.index(urls[number], reader)]).encode()
+
+    # Only a bucket or a server is sure to give every machine the same. Their own disks are compared afterwards.
+    is_common = all("://" in url and not url.startswith("pipe:") for url in urls)
+    indexed = shared_work.results(cfg, own_keys, index, "Indexing shards", across_machines=is_common)
+    names, labels, numbers = [], [], [np.zeros((0, 4), np.int64)]
+    for shard, content in enumerate(indexed):
+        samples, place = json.loads(content), public_name(urls[shard])
+        names += [place + name for name, *_ in samples]
+        labels += [label for _, label, *_ in samples]
+        facts = [(shard, position, *stamp) for position, (_, _, *stamp) in enumerate(samples)]
+        numbers.append(np.array(facts, np.int64).reshape(-1, 4))
+    places, stamps = np.hsplit(np.concatenate(numbers), 2)
+    table = from_store(public_name(location), names, labels, stamps, shards.Shards(urls, places, stamps[:, 0], reader))
+    unlabelled = np.flatnonzero([not label for label in labels])
+    if len(unlabelled):
+        log(f"{public_name(location)}: left out {len(unlabelled)} images that have no label")
+    table = table.without(unlabelled, "no label").changed(unlabelled, label=())
+    return replace(table, classes=[name for name in table.classes if name])
 
 
 def from_torchvision(name: str, cfg: Config, training: bool) -> ImageTable:

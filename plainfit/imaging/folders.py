@@ -15,7 +15,7 @@ CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "sy
 CLUTTER |= {"lost+found"}
 TABLE_EXTENSIONS = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl", ".ndjson")
 # The name of an image in a torchvision set (groups: the set, its half) or in a shard (the third group)
-STORED_IMAGE = re.compile(r"(torch/\w+)/(train|test)/\d+$|(.+?\.(?:tar|tar\.gz|tgz))/", re.IGNORECASE)
+STORED_IMAGE = re.compile(r"(torch/\w+)/(train|test)/\d+$|(.+?\.(?:tar|tar\.gz|tgz|parquet))/", re.IGNORECASE)
 
 
 def sort_key(path: str) -> str:

@@ -1,6 +1,7 @@
 """Choose a device and a precision, and use them well."""
 
 import ctypes
+import os
 import re
 import shutil
 import sys
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
@@ -41,9 +43,10 @@ def cuda_problem() -> str | None:
     major, minor = torch.cuda.get_device_capability(min(LOCAL_RANK, torch.cuda.device_count() - 1))
     builds = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     # Machine code runs on later GPUs of its own generation, and PTX (compute_) on all later ones.
-    fits = (
-        int(arch) <= 10 * major + minor and (kind == "compute" or int(arch) // 10 == major) for kind, arch in builds
-    )
+    # Newer versions of torch also know the exceptions, such as Jetson's GPUs.
+    runs_on = getattr(torch.cuda, "_code_compatible_with_device", lambda gpu, code: code <= gpu < (code // 10 + 1) * 10)
+    gpu = 10 * major + minor
+    fits = (int(code) <= gpu if kind == "compute" else runs_on(gpu, int(code)) for kind, code in builds)
     if builds and not any(fits):
         return f"{about} has kernels for {', '.join(torch.cuda.get_arch_list())}, and this one is sm_{major}{minor}"
     return None
@@ -95,6 +98,14 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def can_compile(device: torch.device) -> bool:
+    """torch.compile needs a compiler, and on CUDA also Triton."""
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    if device.type == "cuda":
+        return find_spec("triton") is not None and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang", "cl"]))
+    return any(map(shutil.which, compilers))
 
 
 def amp_dtype(amp: str | bool, device: torch.device) -> torch.dtype | None:

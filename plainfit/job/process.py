@@ -27,9 +27,11 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
     return min(quotas)
 
 
-UNDER_TORCHRUN = all(name in os.environ for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
-WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if UNDER_TORCHRUN else 1
-RANK = int(os.environ["RANK"]) if UNDER_TORCHRUN else 0
+# Kubeflow and Volcano start one process in each pod, and name no LOCAL_RANK.
+IS_IN_JOB = "WORLD_SIZE" in os.environ and "RANK" in os.environ
+UNDER_TORCHRUN = IS_IN_JOB and "LOCAL_RANK" in os.environ
+WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if IS_IN_JOB else 1
+RANK = int(os.environ["RANK"]) if IS_IN_JOB else 0
 LOCAL_RANK = int(os.environ["LOCAL_RANK"]) if UNDER_TORCHRUN else 0
 LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 VISIBLE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

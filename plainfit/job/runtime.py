@@ -25,12 +25,25 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from plainfit.errors import LAUNCHER_PID
-from plainfit.job.devices import pick_device
-from plainfit.job.process import CORES, LOCAL_WORLD_SIZE, RANK, UNDER_TORCHRUN, WORLD_SIZE
+from plainfit.errors import LAUNCHER_PID, UserError
+from plainfit.job import devices
+from plainfit.job.process import CORES, IS_IN_JOB, LOCAL_WORLD_SIZE, RANK, UNDER_TORCHRUN, WORLD_SIZE
 from plainfit.job.ranks import gather
 
-PEER_TIMEOUT = timedelta(hours=1)  # another machine may be building its cache
+PEER_TIMEOUT = timedelta(hours=1)  # of silence. A rank that is at work says so every minute.
+
+
+def refuse_half_a_job() -> None:
+    """Processes that were started together, and cannot find each other, would each do all the work alone."""
+    if WORLD_SIZE > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise UserError(f"WORLD_SIZE is {WORLD_SIZE}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 is")
+    for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        if not IS_IN_JOB and (count := os.environ.get(name, "")).isdecimal() and int(count) > 1:
+            raise UserError(
+                f"this is one of {count} processes ({name}) that do not form a job. Start one task on each machine, "
+                "and let that run torchrun: see 'Several machines' in docs/reliability.md. "
+                "If each is to work by itself, set RANK=0 and WORLD_SIZE=1."
+            )
 
 
 def start(device_name: str, deterministic: bool = False) -> torch.device:
@@ -40,7 +53,8 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
         if torch.__version__ >= "2.15":  # this costs a second, but a newer Triton lists frozen objects as leaks
             atexit.register(gc.unfreeze)
         gc.enable()
-    device = pick_device(device_name)
+    refuse_half_a_job()
+    device = devices.pick_device(device_name)
     # With several processes torchrun allows each one thread, which leaves a many-core CPU idle.
     limited_by_torchrun = LOCAL_WORLD_SIZE > 1 and os.environ.get("OMP_NUM_THREADS") == "1"
     torch.set_num_threads(CORES if limited_by_torchrun else min(CORES, torch.get_num_threads()))
@@ -48,7 +62,6 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
         keep_freed_memory()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -56,10 +69,26 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
     if UNDER_TORCHRUN:
         threading.Thread(target=stop_when_orphaned, args=(LAUNCHER_PID,), daemon=True).start()
     if WORLD_SIZE > 1 and not dist.is_initialized():
+        store = fresh_store()
+        store.set(f"device/{RANK}", device.type)  # ranks with different backends would never connect
+        if len(kinds := {store.get(f"device/{rank}").decode() for rank in range(WORLD_SIZE)}) > 1:
+            store.add("refused", 1)
+            while RANK == 0 and store.add("refused", 0) < WORLD_SIZE:  # the store may live in this process
+                time.sleep(0.05)
+            raise UserError(
+                f"the processes of this job differ in their device: {' and '.join(sorted(kinds))}. This one has "
+                f"{device.type}. Mend the machine that lacks its GPU, or give all the same --device."
+            )
         # Flags and counts travel on gloo also beside NCCL, so exchanging them never waits for the GPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, store=fresh_store(), rank=RANK, world_size=WORLD_SIZE, timeout=PEER_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=RANK, world_size=WORLD_SIZE, timeout=PEER_TIMEOUT)
     return device
+
+
+def shared_amp_dtype(amp: str | bool, device: torch.device) -> torch.dtype | None:
+    """One that suits the devices of all ranks. Only float16 scales its gradients, so two kinds cannot be summed."""
+    each = set(gather(devices.amp_dtype(amp, device)))
+    return None if None in each else torch.float16 if torch.float16 in each else torch.bfloat16
 
 
 def fresh_store() -> dist.Store:
@@ -102,10 +131,7 @@ def seed_all(*keys: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-# Stop signals: held back until the loop can save, kept from loader workers, and obeyed at once when it is stuck.
-
-
-# Stop signals are held back until the loop can save, kept from loader workers, and obeyed at once when it is stuck.
+# Stop signals
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 PATIENCE_SECONDS = 10  # torchrun and Slurm kill after 30

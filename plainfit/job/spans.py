@@ -2,12 +2,10 @@
 
 import json
 import os
-import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,15 +21,12 @@ def announce(script: str, batch_size: int, workers: int, device: torch.device, *
     """Tell the analyzer what it needs to turn spans into images a second, and into advice that applies to this run.
     Its `Info` lists the fields of `about` that it reads."""
     sizes = {"world_size": WORLD_SIZE, "batch_size": batch_size, "workers": workers, "cores": CORES}
-    abilities = {"fast_amp": device.type == "cuda" or devices.has_fast_bf16(device), "can_compile": can_compile(device)}
+    abilities = {
+        "fast_amp": device.type == "cuda" or devices.has_fast_bf16(device),
+        "can_compile": devices.can_compile(device),
+    }
     info = {"script": script, "rank": RANK, **sizes, "device": device.type, **abilities, **about}
     log(f"profile-info {json.dumps(info)}", every_rank=True)
-
-
-def can_compile(device: torch.device) -> bool:
-    """torch.compile needs a compiler, and on CUDA also Triton."""
-    has_compiler = any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++", "cl"]))
-    return has_compiler and (device.type == "cpu" or (device.type == "cuda" and find_spec("triton") is not None))
 
 
 def now_us() -> int:

@@ -315,7 +315,7 @@ def refuse_other_models(classifier: Classifier) -> None:
         sizes = [float(weight.detach().double().abs().sum()) for weight in classifier.model.parameters()]
         first = ranks.on_rank_0(lambda: sizes)
         weights = "one set" if len(first) == len(sizes) and np.allclose(sizes, first, rtol=1e-6, atol=0) else "another"
-    about = {"model": classifier.name, "classes": abbreviate(classifier.classes), "weights": weights}
+    about = {"model": classifier.name, "classes": classifier.classes, "weights": weights}
     ranks.refuse_differences(about | vars(classifier.preprocess) | {"temperature": classifier.temperature})
 
 
@@ -325,9 +325,8 @@ def prepare(classifier: Classifier, args: Config, script: str) -> tuple[Classifi
     ranks.refuse_other_options(args)
     refuse_other_models(classifier)
     settings = inference.default_settings(classifier, device, args.batch_size)
-    if WORLD_SIZE > 1:  # it decides each rank's share, and its default follows the device
-        ranks.refuse_differences({"batch_size": settings.batch_size})
-    settings.flip, settings.dtype = args.flip, devices.amp_dtype(args.amp, device)
+    settings.flip, settings.dtype = args.flip, runtime.shared_amp_dtype(args.amp, device)
+    ranks.refuse_differences({"batch_size": settings.batch_size})  # it decides each rank's share
     if args.workers is not None:
         settings.threads = max(1, args.workers)
     if args.profile:

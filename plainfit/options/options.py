@@ -229,6 +229,9 @@ def check_combinations(cfg: Config) -> None:
     has_weights = cfg.pretrained or cfg.init_checkpoint
     if not cfg.data:
         raise UserError("no data was given. Pass --data DIR, with one folder of images for each class")
+    for key in ("output_dir", "cache_dir"):
+        if "://" in (getattr(cfg, key) or ""):
+            raise UserError(f"{key} must be a folder, and not a URL. Give one on a disk that outlives the machine.")
     if cfg.in_chans == 2:
         raise UserError("in_chans must be 1 (grey) or 3 (colour)")
     if cfg.aug_splits == 1:

@@ -216,7 +216,7 @@ def run_trial(
     megabytes = sum(weight.nbytes for weight in classifier.model.parameters()) / 1e6
     classifier.model.reset_classifier(0)  # type: ignore[operator]
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
-    settings.dtype = devices.amp_dtype(cfg.amp, device)
+    settings.dtype = runtime.shared_amp_dtype(cfg.amp, device)
     if "model_kwargs" in options:
         rows, features, tokens = head_fit.read_patches(classifier, sample, settings, cfg)
         classifier.model.spots = None  # type: ignore[assignment]  # from here on it gives the whole image's features

@@ -1,16 +1,18 @@
 """From what the user typed to the options and the images of a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from plainfit.data import cache, image_table
+from plainfit.errors import UserError
 from plainfit.files import keep_as_backup
 from plainfit.imaging.images import configure_process
 from plainfit.imaging.preprocess import Preprocess
-from plainfit.job import ranks, runtime
+from plainfit.job import devices, ranks, runtime
 from plainfit.logs import log
 from plainfit.migration import old_checkpoints
 from plainfit.models import loading, own_models
@@ -19,7 +21,7 @@ from plainfit.recipes import auto, one_class, views, zero_shot
 from plainfit.runs import resuming, run_folder, run_table
 from plainfit.splits.splits import Splits
 from plainfit.training.augment import MakeTransform
-from plainfit.training.loaders import save_preview, training_pixels
+from plainfit.training.loaders import save_preview, training_pixels, training_view
 from plainfit.training.loop import SMALL_SET, freezes_bn_stats
 from plainfit.training.step_log import announce_options
 
@@ -32,6 +34,8 @@ def job(typed: Config) -> Iterator[tuple[Config, torch.device]]:
     device = runtime.start(typed.device, typed.deterministic)
     announce_options(typed)
     ranks.refuse_other_options(typed)
+    if ranks.on_any_rank(typed.compile and not devices.can_compile(device))[0]:
+        raise UserError("--compile needs a C++ compiler, and on a GPU also Triton. Install those, or drop the flag.")
     yield zero_shot.with_amendment_as_data(zero_shot.with_stored_options(typed)), device
     runtime.finish()
 
@@ -42,7 +46,7 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
         cfg = resuming.with_stored_options(old_checkpoints.as_first_meant(typed, saved), saved["config"])
         cfg = one_class.with_recipe(cfg) if saved["split"]["one_class"] else cfg
         return cfg, run_table.for_resume(cfg, saved["split"], saved["fingerprints"])
-    splits = run_table.for_new_run(typed, one_class.is_allowed(typed))
+    splits = run_table.for_new_run(typed, one_class.is_allowed(typed), likely_view(typed))
     loading.check_start(typed, splits.train.classes, holds_out=splits.held_out and typed.val_fraction > 0)
     cfg = views.with_pixel_range(loading.without_false_pretraining(typed), splits.train)
     if splits.has_one_class:
@@ -57,6 +61,14 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
         "eval_metric": "map" if cfg.multi_label and cfg.eval_metric == "top1" else cfg.eval_metric,
     }
     return updated(cfg, **by_task, **loading.model_options(cfg)), splits
+
+
+def likely_view(typed: Config) -> partial | None:
+    """What the cache will hold of each training image, if that can be told before the images are read."""
+    with suppress(UserError):
+        if typed.cache and not (one_class.is_allowed(typed) or typed.no_aug):
+            return training_view(typed, loading.starting_point(typed)[2])
+    return None
 
 
 def default_lr(cfg: Config, images: int) -> float:

@@ -14,7 +14,7 @@ from plainfit.features import head_fit
 from plainfit.features.extraction import features_of
 from plainfit.imaging import scientific
 from plainfit.imaging.images import TIFF_BITS, Encoded, decode, decode_with, open_file
-from plainfit.job import devices, ranks
+from plainfit.job import ranks, runtime
 from plainfit.logs import log
 from plainfit.models import inference, loading, models
 from plainfit.models.backbones import traits_of
@@ -137,7 +137,7 @@ def trial_losses(cfg: Config, backbone: Classifier, sample: Source, device: torc
     """Of a leave-one-out head on the view of these options, and of guessing."""
     backbone = replace(backbone, preprocess=loading.starting_point(cfg)[2])
     settings = inference.default_settings(backbone, device, cfg.validation_batch_size)
-    settings.dtype = devices.amp_dtype(cfg.amp, device)
+    settings.dtype = runtime.shared_amp_dtype(cfg.amp, device)
     rows, features = features_of(backbone, sample, settings, cfg).readable()
     readable = sample.subset(rows)
 

@@ -12,7 +12,7 @@ import torch
 
 from plainfit.data import layouts, sources
 from plainfit.data.cache import Pixels
-from plainfit.data.image_set import Source, fingerprint, sample_rows
+from plainfit.data.image_set import Source, fingerprint, refuse_other_images, sample_rows
 from plainfit.data.image_table import TRAIN, ImageTable
 from plainfit.data.layouts import in_classes
 from plainfit.data.sources import Exclusion
@@ -176,6 +176,8 @@ def make_model(cfg: Config, device: torch.device) -> None:
             ranks.on_rank_0(lambda: is_done(folder, made_from, cfg.seed)),
             splits_of(table, classes, cfg),
         )
+        refuse_other_images({"unlabelled": unlabelled} | ({} if splits.test is None else {"test": splits.test}))
+        ranks.refuse_differences({"class_map": made_from["names"]})
         ranks.on_rank_0(lambda: run_table.write(splits, folder))
         if not cfg.epochs:
             return log(f"Wrote {folder / 'images.csv'}. The same command without --epochs 0 makes the model.")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from plainfit.data.checks import refuse_if_many_are_lost
-from plainfit.errors import UserError, best_effort
+from plainfit.errors import UserError
 from plainfit.features import unfamiliar
 from plainfit.features.extraction import training_features_dtype
 from plainfit.features.prediction import evaluate_set
@@ -170,7 +170,7 @@ def score_best_on_test(cfg: Config, splits: Splits, device: torch.device) -> Any
 
 def add_familiar(run: Run) -> None:
     """Store what --unfamiliar needs. Call this on every rank, once the run is finished."""
-    with best_effort("storing what --unfamiliar needs"):
+    with ranks.best_effort("storing what --unfamiliar needs"):
         best = ranks.on_rank_0(lambda: checkpoint.read(run.folder))
         if "familiar" in best or old_checkpoints.is_left_as_it_is(best):
             return

@@ -39,19 +39,17 @@ def finish(outcome: Outcome) -> None:
     write_final_report(outcome, test_scores)
 
 
-def finish_training(run: Run) -> None:
+def finish_training(run: Run, splits: Splits) -> None:
     """The same, for a run that has trained."""
     ranks.on_rank_0(lambda: run_state.write_epoch_log(run.folder, run.progress))
     best_model.add_familiar(run)
     finish(outcome_of(run))
-    log_outcome(run, len(run.splits.val.counted()))
+    log_outcome(run, len(splits.val.counted()))
     if run.best_scores and run.best_scores.exclusions.other_figures:
         log(f"Validation: {exclusions_in_words(run.best_scores.as_json())}")
-    if not run.splits.has_one_class:
-        warn_if_nothing_was_learnt(run.cfg, run.splits.train, run.best_scores)
-    caveat = (
-        " Its score measures agreement with guesses." if len(run.splits.val) and run.splits.val.has_only_guesses else ""
-    )
+    if not splits.has_one_class:
+        warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
+    caveat = " Its score measures agreement with guesses." if len(splits.val) and splits.val.has_only_guesses else ""
     log(f"{describe_best(run)}.{caveat} Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
 
 

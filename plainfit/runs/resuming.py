@@ -74,11 +74,10 @@ def altered(cfg: Config, changes: list[str]) -> UserError:
 
 def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
     """Refuse what would make this another run."""
-    before, world_size = DEFAULTS | saved["config"], saved["training"]["world_size"]
+    before = DEFAULTS | saved["config"]
     free = FREE_OPTIONS | ({"epochs"} if cfg.epochs > before["epochs"] else set())
     free |= {"split_seed"} if seed_of_split(cfg) == seed_of_split(Config(**before)) else set()
-    step_images_before = before["batch_size"] * before["grad_accum_steps"] * world_size
-    if cfg.batch_size * cfg.grad_accum_steps * WORLD_SIZE == step_images_before:
+    if processes_meant(cfg, saved):
         free |= {"batch_size", "grad_accum_steps"}
     changes = [
         f"{key} ({before[key]} is now {getattr(cfg, key)})"
@@ -89,8 +88,33 @@ def refuse_changes(cfg: Config, saved: dict[str, Any], splits: Splits) -> None:
         changes.append(f"data (the images or labels are no longer those of {before['data']} at the start)")
     if changes:
         raise altered(cfg, changes)
-    if world_size != WORLD_SIZE:
-        log(f"The run had {world_size} processes and now has {WORLD_SIZE}")
+
+
+def processes_meant(cfg: Config, saved: dict[str, Any]) -> int | None:
+    """With how many processes the batch of `cfg` makes the run's total batch: the run's own number, or today's."""
+    training, before = saved["training"], DEFAULTS | saved["config"]
+    processes = training["progress"].get("processes", training["world_size"])
+    total = before["batch_size"] * before["grad_accum_steps"] * processes
+    fitting = (count for count in (processes, WORLD_SIZE) if cfg.batch_size * cfg.grad_accum_steps * count == total)
+    return next(fitting, None)
+
+
+def with_total_batch(cfg: Config, processes: int) -> Config:
+    """After an elastic change, accumulation keeps the total batch of so many `processes`, where that divides."""
+    steps, rest = divmod(cfg.grad_accum_steps * processes, WORLD_SIZE)
+    if rest or processes == WORLD_SIZE:
+        return cfg
+    scaling = {"none": 0, "linear": 1, "sqrt": 0.5}[cfg.lr_scaling]  # the same total batch takes the same rate
+    return updated(cfg, grad_accum_steps=steps, lr=cfg.lr * (processes / WORLD_SIZE) ** scaling)
+
+
+def describe_total_batch(run: Run, processes_before: int) -> None:
+    cfg, processes = run.cfg, run.progress.processes
+    steps = with_total_batch(cfg, processes).grad_accum_steps
+    was, total = cfg.batch_size * cfg.grad_accum_steps * processes, cfg.batch_size * steps * WORLD_SIZE
+    effect = f"stays {total}, with grad_accum_steps {steps}" if total == was else f"was {was} and is now {total}"
+    if processes_before != WORLD_SIZE or total != was:
+        log(f"The run had {processes_before} processes and now has {WORLD_SIZE}. The total batch {effect}.")
 
 
 def restore(run: Run, saved: dict[str, Any]) -> None:
@@ -123,4 +147,5 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
             raise UserError(
                 f"extra_state['{name}'] no longer fits this run: {error} {start_afresh(run.folder)}"
             ) from None
-    run.progress = Progress(**training["progress"])
+    run.progress = Progress(**training["progress"] | {"processes": processes_meant(run.cfg, saved)})
+    describe_total_batch(run, training["world_size"])

@@ -96,8 +96,8 @@ def died_unsaved(folder: Path) -> bool:
 
 def model_of(cfg: Config, splits: Splits, saved: dict[str, Any] | None) -> tuple[Classifier, bool]:
     """The model as the run has it, and whether its head is still to be fitted. Call this on every rank."""
+    ranks.refuse_other_options(cfg)  # again, now that they are resolved
     if saved:
-        ranks.refuse_other_options(cfg)  # again, since what one machine leaves out now has the run's value
         resuming.refuse_changes(cfg, saved, splits)
     if saved and saved["training"]["progress"]["step"]:
         classifier, needs_head_fit = checkpoint.restore(saved, cfg.output_dir), False

@@ -85,7 +85,7 @@ def write_final_report(outcome: Outcome, test_scores: AnyScores | None) -> None:
         return
     scores = outcome.scores or rescored(cfg, splits.val, outcome.device)
     if splits.test is not None and test_scores is None:
-        with best_effort("scoring the test set for the report"):
+        with ranks.best_effort("scoring the test set for the report"):
             test_scores = score_best_on_test(cfg, splits, outcome.device)
     if RANK == 0:
         write_page(replace(outcome, scores=scores), Final(test_result, test_scores, mark))
@@ -93,7 +93,7 @@ def write_final_report(outcome: Outcome, test_scores: AnyScores | None) -> None:
 
 def rescored(cfg: Config, val: Source, device: torch.device) -> AnyScores | None:
     if len(val):
-        with best_effort("scoring the best model for the report"):
+        with ranks.best_effort("scoring the best model for the report"):
             classifier, settings = load_best(cfg, device)
             return evaluate(classifier, Pixels(val, classifier.preprocess.evaluation_view), settings)
     return None

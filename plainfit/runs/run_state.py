@@ -70,6 +70,7 @@ class Progress:
     step_log_bytes: int = 0
     head_fit: dict[str, Any] | None = None  # its scores
     by_auto: bool = False  # whether model: auto chose the options
+    processes: int = WORLD_SIZE  # for which batch_size and grad_accum_steps are meant
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # for a tracker
 
     def __post_init__(self) -> None:
@@ -178,7 +179,12 @@ def state_of(part: Any) -> Any:
 
 
 def load_state(part: Any, state: Any) -> None:
-    part.detach().copy_(state) if isinstance(part, torch.Tensor) else part.load_state_dict(state)
+    if not isinstance(part, torch.Tensor):
+        part.load_state_dict(state)
+    elif part.requires_grad or part.shape == state.shape:
+        part.detach().copy_(state)
+    else:  # it has grown, as a queue does
+        part.data = state.to(part.device)
 
 
 def steps_for(cfg: Config, images: int) -> int:

@@ -10,13 +10,14 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plainfit.data import image_table, layouts, sources
-from plainfit.data.image_set import Source, fingerprint
+from plainfit.data.image_set import Source, refuse_other_images
 from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable
 from plainfit.errors import UserError, abbreviate, only_warning, quoted
 from plainfit.files import is_output, remove_output, write_output
@@ -74,26 +75,29 @@ def record_of(table: ImageTable) -> dict[str, Any]:
 def read_set(cfg: Config, allows_one_class: bool) -> ImageTable:
     listing = layouts.read_for_training(cfg, allows_one_class)
     if WORLD_SIZE > 1:
-        parts = {split: listing.source(rows) for split in USED if len(rows := listing.rows(split))}
-        ranks.refuse_differences({f"{split} images": fingerprint(part)[:12] for split, part in parts.items()})
+        refuse_other_images({split: listing.source(rows) for split in USED if len(rows := listing.rows(split))})
     return listing
 
 
-def from_rank_0(make: Callable[[], Splits], listing: ImageTable | None) -> Splits:
-    """Rank 0 alone searches, and has the run's folder. The others find the images where their machine has them."""
+def from_rank_0(make: Callable[[], Any], listing: ImageTable | None) -> Any:
+    """Rank 0's `Splits`, or None. The others find the images where their machine has them."""
     if WORLD_SIZE == 1:
         return make()
     own: list[Splits] = []
 
-    def to_send() -> tuple[ImageTable, dict]:
+    def to_send() -> tuple[ImageTable | None, dict]:
         own.append(splits := make())
+        if splits is None:
+            return None, {}
         return splits.table.changed(splits.table.number > 0 if listing else [], store=None), splits.record
 
     table, record = ranks.on_rank_0(to_send)
-    return own[0] if own else Splits(table.located_in(listing) if listing else table, record)
+    if own or table is None:
+        return own[0] if own else None
+    return Splits(table.located_in(listing) if listing else table, record)
 
 
-def for_new_run(cfg: Config, allows_one_class: bool = False) -> Splits:
+def for_new_run(cfg: Config, allows_one_class: bool = False, view: partial | None = None) -> Splits:
     """Call this on every rank. A table that this command has made before, as with --epochs 0, is taken as it stands."""
     listing, file = read_set(cfg, allows_one_class), Path(cfg.output_dir, image_table.FILE_NAME)
     options = [getattr(cfg, key) for key in (*keys_of(Stage.SPLITTING), "init_checkpoint")]
@@ -104,7 +108,7 @@ def for_new_run(cfg: Config, allows_one_class: bool = False) -> Splits:
     }
     origin |= {"is_searched": cfg.find_copies and UNSEARCHED not in listing.note}
 
-    def make() -> Splits:
+    def made_before() -> Splits | None:
         earlier = unsaved_record(file.parent) if file.exists() and not is_data(file, cfg) else {}
         is_edited = bool(earlier) and not is_output(file, file.parent)
         if origin.items() <= earlier.items():
@@ -117,10 +121,12 @@ def for_new_run(cfg: Config, allows_one_class: bool = False) -> Splits:
                 f"{file} has been edited, but it was made for other images or options than this command's. "
                 f"To train on it, give --data {quoted(file)}. Otherwise move it away."
             )
-        splits = decide(listing, cfg, earlier_run(cfg.init_checkpoint))
-        return replace(splits, record=origin | record_of(splits.table), keeps_file=is_data(file, cfg))
+        return None
 
-    splits = from_rank_0(make, listing)
+    if (splits := from_rank_0(made_before, listing)) is None:
+        decided = decide(listing, cfg, ranks.on_rank_0(lambda: earlier_run(cfg.init_checkpoint)), view)
+        decided = replace(decided, record=origin | record_of(decided.table), keeps_file=is_data(file, cfg))
+        splits = from_rank_0(lambda: decided, listing)
     describe(splits, cfg)
     return splits
 

@@ -9,29 +9,30 @@ Such a pair is a copy only if it agrees in every region, as it does when it was 
 mirrored. The frames of a fixed camera agree as well. But a frame is about equally close to many, and a copy to one.
 """
 
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from plainfit.logs import progress_bar
 from plainfit.similarity.thumbnails import SIDE, Thumbnails
 
 SPANS = [(0.0, 1.0), (0.05, 0.95), (0.0, 0.9), (0.1, 1.0), (0.1, 0.9)]  # what a crop may keep of the height or width
 BOXES = torch.tensor(list(product(SPANS, SPANS)))  # (crop, height or width, start or end)
 MIRRORED, UPSIDE_DOWN, TRANSPOSED = 1, 2, 4  # the bits of a turn, in the order in which they are applied
 TURNS = range(8)
-# (box, turn) of each view of an image: every crop, as it is and mirrored, and the whole in its other turns
-VIEWS = torch.tensor([(box, turn) for turn in TURNS for box in range(len(BOXES) if turn <= MIRRORED else 1)])
+MOST_FOR_ALL_CROPS = 10_000  # images. In a larger set only centred crops are proposed, and only closer pairs.
+CENTRED = [0, 1, 4]  # of SPANS
+REGION_IMAGES, MOST_REGIONS, REGIONS_OF_IMAGE = 2500, 256, 3  # a large set is cut into regions, each with an index
 FREQUENCIES = 10  # of a summary, along each axis
 CELL_IMAGES = 256  # the mean size of a cell of the index
 CELLS_OF_IMAGE = 4
 CANDIDATES = 5  # for each image
-LEAST_LIKENESS = 0.6  # the cosine of two summaries, below which a pair is not worth aligning
+LEAST_LIKENESS, LEAST_IN_LARGE_SET = 0.6, 0.75  # the cosine of two summaries, below which a pair is not worth aligning
 FAINTEST_DETAIL = 1.0  # grey levels; anything fainter could come from compression
 LEAST_CORRELATION = 0.9  # of the detail around a pixel, for that pixel to agree
 LEAST_AGREEMENT = 0.6  # the share of the pixels with detail that must agree; the rest leaves room for a watermark
@@ -44,6 +45,7 @@ BATCH = 128  # small enough for the processor's cache
 # In a region of a copy, the error is at most so many grey levels, and this share of the detail, which resizing alters.
 COPY_LEVELS, COPY_SHARE_OF_DETAIL = 4, 0.5
 RIVAL, MOST_OF_RIVALS_DISTANCE = 4, 0.4  # a copy is this much nearer to its original than the 4th other image is
+MATCH = np.dtype([("query", "i4"), ("reference", "i4"), ("likeness", "f4")])
 
 
 class Matches(NamedTuple):
@@ -53,36 +55,110 @@ class Matches(NamedTuple):
     lookalikes: list[list[int]]
 
 
+Share = Callable[[str, int, Callable[[int], np.ndarray], Any], Iterable[np.ndarray]]
+
+
+def unshared(_title: str, count: int, work: Callable[[int], np.ndarray], _dtype: Any) -> Iterable[np.ndarray]:
+    """A `Share` gives the flattened result of each of `count` pieces of work."""
+    return (work(number).ravel() for number in range(count))
+
+
+def k_means(vectors: Tensor, count: int) -> Tensor:
+    sample = vectors[:: len(vectors) // (32 * count) + 1].float()
+    centres = sample[:: max(1, len(sample) // count)][:count]
+    for _ in range(3):
+        centres = functional.normalize(
+            torch.zeros_like(centres).index_add_(0, nearest_centres(sample, centres)[:, 0], sample)
+        )
+    return centres
+
+
+def nearest_centres(vectors: Tensor, centres: Tensor, count: int = 1) -> Tensor:
+    cosines = (few.float() @ centres.T for few in vectors.split(1024))
+    if count == 1:
+        return torch.cat([torch.from_numpy(few.numpy().argmax(1))[:, None] for few in cosines])  # quicker than torch's
+    return torch.cat([few.topk(min(count, len(centres))).indices for few in cosines])
+
+
 class Index:
     """Summaries in cells, by k-means, so that not every image meets every other. Each is in its few nearest cells."""
 
     def __init__(self, vectors: Tensor, rows: Tensor) -> None:
-        self.vectors, self.rows = vectors, rows
-        centres = vectors[:: CELL_IMAGES // CELLS_OF_IMAGE] if len(vectors) > 4 * CELL_IMAGES else vectors[:1]
-        for _ in range(3):
-            nearest = torch.cat([(chunk @ centres.T).argmax(1) for chunk in vectors.split(1024)])
-            centres = functional.normalize(torch.zeros_like(centres).index_add_(0, nearest, vectors))
-        cells_of_image = min(CELLS_OF_IMAGE, len(centres))
-        homes = torch.cat([(chunk @ centres.T).topk(cells_of_image).indices for chunk in vectors.split(1024)])
-        self.centres = centres
-        self.cells = [members // cells_of_image for members in by_value(homes.flatten(), len(centres))]
+        self.vectors, self.rows = functional.normalize(vectors.float()), rows
+        self.centres = k_means(
+            vectors, len(vectors) * CELLS_OF_IMAGE // CELL_IMAGES if len(vectors) > 4 * CELL_IMAGES else 1
+        )
+        homes = nearest_centres(vectors, self.centres, CELLS_OF_IMAGE)
+        self.cells = [members // homes.shape[1] for members in by_value(homes.flatten(), len(self.centres))]
 
-    def nearest(self, queries: Tensor, owners: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """For each query, (cosines, rows) of the nearest in its cell, without the row that owns it."""
-        cell_of = torch.cat([(few @ self.centres.T).argmax(1) for few in queries.split(1024)])
-        likeness, matches = torch.zeros(len(queries), count), torch.zeros(len(queries), count, dtype=torch.int64)
+    def matches(self, queries: Tensor, owners: Tensor, least: float) -> np.ndarray:
+        """For each query, the few nearest in its cell that are so alike, without the row that owns it."""
+        found, cell_of = [np.zeros(0, MATCH)], nearest_centres(queries, self.centres)[:, 0]
         for members, askers in zip(self.cells, by_value(cell_of, len(self.centres)), strict=True):
-            if not (len(members) and len(askers)):
-                continue
             vectors, rows = self.vectors[members], self.rows[members]
-            for few in askers.split(1024):
-                cosines = (queries[few] @ vectors.T).masked_fill_(owners[few, None] == rows, -1).numpy()
-                for rank in range(count):  # quicker than topk
-                    askers_at, best = np.arange(len(few)), cosines.argmax(1)
-                    likeness[few, rank] = torch.from_numpy(cosines[askers_at, best])
-                    matches[few, rank] = rows[best]
-                    cosines[askers_at, best] = -1
-        return likeness, matches
+            for few in askers.split(1024) if len(members) and len(askers) else []:
+                cosines = queries[few] @ vectors.T
+                has_match = torch.from_numpy(cosines.numpy().max(1) >= least)
+                own = owners[few[has_match], None]
+                likeness, nearest = cosines[has_match].masked_fill_(own == rows, -1).topk(min(RIVAL, len(rows)))
+                columns = (column[likeness >= least] for column in (own.expand_as(nearest), rows[nearest], likeness))
+                found.append(np.rec.fromarrays([column.numpy() for column in columns], dtype=MATCH))
+        return np.concatenate(found)
+
+
+def best_matches(matches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(each query's best few references, the best first; the rank of each, from 0)"""
+    matches = matches[np.lexsort((matches["reference"], -matches["likeness"], matches["query"]))]
+    matches = matches[
+        np.sort(np.unique(matches["query"].astype(np.int64) << 32 | matches["reference"], return_index=True)[1])
+    ]
+    rank = np.arange(len(matches)) - np.searchsorted(matches["query"], matches["query"])
+    return matches[rank < CANDIDATES], rank[rank < CANDIDATES]
+
+
+class Summaries:
+    """Of the crops of some images, from which those of all their views follow. A row is a place in `images`."""
+
+    def __init__(self, thumbnails: Thumbnails, images: Tensor, share: Share) -> None:
+        self.is_large, pieces = len(images) > MOST_FOR_ALL_CROPS, images.split(8 * BATCH)
+        spans = [SPANS[span] for span in CENTRED] if self.is_large else SPANS
+        boxes = [span * (len(SPANS) + 1) for span in CENTRED] if self.is_large else list(range(len(BOXES)))
+        kept = slice(None, None, len(spans) + 1 if self.is_large else 1)
+
+        def of_piece(number: int) -> np.ndarray:
+            found = [summaries(thumbnails.grey[few], spans)[:, kept] for few in pieces[number].split(BATCH)]
+            return torch.cat(found).half().numpy()
+
+        self.crops = torch.empty(len(images), len(boxes), FREQUENCIES**2, dtype=torch.float16)
+        for values, place in zip(
+            share("Describing images", len(pieces), of_piece, np.float16), self.crops.split(8 * BATCH), strict=True
+        ):
+            place.view(-1).numpy()[:] = values
+        # The views are every crop, as it is and mirrored, and the whole in its other turns.
+        views = [(crop, turn) for turn in TURNS for crop in range(len(boxes) if turn <= MIRRORED else 1)]
+        self.crop_of, self.turn_of = torch.tensor(views).T
+        self.box_of = torch.tensor(boxes)[self.crop_of]
+
+    def views(self, rows: Tensor, views: Tensor) -> Tensor:
+        """Of each row, that view. A flip changes the sign of the odd frequencies."""
+        values, turns = functional.normalize(self.crops[rows, self.crop_of[views]].float()), self.turn_of[views]
+        values *= turn_signs()[turns]
+        transposed = turns & TRANSPOSED > 0
+        values[transposed] = values[transposed].view(-1, FREQUENCIES, FREQUENCIES).mT.flatten(1)
+        return values
+
+    def all_views(self, rows: Tensor) -> Tensor:
+        count = len(self.turn_of)
+        return self.views(rows.repeat_interleave(count), torch.arange(count).repeat(len(rows))).view(
+            len(rows), count, -1
+        )
+
+
+@cache
+def turn_signs() -> Tensor:
+    odd, even = (-1.0) ** torch.arange(FREQUENCIES), torch.ones(FREQUENCIES)
+    signs = [torch.outer(odd if turn & UPSIDE_DOWN else even, odd if turn & MIRRORED else even) for turn in TURNS]
+    return torch.stack(signs).flatten(1)
 
 
 def by_value(values: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -90,29 +166,38 @@ def by_value(values: Tensor, count: int) -> tuple[Tensor, ...]:
     return values.argsort(stable=True).split(values.bincount(minlength=count).tolist())
 
 
-def find(thumbnails: Thumbnails, references: np.ndarray, queries: np.ndarray | None = None) -> Matches:
+def find(
+    thumbnails: Thumbnails, references: np.ndarray, queries: np.ndarray | None = None, share: Share = unshared
+) -> Matches:
     """Each of the `queries` with the `references` that it resembles, or without those, the references among
     themselves. Of equal thumbnails, only the first takes part."""
     known, asked = (distinct(thumbnails, rows) for rows in (references, references if queries is None else queries))
-    found = Matches([], [])
     if not (len(known) and len(asked)):
-        return found
-    # A query's own crops find the references that are crops of it. Where it is a crop itself, they meet the centre.
-    spans = SPANS[:1] if queries is None else [SPANS[0], SPANS[-1]]
-    vectors = [
-        torch.cat([summaries(thumbnails.grey[few], [span])[:, 0] for few in known.split(BATCH)]) for span in spans
-    ]
-    index = Index(torch.cat(vectors), known.repeat(len(spans)))
-    pairs = candidates(thumbnails.grey, asked, index)
-    pairs = pairs.sort(1).values if queries is None else pairs
-    pairs = torch.from_numpy(np.unique(pairs.numpy(), axis=0))
-    sample = vectors[0][:: len(known) // CROWD_SAMPLE + 1]  # in a large set, some images are alike by chance
-    batches = pairs.split(BATCH) if len(pairs) else []
-    for few in progress_bar("Comparing images", len(batches), batches, delay=1):
-        look_alike, are_copies = compare(thumbnails, few, index, sample)
-        found.copies.extend(few[are_copies].tolist())
-        found.lookalikes.extend(few[look_alike & ~are_copies].tolist())
-    return found
+        return Matches([], [])
+    images = torch.cat([known, asked]).unique()
+    known, asked = torch.searchsorted(images, known), torch.searchsorted(images, asked)
+    described = Summaries(thumbnails, images, share)
+    matches, rank = candidates(described, known, asked, with_centres=queries is not None, share=share)
+    rivals = torch.full((len(images),), LEAST_LIKENESS)
+    rivals.numpy()[matches["query"][rank == RIVAL - 1]] = matches["likeness"][rank == RIVAL - 1]
+
+    pairs = np.column_stack([matches["query"], matches["reference"]]).astype(np.int64)
+    pairs = np.unique(np.sort(pairs) if queries is None else pairs, axis=0)
+    sample = described.crops[known[:: len(known) // CROWD_SAMPLE + 1], 0].float()  # some are alike by chance
+    pieces = torch.from_numpy(pairs).split(8 * BATCH) if len(pairs) else ()
+
+    def verdicts(number: int) -> np.ndarray:
+        found = []
+        for few in pieces[number].split(BATCH):
+            views = [described.all_views(rows) for rows in few.T]
+            rival = rivals[few[:, 1 if queries is None else 0]]
+            found.append(torch.stack(compare(thumbnails, images[few], views, described, sample, rival), 1))
+        return torch.cat(found).numpy()
+
+    found = [np.zeros(0, bool), *share("Comparing images", len(pieces), verdicts, bool)]
+    look_alike, are_copies = np.concatenate(found).reshape(-1, 2).T
+    rows = images.numpy()[pairs]
+    return Matches(rows[are_copies].tolist(), rows[look_alike & ~are_copies].tolist())
 
 
 def distinct(thumbnails: Thumbnails, rows: np.ndarray) -> Tensor:
@@ -165,18 +250,6 @@ def summaries(grey: Tensor, spans: list[tuple[float, float]]) -> Tensor:
     return functional.normalize(values.flatten(2), dim=2)
 
 
-def views_of(grey: Tensor) -> Tensor:
-    """The summaries of VIEWS. A flip changes the sign of the odd frequencies."""
-    crops, signs = summaries(grey, SPANS).unflatten(2, (FREQUENCIES, FREQUENCIES)), (-1) ** torch.arange(FREQUENCIES)
-    views = []
-    for turn in TURNS:
-        values = crops if turn <= MIRRORED else crops[:, :1]
-        values = values * signs if turn & MIRRORED else values
-        values = values * signs[:, None] if turn & UPSIDE_DOWN else values
-        views.append(values.mT if turn & TRANSPOSED else values)
-    return torch.cat(views, 1).flatten(2)
-
-
 def turned_back(pixels: Tensor, turns: Tensor) -> Tensor:
     """In place, and each image by its own turn."""
     transposed, upside_down, mirrored = (turns & bit > 0 for bit in (TRANSPOSED, UPSIDE_DOWN, MIRRORED))
@@ -186,32 +259,56 @@ def turned_back(pixels: Tensor, turns: Tensor) -> Tensor:
     return pixels
 
 
-def candidates(grey: Tensor, rows: Tensor, index: Index) -> Tensor:
-    """Pairs of one of `rows` and an image of the index, where some view of the one has much the other's summary."""
-    pairs = []
-    for chunk in rows.split(2048):
-        views = torch.cat([views_of(grey[few]) for few in chunk.split(BATCH)])
-        nearest = index.nearest(views.flatten(0, 1), chunk.repeat_interleave(len(VIEWS)), count=2)
-        likeness, matches = (found.view(len(chunk), -1) for found in nearest)
-        for _ in range(CANDIDATES):
-            highest, column = likeness.max(1, keepdim=True)
-            other = matches.gather(1, column)
-            pairs.append(torch.cat([chunk[:, None], other], 1)[highest[:, 0] >= LEAST_LIKENESS])
-            likeness[matches == other] = 0
-    return torch.cat(pairs)
+def candidates(
+    described: Summaries, known: Tensor, asked: Tensor, with_centres: bool, share: Share
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `best_matches`, where some view of a query has much the summary of a reference. A query's own crops find the
+    references that are crops of it. Where it is a crop itself, they meet the centre, if that is among the known."""
+    crops = torch.tensor([0, -1] if with_centres else [0])
+    views, least = len(described.turn_of), LEAST_IN_LARGE_SET if described.is_large else LEAST_LIKENESS
+    count = min(MOST_REGIONS, len(known) // REGION_IMAGES) if len(known) > MOST_FOR_ALL_CROPS else 1
+    some = known[:: len(known) // (32 * count) + 1]
+    (flat,) = share("Mapping images", 1, lambda _: k_means(described.crops[some, 0], count).numpy(), np.float32)
+    centres, spill = torch.tensor(flat).view(count, -1), min(count, REGIONS_OF_IMAGE)
+
+    def regions_of(title: str, rows: Tensor, vectors_of: Callable[[Tensor], Tensor], each: int) -> np.ndarray:
+        def of_piece(number: int) -> np.ndarray:
+            return nearest_centres(vectors_of(pieces[number]).flatten(0, 1), centres, each).byte().numpy()
+
+        pieces = rows.split(2**16 // views)
+        return np.concatenate(list(share(title, len(pieces), of_piece, np.uint8)))
+
+    homes = regions_of("Placing images", known, lambda rows: described.crops[rows[:, None], crops], spill)
+    targets = regions_of("Placing queries", asked, described.all_views, 1)
+
+    def in_region(region: int) -> np.ndarray:
+        members, askers = (torch.from_numpy(np.flatnonzero(regions == region)) for regions in (homes, targets))
+        if not (len(members) and len(askers)):
+            return np.zeros(0, MATCH)
+        rows, crop = known[members // spill // len(crops)], crops[members // spill % len(crops)]
+        index, found = Index(described.crops[rows, crop], rows), []
+        for few in askers.split(2**16):
+            owners = asked[few // views]
+            found.append(best_matches(index.matches(described.views(owners, few % views), owners, least))[0])
+        return np.concatenate(found)
+
+    return best_matches(np.concatenate(list(share("Looking for copies", count, in_region, MATCH))))
 
 
-def compare(thumbnails: Thumbnails, pairs: Tensor, index: Index, sample: Tensor) -> tuple[Tensor, Tensor]:
+def compare(
+    thumbnails: Thumbnails, pairs: Tensor, views: list[Tensor], described: Summaries, sample: Tensor, rival: Tensor
+) -> tuple[Tensor, Tensor]:
     """(whether each pair looks alike, whether it is a copy). `sample` shows which images are in a crowd."""
-    first, second = (views_of(thumbnails.grey[rows]) for rows in pairs.T)
+    first, second = views
     likeness, best_view = torch.cat([first @ second[:, 0, :, None], second @ first[:, 0, :, None]], 1)[..., 0].max(1)
-    swapped, (box, turn) = best_view >= len(VIEWS), VIEWS[best_view % len(VIEWS)].T
+    swapped, view = best_view >= first.shape[1], best_view % first.shape[1]
+    box, turn = described.box_of[view], described.turn_of[view]
     outer, inner = torch.where(swapped[:, None], pairs.flip(1), pairs).T  # the inner one is a box in the outer one
     grey, colour = (
         (pixels[outer].float(), turned_back(pixels[inner].float(), turn))
         for pixels in (thumbnails.grey, thumbnails.colour)
     )
-    crowd = torch.maximum(*((views[:, 0] @ sample.T >= CROWD_LIKENESS).sum(1) for views in (first, second)))
+    crowd = torch.maximum(*((own[:, 0] @ sample.T >= CROWD_LIKENESS).sum(1) for own in views))
     in_crowd, shortest_side = crowd > min(CROWD, len(sample) // 10), thumbnails.sizes[pairs].amin((1, 2))
     has_detail = (thumbnails.plainness[pairs] < PLAIN_SHARE).all(1)
     may_be_alike = hues_agree(*colour) & (has_detail | look_the_same(grey, colour))
@@ -221,10 +318,8 @@ def compare(thumbnails: Thumbnails, pairs: Tensor, index: Index, sample: Tensor)
     for side in (sides := (shortest_side // 2).clamp(8, SIDE))[are_copies].unique().tolist():
         rows = are_copies & (sides == side)
         are_copies[rows] = agree_everywhere(*(resized(pixels[rows], side) for pixels in grey))
-    if (doubted := are_copies & in_crowd).any():  # outside a crowd, the rivals are the picture's other versions
-        rival = index.nearest(second[doubted, 0], pairs[doubted, 1], RIVAL)[0][:, -1]
-        are_copies[doubted] = 1 - likeness[doubted] <= MOST_OF_RIVALS_DISTANCE**2 * (1 - rival)
-    return look_alike, are_copies
+    leads = 1 - likeness <= MOST_OF_RIVALS_DISTANCE**2 * (1 - rival)
+    return look_alike, are_copies & (leads | ~in_crowd)  # outside a crowd, the rivals are the picture's other versions
 
 
 def details_agree(

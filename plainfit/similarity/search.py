@@ -3,22 +3,22 @@
 No label plays a part, and results are kept in the cache.
 """
 
-import hashlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from plainfit.data.cache_folder import remembered
 from plainfit.data.image_table import ImageTable
-from plainfit.logs import progress_bar
+from plainfit.data.shared_work import results
+from plainfit.job import ranks
 from plainfit.names import natural
 from plainfit.options.options import Config
 from plainfit.similarity import copies
@@ -64,36 +64,57 @@ def components(links: Iterable[list[int]], count: int) -> np.ndarray:
 
 
 class Search:
-    def __init__(self, table: ImageTable, parts: Iterable[np.ndarray], cfg: Config) -> None:
-        """Reads the rows of the `parts`. Each part has its own entry in the cache, which outlasts the others."""
+    """Make it and use it on every rank."""
+
+    def __init__(
+        self, table: ImageTable, parts: Iterable[np.ndarray], cfg: Config, view: partial | None = None
+    ) -> None:
+        """Reads the rows of the `parts`. The first of them will train, in this `view`."""
         self.table, self.cfg, self.thumbnails = table, cfg, Thumbnails.blank(len(table))
-        for rows in filter(len, parts):
-            self.thumbnails.fill(rows, cached_thumbnails(table.images(rows), cfg))
+        for number, rows in enumerate(parts):
+            if len(rows):
+                self.thumbnails.fill(rows, cached_thumbnails(table.images(rows), cfg, None if number else view))
 
     def among(self, rows: np.ndarray) -> Similar:
-        return self.remembered(rows, None)
+        return self.compare(rows, None)
 
     def between(self, queries: np.ndarray, references: np.ndarray) -> Similar:
-        return self.remembered(references, queries) if len(queries) and len(references) else joined()
+        return self.compare(references, queries) if len(queries) and len(references) else joined()
 
-    def remembered(self, references: np.ndarray, queries: np.ndarray | None) -> Similar:
+    def compare(self, references: np.ndarray, queries: np.ndarray | None) -> Similar:
         rows = self.thumbnails.readable(references if queries is None else np.union1d(references, queries))
-        pictures = np.column_stack([rows, self.table.size[rows], self.thumbnails.digests.numpy()[rows]])
-        code = [Path(file).read_bytes() for file in (__file__, copies.__file__)]
+        digests, code = (
+            self.thumbnails.digests.numpy()[rows],
+            [Path(file).read_bytes() for file in (__file__, copies.__file__)],
+        )
         asked = None if queries is None else queries.tobytes()
-        key = hashlib.sha1(pictures.tobytes() + ascii([asked, code, self.table.path[rows].tolist()]).encode()).digest()
-        return Similar(*remembered(self.cfg, key, lambda: self.compare(rows, references, queries)))
+        key = ranks.digest_of(
+            [rows.tobytes(), digests.tobytes(), self.thumbnails.sizes.numpy()[rows].tobytes(), asked, *code]
+        )
 
-    def compare(self, rows: np.ndarray, references: np.ndarray, queries: np.ndarray | None) -> Similar:
-        equal = sharing(zip(self.thumbnails.digests[rows].tolist(), rows.tolist(), strict=True))
-        identical = sharing((self.table.content_hash(row) or -row, row) for link in equal for row in link)
-        matches = copies.find(self.thumbnails, references, queries)
+        def share(title: str, count: int, work: Callable[[int], np.ndarray], dtype: Any, more: object = "") -> Iterator:
+            keys = [(key, more, title, number) for number in range(count)]
+            return (
+                np.frombuffer(found, dtype) for found in results(self.cfg, keys, lambda at: work(at).tobytes(), title)
+            )
+
+        equal = sharing(zip(digests.tolist(), rows.tolist(), strict=True))
+        identical = ranks.on_rank_0(
+            lambda: sharing((self.table.content_hash(row) or -row, row) for link in equal for row in link)
+        )
+        matches = copies.find(self.thumbnails, references, queries, share)
         pictures = components(equal + matches.copies + matches.lookalikes, len(self.table))
-        originals, shots = rows[pictures[rows] == rows], []
-        if queries is None:
-            shots = series_links(self.thumbnails.grey, originals, self.table.path)
-        elif len(rows) <= SERIES_BLOCK:  # between parts a series only adds a figure, which should be cheap and sure
-            shots = series_links(self.thumbnails.grey, originals, self.table.path, SURE_MARGIN)
+        blocks = []
+        if queries is None or len(rows) <= MOST_IN_ONE_BLOCK:  # between parts, a series only adds a figure
+            blocks = ranks.on_rank_0(lambda: blocks_of(rows[pictures[rows] == rows], self.table.path))
+
+        def series_in(number: int) -> np.ndarray:
+            block = blocks[number]
+            return block[links_in_block(self.thumbnails.grey[block], 0 if queries is None else SURE_MARGIN).numpy()]
+
+        order = ranks.digest_of(block.tobytes() for block in blocks)
+        found = share("Looking for series", len(blocks), series_in, np.int64, order)
+        shots = [pair for pairs in found for pair in pairs.reshape(-1, 2).tolist()]
         return Similar(identical, equal + matches.copies, matches.lookalikes, shots)
 
 
@@ -102,9 +123,7 @@ class Search:
 # Two images are linked if their fine structure is far more alike than either is to the rest of the set.
 
 
-SERIES_BLOCK = (
-    5000  # images that are all compared with each other. A larger set is taken in the order of its file names.
-)
+MOST_IN_ONE_BLOCK, BLOCK_IMAGES = 5000, 1250  # all images of a block are compared with each other
 FEWEST_IMAGES = 16
 BORDER = 5  # pixels of a thumbnail that are ignored, or all photos in a white frame would be one series
 LEAST_DEVIATIONS = 6  # median ones, or four standard ones. In a small set, the rival alone would let chance through.
@@ -131,11 +150,16 @@ def structure(grey: Tensor) -> Tensor:
 def links_in_block(grey: Tensor, margin: float) -> Tensor:
     vectors = torch.cat([structure(few) for few in grey.split(128)])
     vectors = functional.normalize(vectors.sub_(vectors.mean(0)))
-    likeness = (vectors @ vectors.T).fill_diagonal_(-1)
+    likeness = torch.empty(len(grey), len(grey))
+    for start in range(0, len(grey), 256):  # half of the products, since the matrix is symmetric
+        band = vectors[start : start + 256] @ vectors[start:].T
+        likeness[start : start + 256, start:], likeness[start:, start : start + 256] = band, band.T
+    likeness.fill_diagonal_(-1)
     sample = likeness[:, :: len(grey) // 500 + 1]
     usual = sample.median(1).values
     by_chance = LEAST_DEVIATIONS * (sample - usual[:, None]).abs().median(1).values
-    nearest = likeness.topk(min(LONGEST, len(grey) // 2)).values - usual[:, None]
+    in_order = torch.from_numpy(np.sort(likeness.numpy())[:, -min(LONGEST, len(grey) // 2) :])  # quicker than topk
+    nearest = in_order.flip(1) - usual[:, None]
 
     rival = min(RIVAL, len(grey) // 8 + 1)
     needed = torch.maximum(LEAD * nearest[:, rival - 1], by_chance)
@@ -150,11 +174,12 @@ def links_in_block(grey: Tensor, margin: float) -> Tensor:
     return (is_linked & is_linked.T).triu(1).nonzero()
 
 
-def series_links(grey: Tensor, rows: np.ndarray, paths: np.ndarray, margin: float = 0) -> list[list[int]]:
-    """Pairs among the `rows`. Those should hold no copies, which would crowd out their series."""
-    if len(rows) < FEWEST_IMAGES:
-        return []
-    if len(rows) > SERIES_BLOCK:  # a camera numbers the shots of a series in a row
-        rows = np.array(sorted(rows, key=lambda row: natural(os.path.basename(paths[row]))))
-    blocks = progress_bar("Looking for series", None, np.array_split(rows, math.ceil(len(rows) / SERIES_BLOCK)))
-    return [pair for block in blocks for pair in block[links_in_block(grey[block], margin).numpy()].tolist()]
+def blocks_of(rows: np.ndarray, paths: np.ndarray) -> list[np.ndarray]:
+    """The `rows` should hold no copies, which would crowd out their series."""
+    if len(rows) <= MOST_IN_ONE_BLOCK:
+        return [rows] if len(rows) >= FEWEST_IMAGES else []
+    # A camera numbers the shots of a series in a row.
+    in_order = sorted(
+        rows.tolist(), key=lambda row: (os.path.dirname(paths[row]), natural(os.path.basename(paths[row])))
+    )
+    return np.array_split(np.array(in_order, np.int64), math.ceil(len(rows) / BLOCK_IMAGES))

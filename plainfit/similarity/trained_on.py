@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from plainfit.data.image_set import Source, random_keys
+from plainfit.job.process import batched
 from plainfit.names import Spellings
 from plainfit.options.options import Config
 from plainfit.scores.exclusions import Standing
@@ -36,7 +37,8 @@ def signatures_of(thumbnails: Thumbnails, turn: int = 0) -> np.ndarray:
         cells = turned_back(functional.avg_pool2d(grey.double(), 2), torch.full((len(grey),), turn))
         return np.rint(cells.flatten(1).numpy() @ SIGNS.reshape(CELLS, VALUES) * LEVEL / CELLS**0.5)
 
-    signatures = np.vstack([NONE, *(of_few(few) for few in thumbnails.grey.split(1024) if len(few))]).astype(np.int16)
+    batches = batched(range(len(thumbnails.grey)), 256)
+    signatures = np.vstack([NONE, *(of_few(thumbnails.grey[rows]) for rows in batches)]).astype(np.int16)
     signatures[list(thumbnails.errors)] = UNREADABLE
     return signatures
 

@@ -7,7 +7,7 @@ to k of them moves about k others.
 import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +18,14 @@ from plainfit.data.checks import refuse_if_many_are_lost
 from plainfit.data.image_set import Source, fingerprint, random_keys
 from plainfit.data.image_table import EARLIER_RUN, TEST, TRAIN, UNREADABLE, USED, VAL, ImageTable
 from plainfit.errors import UserError, abbreviate
+from plainfit.job import ranks
+from plainfit.job.process import RANK
 from plainfit.logs import log
 from plainfit.names import OTHER
 from plainfit.options.options import Config, seed_of_split
 from plainfit.scores import label_kinds
 from plainfit.scores.exclusions import AGREEMENT, Standing
-from plainfit.similarity.search import SERIES_BLOCK, Search, Similar, joined, sharing
+from plainfit.similarity.search import MOST_IN_ONE_BLOCK, Search, Similar, joined, sharing
 from plainfit.similarity.trained_on import MOST_REMEMBERED, TrainedOn, signatures_of
 from plainfit.splits import groups, leaks
 from plainfit.splits.groups import with_subjects
@@ -86,19 +88,22 @@ class EarlierRun(NamedTuple):
         return np.maximum(self.images.standing_of(table.source(rows), cfg), by_subject)
 
 
-def decide(table: ImageTable, cfg: Config, seen: EarlierRun) -> Splits:
-    """Group, cut, and mark the leaks. Rows of an images.csv stand, unless they are to be cut into folds."""
+def decide(table: ImageTable, cfg: Config, seen: EarlierRun, view: partial | None = None) -> Splits:
+    """Group, cut, and mark the leaks. Rows of an images.csv stand, unless they are to be cut into folds.
+    Call this on every rank. With the training `view`, the search also fills the cache."""
     refuse_shared_files(table)
     table = with_subjects(table, cfg)
     is_new = not table.is_decided.any()
     needs_cut = bool(cfg.folds and not table.fold.any()) or (is_new and cfg.val_fraction and VAL not in table.locations)
-    search = open_search(table, cfg, also_decided=bool(needs_cut))
+    search = open_search(table, cfg, bool(needs_cut), view)
     table = without_unreadable(table, search, cfg)
     first, added = np.flatnonzero(table.is_first), np.flatnonzero(table.is_added & (table.split == TRAIN))
 
     # Only the training part is looked at here, since nothing else may affect the model. Beside a given split, its
     # groups serve only the trials of heads, which a large set can spare.
-    similar = search.among(first) if search and (needs_cut or (is_new and len(first) <= SERIES_BLOCK)) else joined()
+    similar = (
+        search.among(first) if search and (needs_cut or (is_new and len(first) <= MOST_IN_ONE_BLOCK)) else joined()
+    )
     if is_new or needs_cut:
         table = groups.grouped(table, first, table.first_label, similar, cfg)
         groups.describe(table, first)
@@ -120,17 +125,19 @@ def decide(table: ImageTable, cfg: Config, seen: EarlierRun) -> Splits:
         table = table.changed(
             np.isin(table.split, [VAL, TEST]) & ~table.is_decided & (table.note == ""), note=UNSEARCHED
         )
-    is_remembered = search and is_new and len(first) <= 2 * MOST_REMEMBERED
+    is_remembered = RANK == 0 and is_new and len(first) <= 2 * MOST_REMEMBERED
     return Splits(table, signatures=signatures_of(search.thumbnails) if search and is_remembered else None)
 
 
-def open_search(table: ImageTable, cfg: Config, also_decided: bool = False) -> Search | None:
+def open_search(
+    table: ImageTable, cfg: Config, also_decided: bool = False, view: partial | None = None
+) -> Search | None:
     in_use = np.isin(table.split, USED)
     if not cfg.find_copies or (table.is_decided[in_use].all() and not also_decided):
         return None
     is_first = table.is_first
     others = [np.flatnonzero((table.split == split) & ~is_first) for split in USED]
-    return Search(table, [np.flatnonzero(is_first), *others], cfg)
+    return Search(table, [np.flatnonzero(is_first), *others], cfg, view)
 
 
 def similar_within(similar: Similar, rows: np.ndarray) -> Similar:
@@ -167,7 +174,7 @@ def without_unreadable(table: ImageTable, search: Search | None, cfg: Config) ->
     for number, rows in enumerate(filter(len, map(table.rows, USED))):
         if lost := {at: errors[row] for at, row in enumerate(rows.tolist()) if row in errors}:
             list_file = Path(cfg.output_dir, f"unreadable{number + 1 if number else ''}.csv")
-            refuse_if_many_are_lost(table.source(rows), lost, list_file)
+            ranks.on_rank_0(partial(refuse_if_many_are_lost, table.source(rows), lost, list_file))
     rows = np.intersect1d(table.rows(TRAIN, VAL), np.array(list(errors), np.int64))
     for row in rows.tolist():
         log(f"Skipped {table.path[row]}: {errors[row]}")

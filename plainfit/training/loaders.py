@@ -77,7 +77,7 @@ def epoch_order(cfg: Config, source: Source, epoch: int, shard_lanes: list[int] 
     passes = []
     for _ in range(max(1, cfg.epoch_repeats)):
         if shard_lanes and isinstance(source.store, Shards):
-            rows = source.store.streaming_order(generator, *shard_lanes)
+            rows = source.store.streaming_order(generator, *shard_lanes[:2])
         elif cfg.balance == "sampling":
             chances = 1 / source.counts()[source.labels]
             rows = generator.choice(len(source), len(source), p=chances / chances.sum())
@@ -172,9 +172,15 @@ class Requests(Dataset):
         return request
 
 
+def training_view(cfg: Config, preprocess: Preprocess) -> partial:
+    """Without what it does not depend on, so that the cache can be filled before that is chosen."""
+    channels, mode = [0.0] * len(preprocess.mean), "pad" if preprocess.crop_mode == "pad" else "center"
+    bare = replace(preprocess, mean=channels, std=channels, crop_pct=1.0, crop_mode=mode, interpolation="")
+    return partial(bare.training_view, scale=cfg.decode_scale)
+
+
 def training_pixels(cfg: Config, source: Source, preprocess: Preprocess) -> cache.Pixels:
-    view = partial(preprocess.training_view, scale=cfg.decode_scale)
-    return cache.cached(source, preprocess.evaluation_view if cfg.no_aug else view, cfg)
+    return cache.cached(source, preprocess.evaluation_view if cfg.no_aug else training_view(cfg, preprocess), cfg)
 
 
 class TrainLoader:
@@ -216,12 +222,17 @@ class TrainLoader:
     def class_weights(self) -> torch.Tensor:
         return label_kinds.class_weights(self.source, balanced=self.cfg.balance == "weights").to(self.device)
 
-    def shard_lanes(self, stored: list[int] | None, resuming: bool) -> list[int] | None:
-        """What shapes the order of streamed shards. A run stores it, so that a resume keeps the order."""
+    def shard_lanes(self, stored: list[int] | None, resuming: bool, position: int = 0) -> list[int] | None:
+        """What shapes the order of streamed shards: the lanes, the batch size and the ranks. A run stores it, so
+        that a resume keeps the order. If it no longer suits the ranks or the batch, it ends with its epoch."""
         (streams,) = ranks.on_any_rank(self.streams_shards)
         (workers,) = ranks.largest(max(1, self.workers))
-        if stored or not streams:
-            return stored
+        lanes = [WORLD_SIZE * workers, self.cfg.batch_size, WORLD_SIZE]
+        if stored:
+            suits = stored[0] % WORLD_SIZE == 0 and stored[1:] == lanes[1 : len(stored)]
+            return stored if suits or position else lanes
+        if not streams:
+            return None
         if resuming:
             raise UserError("this run reads its shards in random order, which needs the cache. Set --cache true.")
         if self.cfg.balance == "sampling" or self.cfg.aug_repeats > 1:
@@ -234,7 +245,7 @@ class TrainLoader:
                 "the shards are sorted by class, so streamed batches would hold one class each. "
                 "Write them shuffled, or set --cache true."
             )
-        return [WORLD_SIZE * workers, self.cfg.batch_size]
+        return lanes
 
     def batches(self, epoch: int, position: int = 0, shard_lanes: list[int] | None = None) -> Iterator[Batch]:
         """The rest of an epoch, on the device."""
@@ -298,7 +309,8 @@ class FeatureLoader(TrainLoader):
 def training_batches(run: Run, own: OwnTransform | None) -> TrainLoader:
     """For the options of the epoch that is under way."""
     cfg, train = run.epoch_cfg, run.splits.train
-    backbone = unchanging_backbone(run) if cfg is run.cfg and not own else None
+    is_plain = all(getattr(cfg, key) == getattr(run.cfg, key) for key in ("no_aug", "img_size"))
+    backbone = unchanging_backbone(run) if is_plain and not own else None
     if backbone is None:
         return TrainLoader(cfg, train, run.classifier.preprocess, run.device, own)
     settings = inference.default_settings(run.classifier, run.device, cfg.validation_batch_size)

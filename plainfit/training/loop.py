@@ -32,6 +32,7 @@ from plainfit.models import inference, models
 from plainfit.models.backbones import traits_of
 from plainfit.options.options import DEFAULTS, Config
 from plainfit.runs import best_model
+from plainfit.runs.resuming import with_total_batch
 from plainfit.runs.run_report import write_report
 from plainfit.runs.run_state import Run, Window, is_log_due, save_state
 from plainfit.scores import label_kinds
@@ -67,11 +68,12 @@ class Loop:
     network: Any = None  # the model as the loop calls it, inside DDP and torch.compile
     signals: list[int] = field(default_factory=list)  # stop signals collect here
     mark_trace_step: Callable[[], None] = lambda: None
+    answer: Callable[[], list[int]] = lambda: [0, 0, 0]  # the `wishes` of all ranks
 
     def __post_init__(self) -> None:
         self.at_start = deepcopy((vars(self.run.cfg), self.run.classifier.preprocess))
         self.could_learn = [weight.requires_grad for weight in self.run.model.parameters()]
-        self.epochs_begun, self.is_frozen = 0, self.run.cfg.freeze_backbone
+        self.epochs_begun, self.frozen_for_epoch = 0, list[nn.Parameter]()
         self.prepared_for: tuple | None = None  # the options and the learning weights of `loader` and `network`
 
 
@@ -99,14 +101,15 @@ def freezes_bn_stats(cfg: Config, images: int) -> bool:
 
 def set_training(model: nn.Module, cfg: Config, images: int) -> None:
     model.train()
-    if cfg.freeze_backbone or freezes_bn_stats(cfg, images):
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
+    freezes_all = cfg.freeze_backbone or freezes_bn_stats(cfg, images)
+    for module in model.modules():
+        is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if is_norm and (freezes_all or any(not weight.requires_grad for weight in module.parameters())):
+            module.eval()
 
 
 def mixed_precision(cfg: Config, device: torch.device) -> tuple[torch.dtype | None, torch.amp.GradScaler]:
-    dtype = devices.amp_dtype(cfg.amp, device)
+    dtype = runtime.shared_amp_dtype(cfg.amp, device)
     return dtype, torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
 
@@ -137,6 +140,7 @@ def started(run: Run, own_transform: MakeTransform, begin_epoch: edits.BeginEpoc
     steps = StepLog(cfg, progress, epoch_length(cfg, run.splits.train), partial(track, run))
     loop = Loop(run, steps, Spans(cfg.profile, "train", device=run.device), own_transform, begin_epoch)
     set_up_epoch(loop)
+    progress.shard_lanes = loop.loader.shard_lanes(progress.shard_lanes, progress.step > 0, progress.position)
     if cfg.profile:
         announce_training(run, loop.loader)
     if (
@@ -166,20 +170,23 @@ def set_up_epoch(loop: Loop) -> None:
     run = loop.run
     while loop.epochs_begun < run.progress.epoch:
         loop.epochs_begun += 1
-        run.epoch_cfg = edits.options_of_epoch(run, loop.begin_epoch(run, loop.epochs_begun))
-        if run.epoch_cfg.freeze_backbone != loop.is_frozen:
-            loop.is_frozen = run.epoch_cfg.freeze_backbone
-            for weight, could_learn in zip(run.model.parameters(), loop.could_learn, strict=True):
-                weight.requires_grad_(could_learn or run.cfg.freeze_backbone)
-            if loop.is_frozen:
-                freeze_backbone(run.model)
+        for weight in loop.frozen_for_epoch:
+            weight.requires_grad_(True)
+        is_repeated = loop.epochs_begun < run.progress.epoch or run.progress.position > 0
+        changed = edits.options_of_epoch(run, edits.begin(run, loop.begin_epoch, loop.epochs_begun, is_repeated))
+        run.epoch_cfg = with_total_batch(changed, run.progress.processes)
+        learning_before = [weight for weight in run.model.parameters() if weight.requires_grad]
+        if changed.freeze_backbone and not run.cfg.freeze_backbone:
+            freeze_backbone(run.model)
+        loop.frozen_for_epoch = [weight for weight in learning_before if not weight.requires_grad]
     if (vars(run.cfg), run.classifier.preprocess) != loop.at_start:
         raise UserError(
             "the run's options or preprocessing were changed in mid-run, which loader workers and a resume would not "
             "see. Return the new values from begin_epoch in train.py."
         )
     learning = [weight.requires_grad for weight in run.model.parameters()]
-    if run.cfg.freeze_backbone and any(now > before for now, before in zip(learning, loop.could_learn, strict=True)):
+    unfreezes = any(now > before for now, before in zip(learning, loop.could_learn, strict=True))
+    if run.cfg.freeze_backbone and (unfreezes or not run.epoch_cfg.freeze_backbone):
         raise UserError(f"with freeze_backbone, the backbone is not in the optimizer. {edits.UNFREEZING}")
     wanted = (run.epoch_cfg, learning)
     if wanted == loop.prepared_for:
@@ -187,10 +194,12 @@ def set_up_epoch(loop: Loop) -> None:
     loop.prepared_for, loop.network = wanted, None
     preprocess = replace(run.classifier.preprocess, img_size=run.epoch_cfg.img_size)
     if preprocess != run.classifier.preprocess:
-        models.check_runs(replace(run.classifier, preprocess=preprocess))
+        try:
+            models.check_runs(replace(run.classifier, preprocess=preprocess))
+        except UserError as error:
+            raise UserError(str(error).replace("--img-size", "the img_size of begin_epoch")) from None
     loop.loader = training_batches(run, checked_transform(loop.own_transform, run.epoch_cfg, preprocess))
     loop.val_pixels = validation_pixels(run)
-    run.progress.shard_lanes = loop.loader.shard_lanes(run.progress.shard_lanes, resuming=run.progress.step > 0)
 
 
 @contextmanager
@@ -201,6 +210,7 @@ def epoch(loop: Loop) -> Iterator[Iterator[Batch]]:
     loop.network = wrapped(run, loop.loader) if loop.network is None else loop.network
     set_training(run.model, run.epoch_cfg, len(run.splits.train))
     loop.steps.begin_epoch(run.epoch_cfg)
+    progress.shard_lanes = loop.loader.shard_lanes(progress.shard_lanes, progress.step > 0, progress.position)
     progress.window = Window()
     with traits_of(run.classifier.name).training_mode(run.model, run.device, run.dtype):
         yield timed(loop, loop.loader.batches(progress.epoch, progress.position, progress.shard_lanes))
@@ -262,15 +272,24 @@ def end_step(loop: Loop) -> None:
     loop.mark_trace_step()
     with loop.spans("sync"):
         edits.share_extra_state(run)
-        overdue = RANK == 0 and time.monotonic() - run.saved_at > 60 * run.cfg.checkpoint_minutes
-        signalled, saving, write_failed = ranks.on_any_rank(bool(loop.signals), overdue, run.writer.has_failed)
+        # With other ranks, the answer is that of the step before, so that no step waits for it.
+        signalled, saving, write_failed = loop.answer() if WORLD_SIZE > 1 else wishes(loop)
         # Reading the losses before a save keeps one that is not finite out of the checkpoint.
         is_due = signalled or saving or is_log_due(run.epoch_cfg, run.progress.position, loop.loader.length)
         loop.steps.show_step(run.progress.close_window(run.device) if is_due else None)
+        if is_due:
+            edits.refuse_idle_optimizers(run)
     if signalled:
         raise InterruptedError
     if saving or write_failed:  # waiting raises that failure on every rank
         save_now(loop)
+    loop.answer = ranks.largest_soon(*wishes(loop))
+
+
+def wishes(loop: Loop) -> list[int]:
+    """Whether this rank wants to stop, wants to save, and has failed to write."""
+    overdue = RANK == 0 and time.monotonic() - loop.run.saved_at > 60 * loop.run.cfg.checkpoint_minutes
+    return [bool(loop.signals), overdue, loop.run.writer.has_failed]
 
 
 def save_now(loop: Loop) -> None:

@@ -1,9 +1,12 @@
 """Decoded pixels on disk, and images that vanish."""
 
+import os
+import pickle
 import shutil
+import statistics
+from collections import Counter
 from functools import partial
 
-import numpy as np
 import pytest
 
 import cache as cache_script
@@ -18,13 +21,15 @@ from helpers import (
     on_call,
     open_source,
     options,
-    splits_of,
+    scene,
     train,
 )
 from plainfit.data import cache
 from plainfit.errors import UserError
+from plainfit.imaging import images
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.training import loop
+from related import save
 
 
 @pytest.mark.parametrize(
@@ -59,10 +64,9 @@ def test_a_cut_or_cleared_cache_changes_nothing(data, plain, tmp_path, monkeypat
         entry.write_bytes(entry.read_bytes()[:-3000])
     on_call(monkeypatch, loop, "wrapped", 1, lambda: shutil.rmtree(tmp_path / "cache"))
     assert_same_run(plain, train(data, tmp_path / "second", flags))
-    source = splits_of(data).val
-    assert cache.Pixels(source, lambda _: "decoded", tmp_path / "gone.pixels")[0] == "decoded"
 
 
+CACHED_AND_NOT = ("cached", ""), ("afresh", "--cache false")
 VIEW = partial(Preprocess([8, 8], [0.5] * 3, [0.5] * 3, 1.0, "center", "bicubic").training_view, scale=2)
 
 
@@ -77,10 +81,15 @@ def test_the_cache(tmp_path, monkeypatch, capsys):
     for row in range(6):
         assert (first[row] == VIEW(first.source.read(row))).all() and min(first[row].shape[:2]) == 16
     assert any(first[row].shape[0] != first[row].shape[1] for row in range(6))
-    first.file.rename(f"{first.file}.part")  # as a kill would leave it
-    assert pixels().file == first.file and not list(folder.glob("*.part"))
+    size, index = first.file.stat().st_size, first.file.with_suffix(".index")
+    index.write_bytes(index.read_bytes()[:-50])  # as a kill would leave it
+    assert (pixels()[5] == first[5]).all() and "Caching 2 decoded" in capsys.readouterr().err
     shutil.copy(data / "red/red0_0.png", data / "blue/blue0_0.png")
-    assert pixels().file != first.file and pixels()[0].mean((0, 1)) == pytest.approx(COLOURS["red"], abs=9)
+    assert pixels()[0].mean((0, 1)) == pytest.approx(COLOURS["red"], abs=9) and first.file.stat().st_size < 1.7 * size
+
+    in_spawned_worker = pickle.loads(pickle.dumps(first))
+    first.pack.discard(), pixels()
+    assert (in_spawned_worker[5] == first[5]).all() and in_spawned_worker.file is None
 
     (folder / "notes.txt").touch()
     cache_script.main(["--clear", "--cache-dir", str(folder)])
@@ -93,11 +102,25 @@ def test_the_cache(tmp_path, monkeypatch, capsys):
 
 
 def test_a_cache_larger_than_the_memory_opens(data, tmp_path):
-    source = open_source(str(data / "val"), options())
-    with (tmp_path / "sparse").open("wb") as file:
-        file.seek(2**39)
-        file.write(np.array([[0, 2, 2, 3]] * len(source), np.int64).tobytes())
-    assert cache.Pixels(source, VIEW, tmp_path / "sparse")[0].shape == (2, 2, 3)
+    cfg = options(f"--cache-dir {tmp_path}")
+    first = cache.cached(source := open_source(str(data / "val"), cfg), VIEW, cfg)
+    os.truncate(first.file, 2**39)
+    assert (cache.cached(source, VIEW, cfg)[0] == first[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("ending", "side", "decodes"), [("png", 300, 1), ("jpg", 40, 1), ("jpg", 100, 2), ("jpg", 600, 2)]
+)
+def test_the_search_fills_the_cache_with_the_same_pixels(tmp_path, monkeypatch, ending, side, decodes):
+    for number in range(24):
+        save(scene(number, (side, side)), tmp_path / f"set/{'ab'[number % 2]}/{number}.{ending}")
+    read_file, read = images.read_file, Counter()
+    monkeypatch.setattr(images, "read_file", lambda file, *rest: read.update([file]) or read_file(file, *rest))
+    flags = f"{TINY} --img-size 16 --val-fraction 0 --cache-dir {tmp_path / 'cache'}"
+    train(tmp_path / "set", tmp_path / "cached", f"{flags} --epochs 0")
+    assert statistics.mode(read.values()) == decodes
+    cached, afresh = (train(tmp_path / "set", tmp_path / name, f"{flags} {more}") for name, more in CACHED_AND_NOT)
+    assert_same_run(cached, afresh)
 
 
 def test_the_decoders_code_is_part_of_the_key():

@@ -16,13 +16,17 @@ from torchvision import transforms
 import export
 import train as train_script
 from helpers import (
+    ALWAYS_SAVE,
     ROOT,
     TINY,
+    Killed,
     apply_edit,
     assert_same_run,
     copy_of_project,
     history,
+    on_call,
     predict,
+    raising,
     run,
     saved,
     tracked,
@@ -193,6 +197,7 @@ def test_each_epoch_has_its_own_size_mixing_and_frozen_layers(data, tmp_path, mo
     ("begin_epoch", "flags", "cause"),
     [
         (lambda run, epoch: {"opt": "sgd"}, "", "read only at the start"),
+        (lambda run, epoch: run.extra_state.update(late=torch.ones(1)), "", "Do that in build_run"),
         (lambda run, epoch: {"image_size": 8}, "", "no option"),
         (lambda run, epoch: setattr(run.cfg, "mixup", 1), "", "Return the new values"),
         (lambda run, epoch: {"freeze_backbone": epoch == 1}, "--freeze-backbone", "not in the optimizer"),
@@ -202,6 +207,44 @@ def test_a_change_that_an_epoch_cannot_make_is_refused(data, trained, tmp_path, 
     monkeypatch.setattr(train_script, "begin_epoch", begin_epoch)
     with pytest.raises(UserError, match=cause):
         train(data, tmp_path, f"--init-checkpoint {trained} --epochs 2 --workers 0 {flags}")
+
+
+def with_extra_state(monkeypatch, make):
+    build_run = train_script.build_run
+    monkeypatch.setattr(
+        train_script, "build_run", lambda *given: (run := build_run(*given), run.extra_state.update(make()))[0]
+    )
+
+
+def test_begin_epoch_acts_once_and_draws_alike_across_a_resume(data, tmp_path, monkeypatch):
+    def begin_epoch(run, epoch):
+        run.extra_state["margin"] += 1
+        run.extra_state["queue"] = torch.cat([run.extra_state["queue"], torch.rand(1)])
+        run.model.features[0].requires_grad_(epoch > 2)
+        return {"img_size": random.randrange(8, 40), "freeze_backbone": epoch == 1}
+
+    with_extra_state(monkeypatch, lambda: {"margin": torch.zeros(()), "queue": torch.zeros(0)})
+    monkeypatch.setattr(train_script, "begin_epoch", begin_epoch)
+    flags = f"{TINY} --epochs 3 --checkpoint-freq 1 {ALWAYS_SAVE}"
+    whole = train(data, tmp_path / "whole", flags)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        on_call(patch, train_script, "compute_loss", 9, raising(Killed()))
+        train(data, tmp_path / "broken", flags)
+    assert_same_run(whole, train(data, tmp_path / "broken", flags))
+    states = [saved(tmp_path / name)["training"]["extra_state"] for name in ("whole", "broken")]
+    torch.testing.assert_close(*states)
+    first, second, third = (
+        saved(whole, f"checkpoint000{epoch}.pth")["model"]["features.0.weight"] for epoch in (1, 2, 3)
+    )
+    assert states[0]["margin"] == 3 and first.equal(second) and not second.equal(third)
+
+
+def test_an_optimizer_that_nothing_steps_is_refused(data, tmp_path, monkeypatch):
+    scale, compute_loss = torch.nn.Parameter(torch.ones(())), train_script.compute_loss
+    with_extra_state(monkeypatch, lambda: {"scale": scale, "its optimizer": torch.optim.SGD([scale])})
+    monkeypatch.setattr(train_script, "compute_loss", lambda *given: scale * compute_loss(*given))
+    with pytest.raises(UserError, match="does not step"):
+        train(data, tmp_path)
 
 
 def test_an_optimized_weight_outside_extra_state_is_refused(data, tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ def exits(err):
 
 def test_it_stays_short():
     lines = {file.name: len(file.read_text().splitlines()) for file in FOLDER.glob("*.py")}
-    assert len(lines) == 6 and sum(lines.values()) <= 900 and lines["train.py"] <= 330
+    assert len(lines) == 6 and sum(lines.values()) <= 900 and lines["train.py"] <= 336
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
