@@ -50,7 +50,7 @@ from typing import Any
 
 from plainfit.data.cache_folder import entry_path
 from plainfit.data.checks import refuse_if_many_are_lost
-from plainfit.data.image_set import Source, refuse_other_images
+from plainfit.data.image_set import Source, fingerprint, refuse_other_images
 from plainfit.data.image_table import TEST, ImageTable
 from plainfit.data.layouts import TRAIN_NAMES, as_one_class, in_classes, read_for_evaluation, with_classes
 from plainfit.data.sources import own_table
@@ -218,7 +218,7 @@ def is_training_part(source: Source, trained_with: dict[str, Any]) -> bool:
 
 
 def list_of_lost(args: Config, source: Source) -> Path:
-    return Path(args.output_dir, "unreadable.csv") if args.output_dir else entry_path(args, source.version(), ".csv")
+    return Path(args.output_dir, "unreadable.csv") if args.output_dir else entry_path(args, fingerprint(source), ".csv")
 
 
 def watched_class(name: str, classifier: Classifier) -> int:

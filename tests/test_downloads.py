@@ -14,7 +14,7 @@ NUMBERS = [str(number) for number in range(100)]
     ("files", "data", "said"),
     [
         (["a.ZIP"], "a.ZIP", "a.ZIP is an archive"),
-        (["set/data/train-0.parquet", "set/info.json"], "set", "train-0.parquet is a Parquet"),
+        (["set/data/train-0.arrow", "set/info.json"], "set", "train-0.arrow is an Arrow"),
         (["set/data/1.jpg", "set/labels.json"], "set", "labels.json may be a JSON export"),
         (["set/cat/1.mp4", "set/dog/1.mp4"], "set", "1.mp4 is a video"),
     ],

@@ -85,5 +85,5 @@ def test_the_cache_is_for_its_owner_alone(trained, data, tmp_path, request):
     train(data, tmp_path / "out", f"{ONE_EPOCH} --cache-dir {tmp_path / 'shared'}")
     audit.main(audit.parse_args([str(data), "--model", str(trained), "--cache-dir", str(tmp_path / "shared")]))
     entries = [path for path in (tmp_path / "shared").iterdir() if path.suffix != ".lock"]
-    assert {path.suffix for path in entries} == {".pixels", ".json", ".features", ".thumbnails"}
+    assert {path.suffix for path in entries} == {".pixels", ".index", ".features", ".piece"}
     assert {stat.S_IMODE(path.stat().st_mode) for path in entries} == {0o600}

@@ -104,10 +104,12 @@ class Source:
         """Every class weighs the same in sum, and the mean image weighs 1."""
         return torch.tensor(len(self) / len(self.classes) / np.maximum(self.counts(), 1), dtype=torch.float32)
 
-    def version(self) -> str:
-        """Changes whenever an image is added, removed, renamed or touched."""
-        where = os.fsencode(os.path.abspath(self.location))
-        return hashlib.sha1(where + self.names.buffer + self.stamps.tobytes()).hexdigest()
+    def version(self, rows: np.ndarray) -> str:
+        """Changes whenever an image of this run of rows is added, removed, renamed or touched."""
+        names = self.names.buffer[self.names.ends[rows[0]] : self.names.ends[rows[-1] + 1]]
+        return hashlib.sha1(
+            os.fsencode(os.path.abspath(self.location)) + names + self.stamps[rows].tobytes()
+        ).hexdigest()
 
     def content_hash(self, row: int) -> int | None:
         if self.store is not None:

@@ -57,11 +57,11 @@ def parts_of(folder: str) -> dict[str, str]:
     patterns = {}
     for url in filter(parquet.is_parquet, expand(folder) if is_folder else []):
         name = os.path.basename(url)
-        split = re.split(r"[-.]", name)[0]
-        place = url[: -len(name)]
-        patterns[split.lower()] = f"{place if remote.is_remote(url) else glob.escape(place)}{name[: len(split) + 1]}*"
+        split = re.split(r"-|\.parquet", name, flags=re.IGNORECASE)[0]
+        place, wildcard = url[: -len(name)], "-*" if name[len(split)] == "-" else ""
+        patterns[split.lower()] = f"{place if remote.is_remote(url) else glob.escape(place)}{split}{wildcard}.parquet"
     has_splits = {"train", "training"} & patterns.keys()
-    return {split: f"{pattern}parquet" for split, pattern in patterns.items()} if has_splits else {}
+    return patterns if has_splits else {}
 
 
 def members(url: str) -> Iterator[tuple[str, bytes]]:

@@ -113,7 +113,7 @@ def cached_thumbnails(source: Source, cfg: Config, view: partial | None = None) 
     """Call this on every rank. Given the training `view`, the same pass fills the cache of pixels."""
     found, pieces = Thumbnails.blank(len(source)), source.pieces()
     code = ranks.digest_of([*decoding_code(), images.FORMATS, SIDE])
-    keys = [("thumbnails", code, source.subset(rows).version()) for rows in pieces]
+    keys = [("thumbnails", code, source.version(rows)) for rows in pieces]
     files = shared_work.files_of(cfg, keys)
     prefill = ranks.each_alone(lambda: Prefill(source, view, cfg) if view and cfg.cache else None)
     contents = shared_work.results(cfg, keys, lambda at: read_piece(source, pieces[at], prefill), "Reading images")

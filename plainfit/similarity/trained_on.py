@@ -33,9 +33,11 @@ ANY_LABEL = 0
 
 
 def signatures_of(thumbnails: Thumbnails, turn: int = 0) -> np.ndarray:
+    signs = torch.from_numpy(SIGNS).float().view(CELLS, VALUES)  # the sums are exact in float32
+
     def of_few(grey: Tensor) -> np.ndarray:
-        cells = turned_back(functional.avg_pool2d(grey.double(), 2), torch.full((len(grey),), turn))
-        return np.rint(cells.flatten(1).numpy() @ SIGNS.reshape(CELLS, VALUES) * LEVEL / CELLS**0.5)
+        cells = turned_back(functional.avg_pool2d(grey.float(), 2), torch.full((len(grey),), turn))
+        return np.rint((cells.flatten(1) @ signs).double().numpy() * LEVEL / CELLS**0.5)
 
     batches = batched(range(len(thumbnails.grey)), 256)
     signatures = np.vstack([NONE, *(of_few(thumbnails.grey[rows]) for rows in batches)]).astype(np.int16)

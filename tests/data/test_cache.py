@@ -28,6 +28,7 @@ from plainfit.data import cache
 from plainfit.errors import UserError
 from plainfit.imaging import images
 from plainfit.imaging.preprocess import Preprocess
+from plainfit.recipes import views
 from plainfit.training import loop
 from related import save
 
@@ -116,7 +117,8 @@ def test_the_search_fills_the_cache_with_the_same_pixels(tmp_path, monkeypatch, 
         save(scene(number, (side, side)), tmp_path / f"set/{'ab'[number % 2]}/{number}.{ending}")
     read_file, read = images.read_file, Counter()
     monkeypatch.setattr(images, "read_file", lambda file, *rest: read.update([file]) or read_file(file, *rest))
-    flags = f"{TINY} --img-size 16 --val-fraction 0 --cache-dir {tmp_path / 'cache'}"
+    monkeypatch.setattr(views, "with_pixel_range", lambda cfg, _: cfg)  # which looks at a sample
+    flags = f"{TINY} --img-size 16 --crop-mode squash --val-fraction 0 --cache-dir {tmp_path / 'cache'}"
     train(tmp_path / "set", tmp_path / "cached", f"{flags} --epochs 0")
     assert statistics.mode(read.values()) == decodes
     cached, afresh = (train(tmp_path / "set", tmp_path / name, f"{flags} {more}") for name, more in CACHED_AND_NOT)

@@ -68,7 +68,7 @@ def test_the_held_out_rows_of_a_parquet_file_can_be_evaluated(data, capsys):
     with pytest.raises(UserError, match="Choose among label, shade with --label-column"):
         open_source("all.parquet", options("--label-column colour"))
     Path("cut.parquet").write_bytes(Path("all.parquet").read_bytes()[:-100])
-    with pytest.raises(UserError, match=r"cannot read the shard cut\.parquet"):
+    with pytest.raises(UserError, match=r"cannot read the shard .*cut\.parquet"):
         parts("cut.parquet")
 
 

@@ -5,13 +5,13 @@ import timm
 import torch
 from PIL import Image
 
-from helpers import ONE_EPOCH, predict, run_export, train
+from helpers import predict, run_export, train
 from plainfit.errors import UserError
 
 
 @pytest.mark.parametrize("flags", ["test_resnet --crop-mode center", "test_vit --crop-mode squash --in-chans 1"])
 def test_plain_timm_gives_our_answers(data, tmp_path, capsys, flags):
-    out = train(data, tmp_path / "run", f"{ONE_EPOCH} --img-size 32 --model {flags}")
+    out = train(data, tmp_path / "run", f"--pretrained false --epochs 2 --amp false --img-size 32 --model {flags}")
     run_export(out, tmp_path / "folder")
     model = timm.create_model(f"local-dir:{tmp_path / 'folder'}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))

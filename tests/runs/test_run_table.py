@@ -129,7 +129,7 @@ def test_no_epochs_prepare_what_the_same_command_then_trains_on(monkeypatch):
     assert set(contents(out)) == {"images.csv", "val_split.csv"} and len(list(Path("cache").glob("*.pixels"))) == 2
     other = train("set", Path("other"))
     monkeypatch.setattr("plainfit.splits.splits.Search", None)
-    monkeypatch.setattr(loaders.cache, "build", None)
+    monkeypatch.setattr(loaders.cache.Pack, "add", None)
     assert_same_run(train("set", out, f"{TINY} --cache-dir cache"), other)
 
 

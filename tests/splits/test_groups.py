@@ -136,7 +136,7 @@ def test_a_series_of_shots_stays_together_though_they_are_no_copies():
 
 
 def test_series_are_found_block_by_block_in_a_large_set(monkeypatch):
-    monkeypatch.setattr(search, "SERIES_BLOCK", 96)
+    monkeypatch.setattr(search, "MOST_IN_ONE_BLOCK", 96), monkeypatch.setattr(search, "BLOCK_IMAGES", 96)
     assert_apart(splits_of(shots("set", 48, 4, other_shot), "--cache false"))
 
 

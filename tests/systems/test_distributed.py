@@ -112,7 +112,7 @@ def test_two_machines_without_a_shared_disk_survive_a_killed_rank(jobs, data, tm
 def test_one_signalled_rank_stops_all_and_another_count_loses_no_image(data, tmp_path):
     words, seen = job(data, tmp_path / "out", f"{EVENTFUL} --workers 1"), str(tmp_path / "seen")
     _, err = run("tests/jobs.py", words, 2, status=None, FAULT="term 1 2", FAULT_MARK=str(tmp_path / "mark"), SEEN=seen)
-    assert "Stopped by signal 15 and saved at step 2" in err
+    assert "Stopped by signal 15 and saved at step 3" in err  # the ranks agree one step late
     run("tests/jobs.py", words, SEEN=seen)
     batches = [json.loads(line) for file in tmp_path.glob("seen*") for line in file.read_text().splitlines()]
     assert Counter((epoch, row) for epoch, rows in batches for row in rows) == {
