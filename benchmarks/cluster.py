@@ -19,6 +19,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 
 from timing import ROOT, absolute
@@ -150,18 +151,14 @@ def main(cifar: Path, weed: Path, work: Path) -> None:
     counts = [json.loads(line)["train_images"] for line in (work / "run/log.txt").read_text().splitlines()]
     is_exact = all(sorted(trained[epoch].values()) == list(range(counts[0])) for epoch in range(1, EPOCHS + 1))
     print(
-        *(
-            line
-            for line in (work / "1.log").read_text().splitlines()
-            if "process" in line and "rank" not in line.lower()
-        ),
+        *(line for line in (work / "1.log").read_text().splitlines() if "total batch" in line),
         sep="\n",
     )
     print(
         f"Status {jobs[1].returncode} after {time.monotonic() - began:.0f} s. Images in each epoch: {counts}. Each "
         f"once: {is_exact}"
     )
-    before, during = ((end - start) / size for start, end in zip(marks, marks[1:], strict=False))
+    before, during = ((end - start) / size for start, end in pairwise(marks))
     print(
         f"The shards have {size / 1e6:.1f} MB, and were read {before:.1f} times before the first step, and "
         f"{during:.1f} times after it"
