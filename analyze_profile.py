@@ -1,6 +1,7 @@
 """Read a profile, say where the time goes and what to change.
 
     torchrun train.py --config x.yaml --profile true 2>&1 | python analyze_profile.py
+    python analyze_profile.py after.log --against before.log --html profile.html
     python analyze_profile.py server.log older.log.gz --op-config ops.yaml --trace timeline.json
     python analyze_profile.py runs/x/traces --json
 
@@ -18,7 +19,9 @@ not, and tells them apart by content. docs/profiling.md has the formats and defi
 #   7. torch.profiler traces           load_trace, summarize_trace
 #   8. Files, folders and pipes        read_inputs
 #   9. The readable report             format_report
-#  10. Putting it together             analyze, main: start here
+#  10. Before and after                compare
+#  11. The page                        html_page
+#  12. Putting it together             analyze, main: start here
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ import contextlib
 import gc
 import gzip
 import heapq
+import html
 import json
 import math
 import operator
@@ -47,7 +51,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import chain, pairwise, repeat
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, pstdev
 from typing import IO, Any, TypedDict, cast, get_type_hints
 
 Json = dict[str, Any]  # an object of a torch.profiler file, as it was read
@@ -103,6 +107,18 @@ class RankFigures(Timings, total=False):
     loader_ms: float  # the sum of those two
     backlog_ms: float | None  # the median step's larger backlog, on CUDA
     mid_epoch_saves: int  # checkpoints that followed no evaluation
+    scatter_pct: float  # of the step's time, from one tenth of the run to another
+    host: str | None
+    peak_mib: float | None
+    fitting_batch_size: int | None
+
+
+class AttemptFigures(TypedDict):
+    begin_s: float  # since the log's first step
+    seconds: float
+    steps: int
+    ranks: int
+    lost_before_s: float  # since the last step of the attempt before
 
 
 class RunFigures(Timings, total=False):
@@ -117,12 +133,27 @@ class RunFigures(Timings, total=False):
     pauses: dict[str, dict[str, float]]
     ranks: list[RankFigures]
     verdict: Verdict
+    missing_ranks: list[int]
+    exchange_ms: float | None  # what the exchange of gradients adds to a step
+    matrix_rate_pct: float | None
+    startup: dict[str, float]  # seconds
+    attempts: list[AttemptFigures]  # the figures above are those of the last
+    options: dict[str, Any]
+
+
+class Comparison(TypedDict, total=False):
+    speedup: float | None  # the present rate over the earlier one
+    overall_speedup: float  # with the pauses
+    phases: dict[str, dict[str, float]]  # or kernels: before_ms and now_ms of a step
+    options: dict[str, list[Any]]  # that differ: before and now
+    exceeds_scatter: bool | None
 
 
 class TraceFigures(TypedDict, total=False):
     file: str
     rank: int | None
     damaged_events: int
+    untimed_kernels: int
     gpu: dict[str, Any] | None  # see summarize_gpu
     top_kernels: list[Json]
     steps: list[Json]
@@ -144,6 +175,7 @@ class Report(TypedDict, total=False):
     run: RunFigures
     concurrency: Concurrency
     traces: list[TraceFigures]
+    against: Comparison
 
 
 class Info(TypedDict, total=False):
@@ -167,6 +199,17 @@ class Info(TypedDict, total=False):
     decode_scale: float
     val_fraction: float
     validation_batch_size: float
+    grad_accum_steps: int
+    host: str
+    attempt: str  # equal for the ranks of one start of one run
+    options: dict[str, Any]  # from the fields "option NAME"
+    backward_alone_ms: float  # without the exchange of gradients
+    exchange_ms: float  # what that adds
+    batch_gflops: float
+    matrix_gflops: float  # each second
+    peak_mib: float
+    fixed_mib: float  # the part of it that does not grow with the batch
+    memory_mib: float  # all that this rank can have
 
 
 class ProfileError(Exception):
@@ -186,8 +229,8 @@ WHOLE_SPAN = re.compile(r"([^:\s]+)_0:(\d{1,18}) \1_1:(\d{1,18})(?:\s+|$)|(.+)\s
 EVENT = re.compile(r"(?<!\S)([^\s#]+#\[(?:(?!#\[).){1,200}?\]|\S+)_([01]):(\d{1,18})(?!\S)", re.ASCII)
 REQUEST_LABEL = re.compile(r"(call|prepack|postpack)_(\d{1,18})#(DAG|@\w+)(?:-\2)?", re.ASCII)
 OP_TID = re.compile(r"\[(.*)\|([^|]*)\]")
-INFO_COUNTS, INFO_SWITCHES, INFO_AMOUNTS = (
-    [key for key, kind in get_type_hints(Info).items() if kind is wanted] for wanted in (int, bool, float)
+INFO_COUNTS, INFO_SWITCHES, INFO_AMOUNTS, INFO_TEXTS = (
+    [key for key, kind in get_type_hints(Info).items() if kind is wanted] for wanted in (int, bool, float, str)
 )
 
 
@@ -204,6 +247,7 @@ class Track:
 class Log:
     tracks: dict[tuple[int, str, str], Track] = field(default_factory=lambda: defaultdict(Track))
     info: dict[tuple[str, int], Info] = field(default_factory=dict)  # by script and rank
+    starts: dict[tuple[int, int, int], Info] = field(default_factory=dict)  # train.py's, by rank, pid and beginning
     open_begins: dict[tuple[int, str], int] = field(default_factory=dict)  # by pid and label
     faults: Counter[str] = field(default_factory=Counter)
 
@@ -230,8 +274,15 @@ def add_info(log: Log, fields: str) -> None:
         switches = {key: info[key] for key in INFO_SWITCHES if isinstance(info.get(key), bool)}
         numbers = {key: info[key] for key in INFO_AMOUNTS if isinstance(info.get(key), int | float)}
         amounts = {key: number for key, number in numbers.items() if 0 <= number < 10**9}
-        modes = {"device": str(info.get("device", "cpu")), "cache_mode": info.get("cache_mode")}
-        log.info[str(info["script"]), counts["rank"]] = cast(Info, counts | switches | amounts | modes)
+        texts = {key: str(info[key]) for key in INFO_TEXTS if key in info}
+        known: dict[str, Any] = counts | switches | amounts | texts
+        if "world_size" in info or "began_us" not in info:  # and not a later addition
+            options = {key.removeprefix("option "): value for key, value in info.items() if key.startswith("option ")}
+            known |= {"cache_mode": info.get("cache_mode"), "options": options}
+        if isinstance(info.get("began_us"), int) and isinstance(info.get("pid"), int):
+            log.starts.setdefault((counts["rank"], info["pid"], info["began_us"]), {}).update(cast(Info, known))
+        else:
+            log.info[str(info["script"]), counts["rank"]] = cast(Info, known)
     except (ValueError, KeyError, RecursionError):
         log.faults["damaged_lines"] += 1
 
@@ -472,6 +523,8 @@ INFERENCE_PHASES = ("decode", "transfer", "forward")
 PAUSES = ("checkpoint", "evaluation")
 BACKLOGS = ("forward_backlog", "backward_backlog")
 WARMUP_STEPS = 5
+USUAL_BACKWARD = 2.5  # forward passes that a backward pass takes
+MOST_RANKS = 100_000
 
 
 @dataclass
@@ -551,36 +604,142 @@ def count_warmup(steps: int, asked: int | None, default: int) -> int:
     return max(0, min(steps - 1, wanted))
 
 
+@dataclass
+class Process:
+    """One rank's part in one attempt."""
+
+    rank: int
+    info: Info
+    steps: list[Step]
+    loaders: dict[tuple[int, str], Spans]
+    startup: Spans
+
+    @property
+    def interval(self) -> Interval:
+        return self.steps[0].begin_us, self.steps[-1].begin_us + 1000 * self.steps[-1].whole_ms
+
+
+def between(spans: Spans, begin: float, end: float) -> Spans:
+    return defaultdict(list, {name: [span for span in own if begin <= span[0] < end] for name, own in spans.items()})
+
+
+def attempts_in(log: Log) -> list[list[Process]]:
+    """Cut the log at each restart, and between runs. In a container, the pid may be the same again."""
+    loaders, startups, processes = spans_by_rank(log, "loader"), spans_by_rank(log, "start"), []
+    for rank, by_pid in spans_by_rank(log, "train").items():
+        for (pid, _), spans in by_pid.items():
+            starts = {began: info for (*own, began), info in sorted(log.starts.items()) if own == [rank, pid]}
+            starts = starts or {0: log.info.get(("train", rank), {})}
+            for began, ended in pairwise([*starts, 10**19]):
+                if steps := split_steps(between(spans, began, ended)):
+                    # Without a known start, the workers' first batches are taken to lie within a minute of the step.
+                    window = began or steps[0].begin_us - 6e7, steps[-1].begin_us + 1000 * steps[-1].whole_ms + 1
+                    workers = {key: between(own, *window) for key, own in loaders.get(rank, {}).items()}
+                    startup = between(startups.get(rank, {}).get((pid, None), {}), began, steps[0].begin_us)  # type: ignore[arg-type]
+                    active = {key: own for key, own in workers.items() if any(own.values())}
+                    processes.append(Process(rank, starts[began], steps, active, startup))
+
+    named, attempts = defaultdict(list), list[list[Process]]()
+    has_restarts = len({process.rank for process in processes}) < len(processes)
+    for process in sorted(processes, key=lambda process: (process.interval, process.rank)):
+        if "attempt" in process.info:
+            named[process.info["attempt"]].append(process)
+            continue
+        last = attempts[-1] if attempts else []
+        is_later = has_restarts and all(peer.interval[1] <= process.interval[0] for peer in last)
+        if not last or is_later or any(peer.rank == process.rank for peer in last):
+            attempts.append(last := [])
+        last.append(process)
+    by_rank = (sorted(attempt, key=lambda process: process.rank) for attempt in (*attempts, *named.values()))
+    return sorted(by_rank, key=lambda attempt: attempt[0].interval)
+
+
+def describe_attempts(attempts: list[list[Process]]) -> list[AttemptFigures]:
+    intervals = [attempt[0].interval for attempt in attempts]
+    return [
+        {
+            "begin_s": (begin - intervals[0][0]) / 1e6,
+            "seconds": (end - begin) / 1e6,
+            "steps": len(attempt[0].steps),
+            "ranks": len(attempt),
+            "lost_before_s": max(0, begin - before[1]) / 1e6,
+        }
+        for attempt, (begin, end), before in zip(attempts, intervals, [intervals[0], *intervals], strict=False)
+    ]
+
+
+def startup_seconds(process: Process) -> dict[str, float]:
+    phases = {name: length(union(spans)) / 1e6 for name, spans in process.startup.items() if spans}
+    if not phases:
+        return {}
+    began = {name: process.startup[name][0][0] for name in phases}
+    rest = (process.steps[0].begin_us - min(began.values())) / 1e6 - sum(phases.values())
+    return {name: phases[name] for name in sorted(phases, key=began.__getitem__)} | {"other": max(0, rest)}
+
+
+def fitting_batch_size(info: Info) -> int | None:
+    """Memory is taken to grow in proportion to the batch, and a tenth is kept free."""
+    growing = info.get("peak_mib", 0) - info.get("fixed_mib", math.inf)
+    if growing < 0.05 * info.get("peak_mib", 0) + 1 or "memory_mib" not in info or not info.get("batch_size"):
+        return None
+    return max(1, int(info["batch_size"] * (0.9 * info["memory_mib"] - info["fixed_mib"]) / growing))
+
+
+def scatter_pct(steps: list[Step], accumulation: int) -> float:
+    """Neighbouring steps are slow together, so tenths of the run are compared, each of whole updates."""
+    size = accumulation * max(1, len(steps) // 10 // accumulation)
+    means = [fmean(step.whole_ms for step in steps[at : at + size]) for at in range(0, len(steps) - size + 1, size)]
+    return 100 * pstdev(means) / fmean(means) if len(means) > 1 and any(means) else 100.0
+
+
 def summarize_training(log: Log, warmup_steps: int | None) -> RunFigures | None:
-    loaders = spans_by_rank(log, "loader")
-    ranks, waits = {}, []
-    for rank, processes in spans_by_rank(log, "train").items():
-        warmup, later = [], []
-        for spans in processes.values():  # a resumed run warms up again
-            steps = split_steps(spans)
-            count = count_warmup(len(steps), warmup_steps, WARMUP_STEPS)
-            warmup += steps[:count]
-            later += steps[count:]
+    ranks, waits, infos, attempts = {}, [], {}, attempts_in(log)
+    for process in attempts[-1] if attempts else []:
+        count, info = count_warmup(len(process.steps), warmup_steps, WARMUP_STEPS), process.info
+        warmup, later = process.steps[:count], process.steps[count:]
         # An epoch starts after an evaluation or a checkpoint, and its first batch waits however fast the loader is.
         steady = [step for step in later if not step.after_pause] or later
         if any(step.whole_ms for step in steady):
-            ranks[rank] = summarize_rank(warmup, later, steady)
-            ranks[rank] |= summarize_loader(loaders.get(rank, {}), min(step.begin_us for step in steady))
-            ranks[rank]["workers"] = log.info.get(("train", rank), {}).get("workers", ranks[rank]["workers"])
+            figures = summarize_rank(warmup, later, steady) | summarize_loader(process.loaders, steady[0].begin_us)
+            figures["workers"] = info.get("workers", figures["workers"])
+            figures["scatter_pct"] = scatter_pct(steady, info.get("grad_accum_steps") or 1)
+            figures["host"], figures["peak_mib"] = info.get("host"), info.get("peak_mib")
+            figures["fitting_batch_size"] = fitting_batch_size(info)
+            ranks[process.rank], infos[process.rank] = figures, info
             waits.append([step.ms["data"] for step in steady])
     if not ranks:
         return None
-    info = log.info.get(("train", min(ranks)), {})
-    job = Job(info.get("world_size") or len(ranks), info.get("batch_size"))
+    info = infos[min(ranks)]
+    job = Job(max(info.get("world_size", 0), len(ranks)), info.get("batch_size"))
     run = combine_ranks("train", job, ranks)
     for key in ("warmup_ms", "epoch_start_wait_ms", "overall_step_ms"):
         run[key] = fmean(rank[key] for rank in ranks.values())
     run["overall_images_per_s"] = job.images_per_s(run["overall_step_ms"])
     pause_ms = {name: fmean(rank["pause_ms"][name] for rank in ranks.values()) for name in PAUSES}
     run["pauses"] = shares(pause_ms, run["overall_step_ms"])
+    run["missing_ranks"] = [rank for rank in range(min(job.world_size, MOST_RANKS)) if rank not in ranks][
+        : job.world_size - len(ranks)
+    ]
+    run["exchange_ms"] = exchange_ms(run, infos)
+    rate = info.get("matrix_gflops") and info.get("batch_gflops") and info["batch_gflops"] / info["matrix_gflops"]
+    run["matrix_rate_pct"] = 100 * 1000 * rate / run["step_ms"] if rate else None
+    run["startup"], run["attempts"] = startup_seconds(attempts[-1][0]), describe_attempts(attempts)
+    run["options"] = {key: info.get(key) for key in ("world_size", "batch_size", "workers")} | info.get("options", {})
     # Ranks move in lockstep, so each step waits for whichever rank gets its batch last.
     step_waits = [max(step) for step in zip(*waits, strict=False)]
     return {**run, "verdict": judge_training(run, job, step_waits, info)}
+
+
+def exchange_ms(run: RunFigures, infos: dict[int, Info]) -> float | None:
+    """The rank that comes last waits for nobody, so its backward pass holds only its own work and the exchange."""
+    last = min(run["ranks"], key=lambda rank: time_in(rank, "backward"))
+    info, backward_ms = infos[last["rank"]], time_in(last, "backward")
+    if "exchange_ms" in info and "backward_alone_ms" in info:  # the trial before the first step bounds it
+        in_trial = info["exchange_ms"] / (info.get("grad_accum_steps") or 1)
+        return max(0, min(backward_ms - info["backward_alone_ms"], 1.25 * in_trial, 0.999 * run["step_ms"]))
+    if run["world_size"] == 1 or run["missing_ranks"] or backward_ms <= 2 * USUAL_BACKWARD * time_in(last, "forward"):
+        return None
+    return min(backward_ms - USUAL_BACKWARD * time_in(last, "forward"), 0.999 * run["step_ms"])
 
 
 def summarize_rank(warmup: list[Step], later: list[Step], steady: list[Step]) -> RankFigures:
@@ -662,6 +821,7 @@ def summarize_inference(log: Log, warmup_steps: int | None) -> RunFigures | None
         phase_ms = {name: length(spans) / steps / 1000 for name, spans in steady.items()}
         phases = shares(phase_ms, sum(phase_ms.values()))
         ranks[rank] = {"steps": steps, "warmup_steps": warmup, "step_ms": step_ms, "phases": phases, "workers": workers}
+        ranks[rank]["host"] = log.info.get((script, rank), {}).get("host")
     if not ranks:
         return None
     info = log.info.get((script, min(ranks)), {})
@@ -678,6 +838,8 @@ def summarize_inference(log: Log, warmup_steps: int | None) -> RunFigures | None
 INPUT_LIMIT = 0.10  # share of a step spent waiting for data
 HANDOVER_LIMIT = 0.30  # the same for the median step, when the workers are mostly idle
 RANK_LIMIT = 0.15  # share of a step spent waiting for one rank
+NETWORK_LIMIT = 0.20  # share of a step spent exchanging gradients
+MOST_ACCUMULATION = 16
 PAUSE_LIMITS = {"checkpoint": 0.15, "evaluation": 0.25}  # share of the whole run
 BACKLOG_LIMIT = 0.10  # share of a step; a GPU that has less work queued is waiting for the host
 BACKLOG_LIMIT_MS = 5  # CUDA's queue is finite, so in a long step even a full one is a small share
@@ -709,6 +871,8 @@ def judge_training(run: RunFigures, job: Job, step_waits: list[float], info: Inf
         text = f"Input-bound: {wait_ms / step_ms:.0%} of each step is spent waiting for data. {advice} "
         text += f"Without the wait, expect {job.rate(fed_ms)}, up from {job.rate(step_ms)}."
         findings.append((wait_ms, job.verdict("input-bound", text, fed_ms, workers=workers)))
+    if (run["exchange_ms"] or 0) > NETWORK_LIMIT * step_ms:
+        findings.append((run["exchange_ms"] or 0, advise_accumulation(run, job, info)))
     for name, limit in PAUSE_LIMITS.items():
         if (lost_ms := run["pauses"][name]["mean_ms"]) > limit * overall_ms:
             rest_ms = max(step_ms, overall_ms - lost_ms)
@@ -718,14 +882,57 @@ def judge_training(run: RunFigures, job: Job, step_waits: list[float], info: Inf
             findings.append((lost_ms, job.verdict(f"{name}-bound", text, rest_ms)))
     if launch_bound := find_launch_bound(run, job, fed_ms, info):
         findings.append((0, launch_bound))  # spans do not show how long the GPU idles, so it comes last
+    if run["missing_ranks"]:
+        findings.append(find_missing_ranks(run, job, info, fed_ms))
     if not findings:
         name = max(run["phases"].keys() - {"data"}, key=lambda name: (time_in(run, name), name))
         advice = " ".join([*advise_amp(info), *advise_compile(info), COMPUTE_ADVICE])
         text = f"Compute-bound: the loader keeps up, and {name} takes {run['phases'][name]['share_pct']:.0f}% of a "
-        text += f"step. {advice} Without such a change, expect at most {job.rate(fed_ms)}."
+        text += f"step. {describe_room(run)}{advice} Without such a change, expect at most {job.rate(fed_ms)}."
         return job.verdict("compute-bound", text, fed_ms)
     verdicts = [verdict for _, verdict in sorted(findings, key=operator.itemgetter(0), reverse=True)]
     return {**verdicts[0], "text": " Also: ".join(verdict["text"] for verdict in verdicts)}
+
+
+def describe_room(run: RunFigures) -> str:
+    if not (share := run["matrix_rate_pct"]):
+        return ""
+    room = f"so no tuning can gain over {100 / share:.1f} times" if share < 90 else "so little room is left"
+    return f"Its arithmetic runs at {share:.0f}% of the device's matrix rate, {room}. "
+
+
+def advise_accumulation(run: RunFigures, job: Job, info: Info) -> Verdict:
+    """The exchange and the optimizer come once for each update, and so are shared among more batches."""
+    step_ms, lost_ms, now = run["step_ms"], run["exchange_ms"] or 0, info.get("grad_accum_steps") or 1
+    shared_ms = min(lost_ms + time_in(run, "optimizer"), 0.999 * step_ms)
+    factors = (factor for factor in (2, 4, 8) if lost_ms / factor < 0.15 * (step_ms - shared_ms))
+    factor = next(factors, MOST_ACCUMULATION)
+    after_ms = step_ms - shared_ms + shared_ms / factor
+    text = f"Network-bound: exchanging gradients takes {lost_ms / step_ms:.0%} of each step"
+    text += ". " if "exchange_ms" in info else ", to judge by how long every rank spends in backward. "
+    text += "Check that the job uses the quickest link between its machines. "
+    if "grad_accum_steps" in info:
+        text += f"Or use {in_new_run('grad-accum-steps', now * factor)} to exchange less often; "
+    else:
+        text += f"Or accumulate the gradients of {factor} batches; "
+    text += f"the learning rate may need to follow. Then expect {job.rate(after_ms)}, up from {job.rate(step_ms)}."
+    return job.verdict("network-bound", text, after_ms)
+
+
+def find_missing_ranks(run: RunFigures, job: Job, info: Info, fed_ms: float) -> tuple[float, Verdict]:
+    """What the ranks wait in backward and sync, beyond the exchange, may be the fault of one that is not there."""
+    last = min(run["ranks"], key=lambda rank: time_in(rank, "backward", "sync"))
+    own_ms = info.get("backward_alone_ms", USUAL_BACKWARD * time_in(last, "forward")) + (run["exchange_ms"] or 0)
+    waiting_ms = max(0, time_in(last, "backward", "sync") - own_ms)
+    missing = ", ".join(map(str, run["missing_ranks"][:12])) + (" and more" if run["missing_ranks"][12:] else "")
+    text = f"Ranks are missing: the log has {len(run['ranks'])} of {job.world_size}, and lacks {missing}. "
+    text += f"Those in it wait for about {waiting_ms / run['step_ms']:.0%} of each step, perhaps for a missing one. "
+    text += "Save stderr on every machine, as with 2> host1.log, and give all those files."
+    return waiting_ms, job.verdict("ranks-missing", text, fed_ms)
+
+
+def rank_name(rank: RankFigures) -> str:
+    return f"rank {rank['rank']}" + (f" on {printable(host)}" if (host := rank.get("host")) else "")
 
 
 def find_launch_bound(run: RunFigures, job: Job, fed_ms: float, info: Info) -> Verdict | None:
@@ -764,7 +971,7 @@ def find_slow_rank(run: RunFigures, job: Job, info: Info) -> tuple[float, Verdic
             return None
         workers, advice = advise_loader(slow, min(time_in(slow, "data"), 0.999 * slow["step_ms"]), info)
     text = (
-        f"Waiting on a slow rank: rank {slow['rank']} holds the others up for {lost_ms / step_ms:.0%} of each step. "
+        f"Waiting on a slow rank: {rank_name(slow)} holds the others up for {lost_ms / step_ms:.0%} of each step. "
         f"It spends {time_in(slow, phase):.1f} ms in {phase}, against their {usual_ms[phase]:.1f} ms. {advice} "
         f"Once it keeps up, expect {job.rate(step_ms - lost_ms)}, up from {job.rate(step_ms)}."
     )
@@ -848,7 +1055,7 @@ def warn_of_cores(workers: int, info: Info) -> str:
 def judge_inference(run: RunFigures, job: Job, info: Info) -> Verdict:
     *peers, slow = sorted(run["ranks"], key=operator.itemgetter("step_ms"))
     if peers and (usual_ms := median(peer["step_ms"] for peer in peers)) < (1 - 2 * RANK_LIMIT) * slow["step_ms"]:
-        text = f"Waiting on a slow rank: rank {slow['rank']} takes {slow['step_ms']:.1f} ms a batch, against "
+        text = f"Waiting on a slow rank: {rank_name(slow)} takes {slow['step_ms']:.1f} ms a batch, against "
         text += f"{usual_ms:.1f} ms. Check its device and storage. Once it keeps up, expect {job.rate(usual_ms)}."
         return job.verdict("slow-rank", text, usual_ms, rank=slow["rank"])
     decode_ms, model_ms, threads = time_in(run, "decode"), time_in(run, "transfer", "forward"), slow["workers"]
@@ -913,7 +1120,7 @@ def assign_rows(spans: Iterable[tuple[int, int, str]]) -> Iterator[tuple[int, in
         yield row, begin, end, name
 
 
-def write_chrome_trace(log: Log, out: IO[str]) -> None:
+def write_chrome_trace(log: Log, out: IO[str], traces: Sequence[Json] = ()) -> None:
     threads = defaultdict(list)
     for (pid, name, tid), track in log.tracks.items():
         names: Iterable[str] = repeat(json.dumps(name))
@@ -933,7 +1140,30 @@ def write_chrome_trace(log: Log, out: IO[str]) -> None:
                 title = json.dumps({"name": f"{tid} ({row + 1})" if row else tid})
                 out.write(f'{comma}\n{{"ph":"M","name":"thread_name",{places[row]},"args":{title}}}')
             out.write(f',\n{{"ph":"X","name":{name},{places[row]},"ts":{begin},"dur":{end - begin}}}')
+    events = chain.from_iterable(events_for_timeline(trace, number) for number, trace in enumerate(traces))
+    out.writelines(f"{',' if number or row_count else ''}\n{event}" for number, event in enumerate(events))
     out.write("\n]}\n")
+
+
+def events_for_timeline(trace: Json, number: int) -> Iterator[str]:
+    """Those of a torch.profiler trace, on the wall clock, and with processes and flows that no other trace has."""
+    rank, base_us = (
+        trace.get("distributedInfo", {}).get("rank", number),
+        Decimal(trace.get("baseTimeNanoseconds", 0)) / 1000,
+    )
+    pids: dict[str, int] = {}
+    for event in trace["traceEvents"]:
+        if event.get("name") in ("process_name", "process_sort_index") or is_untimed(event):
+            continue
+        if (old := str(event.get("pid"))) not in pids:
+            pids[old] = 2**30 + 1000 * number + len(pids)
+            yield json.dumps(
+                {"ph": "M", "name": "process_name", "pid": pids[old], "args": {"name": f"rank {rank}: {old}"}}
+            )
+        own = {key: value for key, value in event.items() if key != "ts"} | {"pid": pids[old]}
+        own |= {"id": f"{number}.{event['id']}"} if "id" in event else {}
+        time_us = event.get("ts") if isinstance(event.get("ts"), int | Decimal) else 0
+        yield f'{{"ts":{time_us + base_us},{json.dumps(own, default=float)[1:]}'
 
 
 # ---- 7. torch.profiler traces ----
@@ -983,9 +1213,16 @@ def salvage_trace(text: str) -> Json:
     return trace
 
 
+def is_untimed(event: Json) -> bool:
+    """The profiler gives the time 0 to a kernel whose record it has lost."""
+    return event.get("cat") in GPU_CATEGORIES and event.get("ts") == 0 and not 0 < event.get("dur", 0) < 10**12
+
+
 def select_events(trace: Json, categories: set[str]) -> list[Json]:
     """Return the complete events of these categories, timed from the first one's begin."""
     events = [event for event in trace["traceEvents"] if event.get("ph") == "X" and event.get("cat") in categories]
+    is_on_wall_clock = any(event["ts"] > 10**9 for event in events)  # or else a trace may well begin at 0
+    events = [event for event in events if event["ts"] or not (is_on_wall_clock or is_untimed(event))]
     origin = min((event["ts"] for event in events), default=0)
     return [
         {**event, "ts": float(event["ts"] - origin), "dur": float(event["dur"])}
@@ -1014,6 +1251,7 @@ def summarize_trace(trace: Json, top: int | None = TOP_ROWS) -> TraceFigures:
     return {
         "rank": rank if isinstance(rank, int) else None,
         "damaged_events": int(trace.get("damaged_events", 0)),
+        "untimed_kernels": sum(event.get("cat") in GPU_CATEGORIES for event in trace["traceEvents"]) - len(gpu_work),
         "gpu": summarize_gpu(gpu_work) if gpu_work else None,
         "top_kernels": [{"name": name, "total_us": round(us, 3), "count": launches[name]} for name, us in ranked],
         "steps": [{"name": name, "dur_us": duration} for _, name, duration in steps],
@@ -1076,6 +1314,7 @@ def rank_cpu_ops(events: list[Json]) -> list[dict[str, Any]]:
 BLOCK_BYTES = 1 << 18
 LONGEST_LINE = 1 << 23  # bytes; of a longer one, only the end is read
 GRACE_SECONDS = 5
+LIVE_SECONDS, FEWEST_LIVE_STEPS, MOST_LIVE_STEPS = 60, 10, 5000
 FOLDER_SUFFIXES = {".json", ".gz", ".log"}
 TRACE_START = re.compile(
     rb"""(?:\xef\xbb\xbf)? \s*
@@ -1154,7 +1393,34 @@ def refuse_wide_text(name: str, data: bytes) -> None:
                 )
 
 
-def read_stream(name: str, descriptor: int, log: Log, traces: list[TraceFigures]) -> None:
+class LiveVerdict:
+    """On a pipe: the verdict so far, once the warm-up is over, and then every minute if it has changed."""
+
+    def __init__(self) -> None:
+        self.due_at, self.said = 0.0, cast(object, None)
+
+    def update(self, log: Log) -> None:
+        if time.monotonic() < self.due_at:
+            return
+        steps = [
+            track.begins for (_, name, tid), track in log.tracks.items() if name == "data" and tid.startswith("[train|")
+        ]
+        if not steps or max(map(len, steps)) < WARMUP_STEPS + FEWEST_LIVE_STEPS:
+            return
+        since = max((begins[-MOST_LIVE_STEPS] for begins in steps if len(begins) > MOST_LIVE_STEPS), default=0)
+        recent = Log(info=log.info, starts=log.starts)
+        for key, track in log.tracks.items():
+            first = bisect_left(track.begins, since)
+            recent.tracks[key] = Track(track.begins[first:], track.ends[first:])
+        run = summarize_training(finish_log(recent), None)
+        if run and run["steps"] >= FEWEST_LIVE_STEPS // 2:
+            self.due_at, verdict = time.monotonic() + LIVE_SECONDS, run["verdict"]
+            if self.said != (gist := (verdict["kind"], verdict["rank"])):
+                self.said = gist
+                print(f"Verdict so far. {verdict['text']}", file=sys.stderr, flush=True)
+
+
+def read_stream(name: str, descriptor: int, log: Log, traces: list[TraceFigures], whole: list[Json] | None) -> None:
     def note_damage() -> None:
         log.faults["damaged_lines"] += 1
         print(f"{printable(name)} is cut short or damaged: using what comes before.", file=sys.stderr)
@@ -1168,7 +1434,7 @@ def read_stream(name: str, descriptor: int, log: Log, traces: list[TraceFigures]
         head = next(blocks, b"")
     if TRACE_START.match(head):
         try:
-            summary = summarize_trace(load_trace(b"".join([head, *blocks])))
+            summary = summarize_trace(trace := load_trace(b"".join([head, *blocks])), top=None)
         except MemoryError:
             raise ProfileError(f"{name} does not fit the memory. Record fewer steps with --trace-steps.") from None
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -1176,10 +1442,13 @@ def read_stream(name: str, descriptor: int, log: Log, traces: list[TraceFigures]
             raise ProfileError(f"{name} is not a whole torch.profiler trace ({cause}). Record it again.") from None
         if summary["gpu"] or summary["top_cpu_ops"]:
             traces.append({"file": name, **summary})
+            if whole is not None:
+                whole.append(trace)
         else:
             damage = f" beside {count} damaged event(s)" if (count := summary["damaged_events"]) else ""
             print(f"{printable(name)} holds no torch operators or GPU work{damage}: skipped.", file=sys.stderr)
         return
+    so_far = LiveVerdict()
     for lines in whole_lines(chain([head], blocks)):
         refuse_wide_text(name, lines)
         add_text(log, lines.decode(errors="replace"))
@@ -1187,10 +1456,12 @@ def read_stream(name: str, descriptor: int, log: Log, traces: list[TraceFigures]
             with contextlib.suppress(OSError):
                 sys.stderr.buffer.write(NOT_ECHOED.sub(b"", lines))
                 sys.stderr.buffer.flush()
+                so_far.update(log)
 
 
-def read_inputs(paths: Iterable[str | Path]) -> tuple[Log, list[TraceFigures]]:
-    """Read files, folders and "-" (stdin). Return all logs as one, and a summary of each trace in rank order."""
+def read_inputs(paths: Iterable[str | Path], whole: list[Json] | None = None) -> tuple[Log, list[TraceFigures]]:
+    """Read files, folders and "-" (stdin). Return all logs as one, and a summary of each trace in rank order.
+    The traces themselves are added to `whole`."""
     files: list[str] = []
     for path in paths:
         if path != "-" and os.path.isdir(path):
@@ -1203,7 +1474,7 @@ def read_inputs(paths: Iterable[str | Path]) -> tuple[Log, list[TraceFigures]]:
     for name in dict.fromkeys(files):
         try:
             with open(0 if name == "-" else name, "rb", buffering=0, closefd=name != "-") as file:
-                read_stream("stdin" if name == "-" else name, file.fileno(), log, traces)
+                read_stream("stdin" if name == "-" else name, file.fileno(), log, traces, whole)
         except OSError as error:
             raise ProfileError(f"cannot read {name}: {error.strerror}. Give a log, a trace or a folder.") from None
     traces.sort(key=lambda trace: math.inf if trace["rank"] is None else trace["rank"])
@@ -1268,12 +1539,34 @@ def format_run(run: RunFigures) -> Iterator[str]:
         for name, phase in run["phases"].items()
     ]
     yield format_table(["phase", "ms a step", "share", *(f"rank {rank['rank']}" for rank in ranks)], rows)
+    yield "\n".join(run_notes(run))
     if "pauses" in run:
         pauses = ", ".join(f"{name}s {pause['share_pct']:.1f}%" for name, pause in run["pauses"].items())
         yield (
             f"Warm-up took {run['warmup_ms']:,.1f} ms. An epoch's first batch waits {run['epoch_start_wait_ms']:,.1f} "
             f"ms. Of the whole run: {pauses}."
         )
+
+
+def run_notes(run: RunFigures) -> Iterator[str]:
+    for rank in run["ranks"]:
+        facts = [f"peak memory {rank['peak_mib']:,.0f} MiB"] if rank.get("peak_mib") else []
+        facts += (
+            [f"a batch of about {rank['fitting_batch_size']:,} would fit"] if rank.get("fitting_batch_size") else []
+        )
+        if facts or rank.get("host"):
+            yield f"R{rank_name(rank)[1:]}{': ' * bool(facts)}{'; '.join(facts)}."
+    if run.get("exchange_ms") is not None:
+        yield f"Exchanging gradients adds {run['exchange_ms']:,.1f} ms to a step."
+    if startup := run.get("startup"):
+        phases = ", ".join(f"{printable(name).replace('_', ' ')} {seconds:,.1f}" for name, seconds in startup.items())
+        yield f"The start took {sum(startup.values()):,.1f} s: {phases}."
+    attempts = run.get("attempts", [])
+    for number, attempt in enumerate(attempts if len(attempts) > 1 else [], 1):
+        lost = f", after {attempt['lost_before_s']:,.1f} s were lost" if number > 1 else ""
+        which = " The figures are those of this one." if number == len(attempts) else ""
+        work = f"{attempt['steps']:,} steps on {attempt['ranks']} rank(s) in {attempt['seconds']:,.1f} s"
+        yield f"Attempt {number}: {work}{lost}.{which}"
 
 
 def format_traces(traces: list[TraceFigures]) -> Iterator[str]:
@@ -1302,6 +1595,8 @@ def format_traces(traces: list[TraceFigures]) -> Iterator[str]:
         yield printable(f"{trace['file']} (rank {format_cell(trace['rank'])})")
         if trace.get("damaged_events"):
             yield f"Left out: damaged events {trace['damaged_events']:,}"
+        if trace.get("untimed_kernels"):
+            yield f"Left out: kernels that the profiler could not time {trace['untimed_kernels']:,}"
         kernels = [(kernel["name"], in_ms(kernel["total_us"]), kernel["count"]) for kernel in trace["top_kernels"]]
         yield format_table(["GPU kernel", "total ms", "count"], kernels)
         operators = [(op["name"], in_ms(op["self_us"]), op["count"]) for op in trace["top_cpu_ops"]]
@@ -1310,6 +1605,7 @@ def format_traces(traces: list[TraceFigures]) -> Iterator[str]:
 
 def format_report(report: Report) -> str:
     sections = chain(
+        format_comparison(report["against"]) if "against" in report else (),
         format_run(report["run"]) if "run" in report else (),
         format_log(report) if "ops" in report else (),
         format_traces(report["traces"]) if "traces" in report else (),
@@ -1317,7 +1613,207 @@ def format_report(report: Report) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-# ---- 10. Putting it together ----
+# ---- 10. Before and after ----
+
+
+def compare(now: Report, before: Report) -> Comparison:
+    if "run" in now and "run" in before:
+        return compare_runs(now["run"], before["run"])
+    if "traces" in now and "traces" in before:
+        return compare_traces(now["traces"], before["traces"])
+    if not (now.get("ops") and before.get("ops")) or "run" in now or "run" in before:
+        raise ProfileError("--against compares two logs of one kind, or two torch.profiler traces. Give two of a kind.")
+    times = [
+        {f"{op} {step}": own["mean_ms"] for op, steps in each["ops"].items() for step, own in steps.items()}
+        for each in (before, now)
+    ]
+    rates = before["observed_qps"], now["observed_qps"]
+    return {"speedup": rates[1] / rates[0] if rates[0] and rates[1] else None, "phases": side_by_side(*times)}
+
+
+def side_by_side(before: dict[str, float], now: dict[str, float]) -> dict[str, dict[str, float]]:
+    return {name: {"before_ms": before.get(name, 0.0), "now_ms": now.get(name, 0.0)} for name in before | now}
+
+
+def exceeds_scatter(speedup: float, scatters_pct: Iterable[float]) -> bool:
+    return 100 * abs(speedup - 1) > max(1, math.hypot(*scatters_pct))
+
+
+def compare_runs(now: RunFigures, before: RunFigures) -> Comparison:
+    if now["script"] != before["script"]:
+        raise ProfileError(
+            f"one profile is of {now['script']}.py and the other of {before['script']}.py. Give two of a kind."
+        )
+    rates = now["images_per_s"], before["images_per_s"]
+    speedup = rates[0] / rates[1] if rates[0] and rates[1] else now["batches_per_s"] / before["batches_per_s"]
+    times = [
+        {name: own["mean_ms"] for name, own in (run["phases"] | run.get("pauses", {})).items()} for run in (before, now)
+    ]
+    old, new = before.get("options", {}), now.get("options", {})
+    found: Comparison = {"speedup": speedup, "phases": side_by_side(*times), "exceeds_scatter": None}
+    found["options"] = {
+        key: [old.get(key), new.get(key)] for key in old | new if str(old.get(key)) != str(new.get(key))
+    }
+    if "pauses" in now:
+        found["exceeds_scatter"] = exceeds_scatter(speedup, (run["ranks"][0]["scatter_pct"] for run in (before, now)))
+        shares_of_steps = [run["step_ms"] / run["overall_step_ms"] for run in (before, now)]
+        found["overall_speedup"] = speedup * shares_of_steps[1] / shares_of_steps[0]
+    return found
+
+
+def compare_traces(now: list[TraceFigures], before: list[TraceFigures]) -> Comparison:
+    """Kernel by kernel, or on a CPU operator by operator, as the mean over the steps and the ranks."""
+    on_gpu = all(trace["gpu"] for trace in now + before)
+    times, steps = [], []
+    for traces in (before, now):
+        own: dict[str, float] = defaultdict(float)
+        for trace in traces:
+            for row in trace["top_kernels"] if on_gpu else trace["top_cpu_ops"]:
+                own[row["name"]] += (
+                    row["total_us" if on_gpu else "self_us"] / 1000 / max(1, len(trace["steps"])) / len(traces)
+                )
+        times.append(own)
+        steps.append([step["dur_us"] for trace in traces for step in trace["steps"] if step["dur_us"]])
+    totals = [fmean(own) for own in steps] if all(steps) else [sum(own.values()) for own in times]
+    changes = sorted(side_by_side(*times).items(), key=lambda row: -abs(row[1]["now_ms"] - row[1]["before_ms"]))
+    speedup = totals[0] / totals[1] if all(totals) else None
+    found: Comparison = {"speedup": speedup, "phases": dict(changes[: 2 * TOP_ROWS]), "exceeds_scatter": None}
+    if speedup and min(map(len, steps)) > 1:
+        found["exceeds_scatter"] = exceeds_scatter(speedup, (100 * pstdev(own) / fmean(own) for own in steps))
+    return found
+
+
+def comparison_in_words(against: Comparison) -> str:
+    beyond = {
+        True: ", which is beyond the steps' own scatter",
+        False: ", which is within the steps' own scatter",
+        None: "",
+    }
+    sentences = (
+        [f"It runs at {against['speedup']:.2f} times the earlier rate{beyond[against.get('exceeds_scatter')]}."]
+        if against["speedup"]
+        else []
+    )
+    if "overall_speedup" in against:
+        sentences.append(f"With the pauses, that is {against['overall_speedup']:.2f} times.")
+    if "options" in against:
+        shown = {
+            key: ["the default" if value is None else value for value in pair]
+            for key, pair in against["options"].items()
+        }
+        changes = "; ".join(f"{key} from {old} to {new}" for key, (old, new) in shown.items())
+        sentences.append(printable(f"Changed: {changes}.") if changes else "No option that the logs name has changed.")
+    return " ".join(sentences)
+
+
+def format_comparison(against: Comparison) -> Iterator[str]:
+    yield comparison_in_words(against).replace(". ", ".\n")
+    rows = [
+        (name, ms["before_ms"], ms["now_ms"], f"{ms['now_ms'] - ms['before_ms']:+,.2f}")
+        for name, ms in against["phases"].items()
+    ]
+    yield format_table(["ms a step", "before", "now", "change"], rows)
+
+
+# ---- 11. The page ----
+
+PAGE_START = "<!doctype html><!-- analyze_profile.py -->"
+PAGE_HEAD = """<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Profile</title>
+<style>
+body { max-width: 900px; margin: auto; padding: 14px; font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere; }
+h1 { font-size: 24px; } h2 { margin: 28px 0 8px; font-size: 17px; } p { margin: 6px 0; }
+.verdict { padding: 12px; border-left: 4px solid #2a6fbb; background: #eef4fb; }
+.bar { display: flex; height: 22px; margin-bottom: 8px; }
+.key span { display: inline-block; margin-right: 14px; font-size: 13px; }
+.key i { display: inline-block; width: 10px; height: 10px; margin-right: 4px; }
+svg { display: block; width: 100%; height: 180px; border: solid #999; border-width: 0 0 1px 1px; }
+svg * { vector-effect: non-scaling-stroke; fill: none; }
+.axis { display: flex; justify-content: space-between; font-size: 13px; color: #555; }
+pre { overflow-x: auto; font-size: 12px; }
+</style>"""
+COLOURS = ("#e69f00", "#999999", "#56b4e9", "#2a6fbb", "#009e73", "#cc79a7", "#cccccc", "#d55e00", "#7a5195")
+MARKS = {"checkpoint": "#009e73", "evaluation": "#e69f00", "restart": "#d00000"}
+MOST_POINTS = 600
+
+
+def colour_key(colours: dict[str, str]) -> str:
+    entries = (
+        f'<span><i style="background:{colour}"></i>{html.escape(name)}</span>' for name, colour in colours.items()
+    )
+    return f'<p class="key">{"".join(entries)}</p>'
+
+
+def stacked_bars(bars: dict[str, dict[str, float]], unit: str) -> str:
+    """Each bar has a title, and parts by name. All are on one scale."""
+    names = dict.fromkeys(name for parts in bars.values() for name in parts)
+    colours = {name: COLOURS[number % len(COLOURS)] for number, name in enumerate(names)}
+    longest, rows = max(sum(parts.values()) for parts in bars.values()) or 1, []
+    for title, parts in bars.items():
+        pieces = (
+            f'<div style="width:{100 * size / longest:.2f}%;background:{colours[name]}" '
+            f'title="{html.escape(name)}: {size:,.1f} {unit}"></div>'
+            for name, size in parts.items()
+        )
+        rows.append(
+            f'<p>{html.escape(title)}: {sum(parts.values()):,.1f} {unit}</p><div class="bar">{"".join(pieces)}</div>'
+        )
+    means = {name: fmean(parts.get(name, 0) for parts in bars.values()) for name in names}
+    return "".join(rows) + colour_key({f"{name} {means[name]:,.1f}": colour for name, colour in colours.items()})
+
+
+def step_chart(attempts: list[list[Process]]) -> str:
+    """The first rank's steps. Of a long run, each point is the mean of several."""
+    runs = [attempt[0].steps for attempt in attempts]
+    origin, end = runs[0][0].begin_us, max(attempt[0].interval[1] for attempt in attempts)
+    times = sorted(step.whole_ms for steps in runs for step in steps)
+    top, size = 1.3 * times[int(0.95 * (len(times) - 1))] or 1, len(times) // MOST_POINTS + 1
+
+    def x_at(step: Step) -> int:
+        return round(1000 * (step.begin_us - origin) / (end - origin or 1))
+
+    marks = {(x_at(step), name) for steps in runs for step in steps for name in PAUSES if step.ms[name]}
+    marks |= {(x_at(steps[0]), "restart") for steps in runs[1:]}
+    shapes = [
+        f'<path d="M{x} 0V100" stroke="{MARKS[name]}" stroke-width="{4 if name == "checkpoint" else 2}"/>'
+        for x, name in sorted(marks, key=lambda mark: mark[::-1])
+    ]
+    for steps in runs:
+        blocks = (steps[at : at + size] for at in range(0, len(steps), size))
+        points = (
+            f"{x_at(few[0])},{100 - 100 * min(1, fmean(step.whole_ms for step in few) / top):.1f}" for few in blocks
+        )
+        shapes.append(f'<polyline points="{" ".join(points)}" stroke="#2a6fbb" stroke-width="1.5"/>')
+    return (
+        f'<div class="axis">{top:,.1f} ms</div>'
+        f'<svg viewBox="0 0 1000 100" preserveAspectRatio="none">{"".join(shapes)}</svg>'
+        f'<div class="axis"><span>0</span><span>{(end - origin) / 1e6:,.1f} s</span></div>{colour_key(MARKS)}'
+    )
+
+
+def html_page(report: Report, log: Log) -> str:
+    """One page that needs no network. Names from a log stay text."""
+    parts = [PAGE_START, PAGE_HEAD, "<h1>Profile</h1>"]
+    if run := report.get("run"):
+        parts.append(f'<p class="verdict">{html.escape(run["verdict"]["text"])}</p>')
+    if against := report.get("against"):
+        parts.append(f"<h2>Before and after</h2><p>{html.escape(comparison_in_words(against))}</p>")
+    if run:
+        steps = {
+            rank_name(rank): {name: own["mean_ms"] for name, own in rank["phases"].items()} for rank in run["ranks"]
+        }
+        parts.append(f"<h2>A step on each rank</h2>{stacked_bars(steps, 'ms')}")
+        if attempts := attempts_in(log):
+            parts.append(f"<h2>The step's time over the run</h2>{step_chart(attempts)}")
+        if run.get("startup"):
+            parts.append(f"<h2>The start</h2>{stacked_bars({'Until the first step': run['startup']}, 's')}")
+    parts.append(f"<h2>All figures</h2><pre>{html.escape(format_report(report))}</pre></html>\n")
+    return "".join(parts)
+
+
+# ---- 12. Putting it together ----
 
 HOW_TO_PROFILE = (
     "To produce some, run 'torchrun train.py --config x.yaml --profile true 2>&1 | python analyze_profile.py' "
@@ -1332,52 +1828,77 @@ def analyze(
     op_config: str | Path | None = None,
     trace: str | Path | None = None,
     warmup_steps: int | None = None,
+    against: Iterable[str | Path] | None = None,
+    html: str | Path | None = None,
 ) -> Report:
     """Return what --json prints."""
     # Check the options first: a live pipe cannot be read twice.
     config = None if op_config is None else read_op_config(op_config)
-    if trace is not None and not os.access(Path(trace).parent, os.W_OK):
-        raise ProfileError(f"cannot write {trace}: its folder is missing or read-only. Give --trace another path.")
-    if trace is not None and os.path.exists(trace) and not is_own_trace(Path(trace)):
-        raise ProfileError(f"--trace names the file to write, and {trace} holds something else. Give a new name.")
+    check_output(trace, "--trace", TIMELINE_START)
+    check_output(html, "--html", PAGE_START)
     if warmup_steps is not None and warmup_steps < 0:
         raise ProfileError("--warmup-steps cannot be negative. Give 0 to count every step.")
-    log, traces = read_inputs(paths)
-    if not (log.tracks or log.faults["unmatched_events"] or log.faults["reversed_spans"]):
-        if not traces:
-            damage = f" ({count} damaged lines)" if (count := log.faults["damaged_lines"]) else ""
-            raise ProfileError(f"the input holds no profile data{damage}. {HOW_TO_PROFILE}")
-        if any(option is not None for option in (op, op_config, trace, warmup_steps)):
-            raise ProfileError(
-                "--op, --op-config, --trace and --warmup-steps apply to PROFILE logs, so leave them out. "
-                "Perfetto opens a torch.profiler trace as it is."
-            )
-        return {"traces": traces}
-    if trace is not None:
-        try:
-            opener: Callable[..., Any] = gzip.open if str(trace).endswith(".gz") else open
-            with opener(trace, "wt", encoding="ascii") as out:
-                write_chrome_trace(log, out)
-        except OSError as error:
-            raise ProfileError(f"cannot write {trace}: {error.strerror}. Give --trace another path.") from None
-    report = summarize_log(log, warmup_steps)
+    earlier = None if against is None else summarize(*read_inputs(against), warmup_steps)
+    whole_traces: list[Json] = []
+    log, traces = read_inputs(paths, None if trace is None else whole_traces)
+    report = summarize(log, traces, warmup_steps)
+    if "ops" not in report and any(option is not None for option in (op, op_config, warmup_steps)):
+        raise ProfileError("--op, --op-config and --warmup-steps apply to PROFILE logs, so leave them out.")
+    if earlier is not None:
+        report["against"] = compare(report, earlier)
+    for figures in traces:
+        figures["top_kernels"], figures["top_cpu_ops"] = (
+            figures["top_kernels"][:TOP_ROWS],
+            figures["top_cpu_ops"][:TOP_ROWS],
+        )
     if config is not None:
         report["concurrency"] = analyze_concurrency(report["ops"], config)
     if op is not None:
         report["ops"], report["other_spans"] = {op: look_up(report["ops"], op, "op")}, {}
         report.pop("run", None)
+    if trace is not None:
+        with output(trace, "--trace") as out:
+            write_chrome_trace(log, out, whole_traces)
+    if html is not None:
+        with output(html, "--html") as out:
+            out.write(html_page(report, log))
+    return report
+
+
+def summarize(log: Log, traces: list[TraceFigures], warmup_steps: int | None) -> Report:
+    has_spans = log.tracks or log.faults["unmatched_events"] or log.faults["reversed_spans"]
+    if not (has_spans or traces):
+        damage = f" ({count} damaged lines)" if (count := log.faults["damaged_lines"]) else ""
+        raise ProfileError(f"the input holds no profile data{damage}. {HOW_TO_PROFILE}")
+    report = summarize_log(log, warmup_steps) if has_spans else {}
     return {**report, "traces": traces} if traces else report
 
 
-def is_own_trace(path: Path) -> bool:
-    """--trace is easily taken for a flag that precedes an input, and must not overwrite that input."""
-    opener: Callable[..., Any] = gzip.open if path.suffix == ".gz" else open
-    with contextlib.suppress(OSError, EOFError, zlib.error):
-        if not path.is_file():
-            return not path.is_dir()
-        with opener(path, "rb") as file:
-            return TIMELINE_START.encode().startswith(file.read(len(TIMELINE_START)))
-    return False
+def opener_of(path: str | Path) -> Callable[..., Any]:
+    return gzip.open if str(path).endswith(".gz") else open
+
+
+def check_output(name: str | Path | None, flag: str, own_start: str) -> None:
+    """Such a flag is easily taken for one that precedes an input, and must not overwrite that input."""
+    if name is None:
+        return
+    if not os.access(Path(name).parent, os.W_OK):
+        raise ProfileError(f"cannot write {name}: its folder is missing or read-only. Give {flag} another path.")
+    is_own = not os.path.isfile(name) and not os.path.isdir(name)
+    if os.path.isfile(name):
+        with contextlib.suppress(OSError, EOFError, zlib.error), opener_of(name)(name, "rb") as file:
+            is_own = own_start.encode().startswith(file.read(len(own_start)))
+    if not is_own:
+        raise ProfileError(f"{flag} names the file to write, and {name} holds something else. Give a new name.")
+
+
+@contextlib.contextmanager
+def output(name: str | Path, flag: str) -> Iterator[IO[str]]:
+    try:
+        with opener_of(name)(name, "wt", encoding="utf-8", errors="backslashreplace") as out:
+            yield out
+    except OSError as error:
+        raise ProfileError(f"cannot write {name}: {error.strerror}. Give {flag} another path.") from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -1386,15 +1907,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     parser.add_argument("--op", metavar="NAME", help="list only this op's steps")
     parser.add_argument("--op-config", metavar="YAML", help="each op's cards: find the bottleneck and workers needed")
-    parser.add_argument("--trace", metavar="OUT", help="write the log's spans as a Chrome trace, for ui.perfetto.dev")
+    parser.add_argument(
+        "--trace", metavar="OUT", help="write all spans and traces as one timeline, for ui.perfetto.dev"
+    )
+    parser.add_argument("--against", nargs="+", metavar="FILE", help="an earlier profile to compare with")
+    parser.add_argument("--html", metavar="OUT", help="also write the report as one page with pictures")
     parser.add_argument("--warmup-steps", type=int, metavar="N", help=f"steps to set apart (default: {WARMUP_STEPS})")
     args = parser.parse_intermixed_args(argv)
     try:
         if not args.files and os.isatty(0):
             raise ProfileError(f"no profile data: name a file or pipe one in. {HOW_TO_PROFILE}")
-        report = analyze(
-            args.files or ["-"], op=args.op, op_config=args.op_config, trace=args.trace, warmup_steps=args.warmup_steps
-        )
+        options = {key: value for key, value in vars(args).items() if key not in ("files", "json")}
+        report = analyze(args.files or ["-"], **options)
         text = json.dumps(report, indent=2) if args.json else format_report(report)
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -10,19 +10,18 @@ import io
 import json
 import os
 import random
-import signal
-import subprocess
 import sys
 import tarfile
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-from timing import ROOT, absolute
+from hosts import ip, kill, make_network, name_of, start_on
+from timing import absolute
 
 SHARDS, IMAGES_A_SHARD, EPOCHS = 24, 500, 3
 SERVER, HOSTS = 9, (1, 2, 3)
@@ -33,9 +32,6 @@ ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_PROXY": "*",
     "no_proxy": "*",
-    "GLOO_SOCKET_IFNAME": "eth0",
-    "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(ROOT),
 }
 
 
@@ -56,39 +52,6 @@ def train_and_note_rows() -> None:
     train.compute_loss = noting  # type: ignore[assignment]
     with reporting_errors():
         train.main(config.parse(sys.argv[2:]))
-
-
-def name_of(host: int) -> str:
-    return f"plainfit{os.getpid()}-{host}"
-
-
-def ip(words: str) -> str:
-    return subprocess.run(["ip", *words.split()], check=True, capture_output=True, text=True).stdout
-
-
-def kill(host: int) -> None:
-    for pid in ip(f"netns pids {name_of(host)}").split():
-        with suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
-
-
-def make_network(cleanup: ExitStack) -> None:
-    """The switch is a namespace too, so nothing leads out."""
-    for host in (0, SERVER, *HOSTS):
-        ip(f"netns add {name_of(host)}")
-        cleanup.callback(ip, f"netns delete {name_of(host)}")
-        cleanup.callback(kill, host)
-    ip(f"-n {name_of(0)} link add switch up type bridge")
-    for host in (SERVER, *HOSTS):
-        ip(f"-n {name_of(0)} link add port{host} up master switch type veth peer eth0 netns {name_of(host)}")
-        for words in (f"address add 10.77.0.{host}/24 dev eth0", "link set eth0 up", "link set lo up"):
-            ip(f"-n {name_of(host)} {words}")
-
-
-def start_on(host: int, command: list[str], work: Path) -> subprocess.Popen:
-    log = (work / f"{host}.log").open("a")
-    whole = ["ip", "netns", "exec", name_of(host), *command]
-    return subprocess.Popen(whole, cwd=work, env=os.environ | ENVIRONMENT, stdout=log, stderr=log)
 
 
 def bytes_served() -> int:
@@ -117,6 +80,7 @@ def write_shards(cifar: Path, folder: Path) -> int:
 
 
 def main(cifar: Path, weed: Path, work: Path) -> None:
+    os.environ.update(ENVIRONMENT)
     size, rows_file = write_shards(cifar, work / "shards"), work / "rows.jsonl"
     server = f"{weed} server -s3 -ip 10.77.0.{SERVER} -dir {work} -master.telemetry=false -master.volumeSizeLimitMB 99"
     start_on(SERVER, server.split(), work)
@@ -170,5 +134,5 @@ if __name__ == "__main__":
         train_and_note_rows()
     else:
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as network:
-            make_network(network)
+            make_network(network, (SERVER, *HOSTS))
             main(absolute(sys.argv[1]), absolute(sys.argv[2]), Path(scratch))

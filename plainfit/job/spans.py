@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import torch
 
 from plainfit.errors import quoted
 from plainfit.job import devices
-from plainfit.job.process import CORES, RANK, WORLD_SIZE
+from plainfit.job.process import BEGAN, CORES, RANK, WORLD_SIZE
 from plainfit.logs import log
 
 
@@ -25,8 +26,14 @@ def announce(script: str, batch_size: int, workers: int, device: torch.device, *
         "fast_amp": device.type == "cuda" or devices.has_fast_bf16(device),
         "can_compile": devices.can_compile(device),
     }
-    info = {"script": script, "rank": RANK, **sizes, "device": device.type, **abilities, **about}
-    log(f"profile-info {json.dumps(info)}", every_rank=True)
+    tell(script, **sizes, device=device.type, host=socket.gethostname(), **abilities, **about)
+
+
+def tell(script: str, **fields: object) -> None:
+    """Adds to what `announce` has said."""
+    inside = json.dumps({"script": script, "rank": RANK, "pid": os.getpid(), **fields})[1:-1]
+    inside = inside.replace("{", "\\u007b").replace("}", "\\u007d")  # a brace would end the line's object
+    log(f"profile-info {{{inside}}}", every_rank=True)
 
 
 def now_us() -> int:
@@ -45,7 +52,7 @@ class Spans:
     """The spans of one thread: `with spans("forward", on_device=True): ...`."""
 
     def __init__(self, enabled: bool, op: str, worker: int | None = None, device: torch.device | None = None) -> None:
-        self.enabled = enabled
+        self.enabled, self.began_us = enabled, 0
         self.track = f"[{op}|{RANK}]" if worker is None else f"[{op}|{RANK}.{worker}]"
         self.device_type = device.type if device else "cpu"
         self.pending: deque[CudaSpan] = deque()
@@ -96,6 +103,15 @@ class Spans:
         event = f"{name}#{self.track}"
         with suppress(OSError):  # the analyzer may have gone
             os.write(2, f"PROFILE\tpid:{os.getpid()}\t{event}_0:{begin_us} {event}_1:{end_us}\n".encode())
+
+
+startup = Spans(False, "start")  # of the phases before the first step
+
+
+def profile_startup(enabled: bool) -> None:
+    startup.enabled, startup.began_us = enabled, now_us() - round(1e6 * (time.monotonic() - BEGAN))
+    if enabled:
+        startup.write("imports", startup.began_us, now_us())
 
 
 @contextmanager

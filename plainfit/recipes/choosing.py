@@ -13,6 +13,7 @@ from plainfit.files import keep_as_backup
 from plainfit.imaging.images import configure_process
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.job import devices, ranks, runtime
+from plainfit.job.spans import profile_startup, startup
 from plainfit.logs import log
 from plainfit.migration import old_checkpoints
 from plainfit.models import loading, own_models
@@ -29,6 +30,7 @@ from plainfit.training.step_log import announce_options
 @contextmanager
 def job(typed: Config) -> Iterator[tuple[Config, torch.device]]:
     """Sets this process up, and joins the other ranks for as long as the block lasts."""
+    profile_startup(typed.profile)
     configure_process()
     own_models.import_files(typed.ExtraImport)
     device = runtime.start(typed.device, typed.deterministic)
@@ -52,7 +54,8 @@ def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Co
     if splits.has_one_class:
         cfg = one_class.with_recipe(cfg)
     elif cfg.model == "auto":
-        cfg = auto.choose(cfg, splits.train, device)
+        with startup("auto"):
+            cfg = auto.choose(cfg, splits.train, device)
     else:
         cfg = views.with_crop_mode(cfg, splits.train, device)
     by_task = {

@@ -14,6 +14,7 @@ from plainfit.errors import UserError, best_effort
 from plainfit.files import forget_outputs, is_output, keep_as_backup, set_aside_on_drive, write_output
 from plainfit.job import ranks
 from plainfit.job.process import WORLD_SIZE
+from plainfit.job.spans import startup
 from plainfit.logs import log
 from plainfit.migration import old_checkpoints
 from plainfit.models import checkpoint, loading
@@ -94,6 +95,7 @@ def died_unsaved(folder: Path) -> bool:
     return (folder / UNSAVED).exists() or old_checkpoints.died_in_first_epoch(checkpoint.read(folder), folder)
 
 
+@startup("model")
 def model_of(cfg: Config, splits: Splits, saved: dict[str, Any] | None) -> tuple[Classifier, bool]:
     """The model as the run has it, and whether its head is still to be fitted. Call this on every rank."""
     ranks.refuse_other_options(cfg)  # again, now that they are resolved

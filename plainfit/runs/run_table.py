@@ -23,6 +23,7 @@ from plainfit.errors import UserError, abbreviate, only_warning, quoted
 from plainfit.files import is_output, remove_output, write_output
 from plainfit.job import ranks
 from plainfit.job.process import WORLD_SIZE
+from plainfit.job.spans import startup
 from plainfit.logs import log
 from plainfit.migration import old_runs
 from plainfit.models import checkpoint, loading
@@ -72,6 +73,7 @@ def record_of(table: ImageTable) -> dict[str, Any]:
     }
 
 
+@startup("listing")
 def read_set(cfg: Config, allows_one_class: bool) -> ImageTable:
     listing = layouts.read_for_training(cfg, allows_one_class)
     if WORLD_SIZE > 1:
@@ -124,7 +126,8 @@ def for_new_run(cfg: Config, allows_one_class: bool = False, view: partial | Non
         return None
 
     if (splits := from_rank_0(made_before, listing)) is None:
-        decided = decide(listing, cfg, ranks.on_rank_0(lambda: earlier_run(cfg.init_checkpoint)), view)
+        with startup("search"):
+            decided = decide(listing, cfg, ranks.on_rank_0(lambda: earlier_run(cfg.init_checkpoint)), view)
         decided = replace(decided, record=origin | record_of(decided.table), keeps_file=is_data(file, cfg))
         splits = from_rank_0(lambda: decided, listing)
     describe(splits, cfg)

@@ -17,7 +17,6 @@ from timm.layers import convert_sync_batchnorm
 from timm.optim import get_optimizer_info, list_optimizers
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
 from plainfit.data.cache import Pixels
 from plainfit.errors import UserError, suggestion
@@ -26,7 +25,7 @@ from plainfit.imaging.tensors import memory_format, normalized
 from plainfit.job import devices, ranks, runtime
 from plainfit.job.process import RANK, WORLD_SIZE
 from plainfit.job.ranks import on_rank_0
-from plainfit.job.spans import Spans, trace_window
+from plainfit.job.spans import Spans, now_us, startup, tell, trace_window
 from plainfit.logs import log
 from plainfit.models import inference, models
 from plainfit.models.backbones import traits_of
@@ -38,7 +37,7 @@ from plainfit.runs.run_state import Run, Window, is_log_due, save_state
 from plainfit.scores import label_kinds
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import TEMPERATURES
-from plainfit.training import edits
+from plainfit.training import edits, step_costs
 from plainfit.training.augment import MakeTransform, checked_transform
 from plainfit.training.loaders import (
     Batch,
@@ -139,17 +138,15 @@ def started(run: Run, own_transform: MakeTransform, begin_epoch: edits.BeginEpoc
     cfg, progress = run.cfg, run.progress
     steps = StepLog(cfg, progress, epoch_length(cfg, run.splits.train), partial(track, run))
     loop = Loop(run, steps, Spans(cfg.profile, "train", device=run.device), own_transform, begin_epoch)
-    set_up_epoch(loop)
+    with startup("cache"):
+        set_up_epoch(loop)
     progress.shard_lanes = loop.loader.shard_lanes(progress.shard_lanes, progress.step > 0, progress.position)
     if cfg.profile:
         announce_training(run, loop.loader)
-    if (
-        run.needs_head_fit
-        and cfg.head_fit_images
-        and fit_head(run, loop.loader.pixels.features)
-        and len(run.splits.val)
-    ):
-        best_model.record_head_fit(run, validate(loop))
+    if run.needs_head_fit and cfg.head_fit_images:
+        with startup("head_fit"):
+            if fit_head(run, loop.loader.pixels.features) and len(run.splits.val):
+                best_model.record_head_fit(run, validate(loop))
 
     tracing = trace_window(cfg.trace_steps, progress.step, run.folder / "traces")
     with runtime.deferred_signals() as loop.signals, run.writer.in_background():
@@ -163,6 +160,7 @@ def started(run: Run, own_transform: MakeTransform, begin_epoch: edits.BeginEpoc
             runtime.finish()
             sys.exit(128 + signal)
         on_rank_0(run.writer.wait)
+    startup.began_us = now_us()  # of the next fold
 
 
 def set_up_epoch(loop: Loop) -> None:
@@ -241,10 +239,11 @@ def wrapped(run: Run, loader: TrainLoader) -> nn.Module:
             network = DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
         # DDP regroups its gradients after the first backward pass, which changes the order of the sums. A rehearsal
         # gets that over with, so that the first step after a resume rounds like any other.
-        # Every weight takes part, also those that only the loss or the training mode uses.
-        outputs = [output for output in tree_leaves(network.eval()(example)) if torch.is_tensor(output)]
-        torch.stack([tensor.sum() for tensor in (*outputs, *network.parameters())]).sum().backward()
+        step_costs.rehearsal(network, example).backward()
         network.zero_grad()
+    if run.cfg.profile:
+        with startup("trials"):
+            tell("train", began_us=startup.began_us, **step_costs.measure(run, network, example))
     return torch.compile(network, dynamic=False) if run.cfg.compile else network  # type: ignore[return-value]
 
 
@@ -279,6 +278,8 @@ def end_step(loop: Loop) -> None:
         loop.steps.show_step(run.progress.close_window(run.device) if is_due else None)
         if is_due:
             edits.refuse_idle_optimizers(run)
+        if run.cfg.profile and (is_due or run.progress.step == 3):
+            tell("train", began_us=startup.began_us, peak_mib=devices.peak_memory_mib(run.device))
     if signalled:
         raise InterruptedError
     if saving or write_failed:  # waiting raises that failure on every rank

@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any
 
 from plainfit.errors import best_effort, optional_import
 from plainfit.files import record_output
+from plainfit.job import ranks
 from plainfit.job.process import RANK
-from plainfit.job.spans import announce
+from plainfit.job.spans import announce, startup
 from plainfit.logs import log, progress_bar
 from plainfit.models import inference
 from plainfit.options.options import Config, changed, idle_options, without_secrets
+from plainfit.privacy import each_text, without_home
 from plainfit.runs.ending import why_lower_score_won
 from plainfit.runs.run_state import Progress, Run, steps_for
 from plainfit.scores import label_kinds
@@ -28,9 +31,14 @@ def announce_options(cfg: Config) -> None:
 
 
 def announce_training(run: Run, loader: TrainLoader) -> None:
-    """Tell analyze_profile.py which of its advice applies to this run."""
-    cfg = run.cfg
+    """Tell analyze_profile.py which of its advice applies to this run. Call this on every rank."""
+    cfg = run.epoch_cfg
+    options = each_text(without_home, without_secrets(changed(run.cfg)))
     about = {
+        "attempt": ranks.gather(uuid.uuid4().hex)[0],
+        "began_us": startup.began_us,
+        "grad_accum_steps": cfg.grad_accum_steps,
+        **{f"option {key}": str(value) for key, value in options.items() if key not in ("output_dir", "profile")},
         **{key: getattr(cfg, key) for key in ("compile", "checkpoint_freq", "checkpoint_minutes")},
         "amp": bool(run.dtype),
         "held_out": run.splits.held_out,

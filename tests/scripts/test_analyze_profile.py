@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +17,8 @@ import pytest
 
 import analyze_profile as ap
 from config import parse
-from helpers import ROOT
+from helpers import ROOT, TINY, assert_same_run
+from helpers import run as run_script
 from plainfit.job import devices
 from plainfit.job import spans as spans_module
 from plainfit.job.spans import Spans, announce, trace_window
@@ -832,7 +833,7 @@ def test_runs_on_the_standard_library_alone_and_names_stay_text():
         (["server.log", "--trace", "missing/out.json"], "cannot write"),
         (["server.log", "--warmup-steps", "-1"], "cannot be negative"),
         (["--trace", "rank0.json", "server.log"], "holds something else"),
-        (["rank0.json", "--trace", "out.json"], "apply to PROFILE logs"),
+        (["rank0.json", "--op", "x"], "apply to PROFILE logs"),
     ],
 )
 def test_mistakes_get_one_message(pipeline, monkeypatch, capsys, args, message):
@@ -894,3 +895,117 @@ def test_a_very_long_line_is_passed_over(tmp_path):
     (tmp_path / "x.log").write_bytes(bytes(30 << 20) + b"PROFILE\tpid:1\tmidp#[cnn|0]_0:1000 midp#[cnn|0]_1:2000\n")
     command = [sys.executable, ROOT / "analyze_profile.py", tmp_path / "x.log"]
     assert "midp" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+# ---- Several machines, attempts and comparisons ----
+
+
+def rank_log(rank, world=2, pid=None, start_s=0, steps=40, about=None, **ms):
+    pid = pid or 100 + rank
+    info = {"script": "train", "rank": rank, "world_size": world, "batch_size": 100, "workers": 4, "host": f"h{rank}"}
+    now = (1_700_000_000 + start_s) * 10**6
+    info |= {"pid": pid, "began_us": now - 10**6} | about if about else {}
+    text = f"profile-info {json.dumps(info)}\n"
+    for _ in range(steps):
+        for name, length in ({"data": 1, "forward": 20, "backward": 40} | ms | {"optimizer": 4}).items():
+            text += line(pid, (f"{name}#[train|{rank}]", now, now + 1000 * length))
+            now += 1000 * length
+    return text
+
+
+def measured(exchange_ms, **more):
+    return {"attempt": "a", "grad_accum_steps": 1, "backward_alone_ms": 40, "exchange_ms": exchange_ms} | more
+
+
+def test_a_slow_link_is_named_with_the_rate_after_accumulation():
+    run = summarize("".join(rank_log(rank, about=measured(200), backward=240) for rank in (0, 1)))["run"]
+    assert run["verdict"]["kind"] == "network-bound" and "--grad-accum-steps 16 " in run["verdict"]["text"]
+    assert run["verdict"]["expected_images_per_s"] == pytest.approx(200_000 / (61 + 204 / 16))
+    assert summarize(rank_log(0, backward=900) + rank_log(1, backward=900))["run"]["verdict"]["kind"] == "network-bound"
+
+
+def test_a_slow_rank_or_a_heavy_backward_pass_is_no_slow_link():
+    slow = rank_log(0, about=measured(2), backward=240) + rank_log(1, about=measured(2), forward=220)
+    assert re.match(r"Waiting on a slow rank: rank 1 on h1 (?!.*Network)", summarize(slow)["run"]["verdict"]["text"])
+    heavy = "".join(rank_log(rank, about=measured(2, backward_alone_ms=395), backward=400) for rank in (0, 1))
+    assert summarize(heavy)["run"]["verdict"]["kind"] == "compute-bound"
+
+
+@pytest.mark.parametrize("about", [None, measured(2)])
+def test_missing_ranks_are_named_and_the_model_is_not_blamed(about):
+    run = summarize(rank_log(1, world=3, about=about, backward=600))["run"]
+    assert run["missing_ranks"] == [0, 2] and run["verdict"]["kind"] == "ranks-missing"
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_log_is_cut_into_its_attempts(is_ours):
+    def attempt(name, world, pid, start_s, forward):
+        about = {"attempt": name} if is_ours else None
+        return "".join(
+            rank_log(rank, world, pid + rank, start_s, about=about, forward=forward) for rank in range(world)
+        )
+
+    run = summarize(attempt("a", 3, 7, 0, 55) + attempt("b", 2, 7 if is_ours else 70, 100, 5))["run"]
+    assert (run["step_ms"], run["world_size"], run["missing_ranks"]) == (50, 2, [])
+    assert [(each["ranks"], each["lost_before_s"]) for each in run["attempts"]] == [(3, 0), (2, 96)]
+
+
+def test_against_says_what_changed_and_whether_it_is_more_than_scatter(tmp_path):
+    (tmp_path / "before").write_text(rank_log(0, 1, about={"option amp": "False"}, forward=55))
+    (tmp_path / "now").write_text(rank_log(0, 1, about={"option lr": "1"}, forward=5))
+    against = ap.analyze([tmp_path / "now"], against=[tmp_path / "before"])["against"]
+    assert against["speedup"] == 2 and against["phases"]["forward"] == {"before_ms": 55, "now_ms": 5}
+    assert against["options"] == {"amp": ["False", None], "lr": [None, "1"]} and against["exceeds_scatter"]
+    assert not ap.analyze([tmp_path / "now"], against=[tmp_path / "now"])["against"]["exceeds_scatter"]
+    assert (
+        not ap.exceeds_scatter(1.1, [8, 8])
+        and ap.scatter_pct([ap.Step(0, whole_ms=ms) for ms in [1] * 10 + [3] * 10], 1) == 50
+    )
+
+
+def trace_file(path, rank, gemm_us, untimed=0):
+    kernel = {"ph": "X", "cat": "kernel", "pid": 0, "tid": 7}
+    events = [
+        kernel | {"name": name, "ts": 10**15 + at, "dur": us}
+        for name, at, us in (("gemm", 0, gemm_us), ("add", 900, 100))
+    ]
+    events += [kernel | {"name": "lost", "ts": 0, "dur": 0}] * untimed
+    path.write_text(json.dumps({"schemaVersion": 1, "distributedInfo": {"rank": rank}, "traceEvents": events}))
+    return path
+
+
+def test_traces_are_compared_and_merged_without_untimed_kernels(tmp_path):
+    now = [trace_file(tmp_path / f"{rank}.json", rank, 100, untimed=3) for rank in (0, 1)]
+    report = ap.analyze(now, against=[trace_file(tmp_path / "old.json", 0, 500)], trace=tmp_path / "timeline")
+    assert report["against"]["speedup"] == pytest.approx(3) and next(iter(report["against"]["phases"])) == "gemm"
+    assert (report["traces"][0]["untimed_kernels"], report["traces"][0]["gpu"]["span_us"]) == (3, 1000)
+    events = json.loads((tmp_path / "timeline").read_text())["traceEvents"]
+    assert sorted(Counter(event["pid"] for event in events if event["ph"] == "X").values()) == [2, 2]
+
+
+def test_the_verdict_comes_while_the_pipe_is_open():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, ROOT / "analyze_profile.py"], text=True, **pipes) as analyzer:
+        analyzer.stdin.write(rank_log(0, 1, data=200)), analyzer.stdin.flush()
+        assert analyzer.stderr.readline().startswith("Verdict so far. Input-bound")
+        assert analyzer.communicate(rank_log(0, 1, start_s=20, data=200))[1] == ""
+
+
+def test_the_page_keeps_names_as_text_and_overwrites_no_log(tmp_path):
+    (tmp_path / "log").write_text(rank_log(0, 1, about={"host": "<script>x</script>"}) + line(1, ("<b>#[<i>|0]", 1, 2)))
+    for _ in range(2):
+        ap.analyze([tmp_path / "log"], html=tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;script&gt;x" in page and "<polyline" in page and not re.search("<script|<b>|<i>", page)
+    with pytest.raises(ap.ProfileError, match="holds something else"):
+        ap.analyze([tmp_path / "log"], html=tmp_path / "log")
+
+
+def test_a_real_profile_has_the_whole_cost_and_changes_no_result(data, tmp_path):
+    flags = f"--data {data} {TINY} --batch-size 2 --output-dir {tmp_path}"
+    run_script("train.py", f"{flags}/plain", processes=2)
+    run = summarize(run_script("train.py", f"{flags}/profiled --profile true", processes=2)[1])["run"]
+    assert_same_run(tmp_path / "plain", tmp_path / "profiled")
+    assert {"imports", "listing", "search", "model", "cache"} <= run["startup"].keys() and len(run["attempts"]) == 1
+    assert 0 < run["matrix_rate_pct"] < 100 and 0 <= run["exchange_ms"] < run["step_ms"]
+    assert all(rank["host"] and rank["peak_mib"] > 100 for rank in run["ranks"]) and run["options"]["batch_size"] == "2"

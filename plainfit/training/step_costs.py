@@ -1,0 +1,89 @@
+"""With --profile: what a step costs beside its spans. These trials leave the run as it is."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from plainfit.job import devices, ranks
+from plainfit.job.process import LOCAL_WORLD_SIZE, WORLD_SIZE
+from plainfit.models.models import head_parameters
+from plainfit.runs.run_state import Run
+
+TRIALS = 3
+
+
+def rehearsal(network: nn.Module, inputs: Tensor) -> Tensor:
+    """A loss that changes no statistics. Each weight is added, so that DDP also sees those that only training uses."""
+    outputs = [output for output in tree_leaves(network.eval()(inputs)) if torch.is_tensor(output)]
+    return torch.stack([tensor.float().sum() for tensor in (*outputs, *network.parameters())]).sum()
+
+
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    began = time.perf_counter()
+    work()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - began
+
+
+def exchange(run: Run, network: Any, inputs: Tensor) -> dict[str, float]:
+    """The backward pass by itself, and what the exchange of gradients adds to it. Call this on every rank."""
+
+    def backward_ms(is_shared: bool) -> float:
+        with nullcontext() if is_shared else network.no_sync():
+            with run.autocast():
+                loss = rehearsal(network, inputs)
+            seconds_of(lambda: None, run.device)
+            ranks.gather(None)  # so that no rank waits for a later one
+            seconds = seconds_of(loss.backward, run.device)
+        network.zero_grad()
+        return 1000 * seconds
+
+    alone, shared = (median(backward_ms(is_shared) for _ in range(TRIALS)) for is_shared in (False, True))
+    slowest_alone = max(ranks.gather(alone))
+    return {"backward_alone_ms": alone, "exchange_ms": max(0.0, shared - slowest_alone)}
+
+
+def batch_flops(run: Run, network: nn.Module, inputs: Tensor) -> float:
+    """A backward pass counts as two forward ones, since torch overcounts that of a grouped convolution."""
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        network.eval()(inputs[:1])
+    head = set(head_parameters(run.model).values())
+    learns = any(weight.requires_grad and weight not in head for weight in run.model.parameters())
+    return float(counter.get_total_flops() * len(inputs) * (3 if learns else 1))
+
+
+def matrix_flops(run: Run) -> float:
+    """Each second, at the run's precision."""
+    is_emulated = run.device.type == "cpu" and not (run.dtype == torch.bfloat16 and devices.has_fast_bf16(run.device))
+    side = 4096 if run.device.type == "cuda" else 1024
+    matrix = torch.ones(side, side, dtype=None if is_emulated else run.dtype, device=run.device)
+    return 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, run.device) for _ in range(2 * TRIALS))
+
+
+def memory(run: Run) -> dict[str, float]:
+    """MiB: what does not grow with the batch (the weights' gradients and two moments included), and all there is."""
+    learning = sum(weight.nbytes for weight in run.model.parameters() if weight.requires_grad)
+    found = {"fixed_mib": devices.peak_memory_mib(run.device) + 3 * learning / 2**20}
+    if run.device.type == "cuda":
+        return found | {"memory_mib": torch.cuda.mem_get_info(run.device)[1] / 2**20}
+    with suppress(AttributeError, ValueError):  # Windows does not say
+        found["memory_mib"] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20 / LOCAL_WORLD_SIZE
+    return found
+
+
+def measure(run: Run, network: nn.Module, example: Tensor) -> dict[str, float]:
+    """`network` is inside DDP if there are other ranks. Call this on every rank."""
+    cfg, found = run.epoch_cfg, memory(run)
+    inputs = example[[0] * cfg.batch_size * max(1, cfg.aug_splits)]
+    found |= {"batch_gflops": batch_flops(run, network.module if WORLD_SIZE > 1 else network, inputs) / 1e9}  # type: ignore[arg-type]
+    found |= {"matrix_gflops": matrix_flops(run) / 1e9}
+    return found | (exchange(run, network, inputs) if WORLD_SIZE > 1 else {})
