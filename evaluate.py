@@ -48,6 +48,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from plainfit.data import shards
 from plainfit.data.cache_folder import entry_path
 from plainfit.data.checks import refuse_if_many_are_lost
 from plainfit.data.image_set import Source, fingerprint, refuse_other_images
@@ -104,6 +105,8 @@ def options_of_run_that_fit(args: Config, run: dict[str, Any], classes: list[str
     the training images too."""
     keys = ("path_column", "label_column", "label_pattern", "image_dir")
     offered = {key: run[key] for key in keys if run.get(key) and not getattr(args, key)}
+    if shards.is_shards(args.data):
+        return {key: value for key, value in offered.items() if key.endswith("_column")}
     if offered and os.path.isdir(args.data):
         names = {loosely(entry.name) for entry in folders.visible(args.data)}
         is_labelled = names & set(map(loosely, classes)) or own_table(args.data, completed(args))

@@ -8,8 +8,12 @@ The graph takes uint8 `pixels` (batch, height, width, channels) and gives `logit
 With --threshold it also gives each `label`, as a number. pets.json gets the classes and the preprocessing.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
+
+if __name__ == "__main__":  # it works alone, also in a pod of a job
+    os.environ.update(RANK="0", WORLD_SIZE="1")
 
 from plainfit.errors import UserError, optional_import, reporting_errors
 from plainfit.options import arguments, rules

@@ -212,8 +212,7 @@ def main(typed: Config) -> None:
 
                 answers = []  # with --fold all, each fold trains first
                 for fold in folds.each_fold(run):
-                    fold_run = open_run(*fold, device)
-                    fold_run.shared_features = run.shared_features
+                    fold_run = folds.as_part_of(run, open_run(*fold, device))
                     fit_model(fold_run)
                     answers.append(folds.answers_of(fold_run, run))
                 if answers:

@@ -207,7 +207,8 @@ def read_parts(cfg: Config, exclusion: Exclusion, opener: Opener = open_images) 
     if VAL not in parts and cfg.val_split and not val_at:
         val_at = named_part(cfg.data, cfg.val_split)
     if VAL not in parts and val_at:
-        parts[VAL] = open_part(val_at, [VAL, TEST])
+        with suppress(*[] if cfg.val_split else [NoLabels]):
+            parts[VAL] = open_part(val_at, [VAL, TEST])
     test_at = cfg.test_path or own_test_part(cfg, train_at, val_at, labelled)
     if test_at and TEST not in parts:
         test = None

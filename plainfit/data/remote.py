@@ -6,6 +6,7 @@ import io
 import os
 import queue
 import re
+import string
 import subprocess
 import threading
 import urllib.error
@@ -13,6 +14,7 @@ import urllib.parse
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import IO, Any
 
 import fsspec
@@ -21,7 +23,7 @@ from plainfit.errors import UserError
 from plainfit.privacy import public_name
 
 REMOTE = re.compile(r"[a-zA-Z][\w+.-]+:")  # one letter is a Windows drive
-BRACES = re.compile(r"(?<![\\$])\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+RANGE = re.compile(r"(\d+)\.\.(\d+)(?:\.\.0*([1-9]\d*))?|([a-zA-Z])\.\.([a-zA-Z])")
 MOST_FILES = 10**6
 BLOCK_BYTES, STALL_SECONDS = 2**20, 120
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -52,18 +54,31 @@ def bucket(url: str) -> Iterator[tuple[Any, str]]:
 
 def without_braces(pattern: str) -> list[str]:
     """As a shell expands {000..012} and {a,b}."""
-    if not (found := BRACES.search(pattern)):
-        return [pattern]
-    before, endings = pattern[: found.start()], without_braces(pattern[found.end() :])
-    choices = found[3].split(",") if found[3] else []
-    if found[1]:
-        first, last = int(found[1]), int(found[2])
-        if abs(last - first) * len(endings) > MOST_FILES:
-            raise UserError(f"{found[0]} names over {MOST_FILES:,} files, which is the limit")
-        is_padded = any(len(digits) > 1 and digits[0] == "0" for digits in found.group(1, 2))
-        width, step = max(map(len, found.group(1, 2))) * is_padded, 1 if first <= last else -1
-        choices = [str(number).zfill(width) for number in range(first, last + step, step)]
-    return [before + choice + ending for choice in choices for ending in endings]
+    depth, marks = 0, []  # of the outermost braces: where they open, and their commas
+    for mark in re.finditer(r"\\.|\$\{[^}]*\}|[{,}]", pattern):
+        depth += mark[0] == "{"
+        marks += [mark.start()] if depth == 1 and mark[0] in "{,}" else []
+        if mark[0] == "}" and depth and not (depth := depth - 1):
+            choices = [pattern[start + 1 : end] for start, end in pairwise(marks)]
+            if len(choices) > 1 or (choices := range_in(choices[0])):
+                endings = without_braces(pattern[mark.end() :])
+                middles = [name for choice in choices for name in without_braces(choice)]
+                if len(middles) * len(endings) > MOST_FILES:
+                    raise UserError(f"the braces name over {MOST_FILES:,} files, which is the limit")
+                return [pattern[: marks[0]] + middle + ending for middle in middles for ending in endings]
+            marks = []
+    return [pattern]
+
+
+def range_in(text: str) -> list[str]:
+    if not (found := RANGE.fullmatch(text)):
+        return []
+    first, last = map(int, found.group(1, 2)) if found[1] else map(ord, found.group(4, 5))
+    direction = 1 if first <= last else -1
+    numbers = range(first, last + direction, direction * int(found[3] or 1))[: MOST_FILES + 1]
+    is_padded = found[1] and any(len(digits) > 1 and digits[0] == "0" for digits in found.group(1, 2))
+    width = max(map(len, found.group(1, 2))) if is_padded else 0
+    return [str(number).zfill(width) if found[1] else chr(number) for number in numbers]
 
 
 def matching(pattern: str) -> list[str]:
@@ -87,9 +102,10 @@ def version_of(url: str) -> object:
     return None
 
 
-def blocks_of(url: str) -> Iterator[bytes]:
+def blocks_of(url: str, commands: list[subprocess.Popen]) -> Iterator[bytes]:
     if url.startswith("pipe:"):
         with subprocess.Popen(url.removeprefix("pipe:"), shell=True, stdout=subprocess.PIPE, bufsize=0) as command:
+            commands.append(command)
             assert command.stdout is not None
             while block := command.stdout.read(BLOCK_BYTES):
                 yield block
@@ -104,6 +120,8 @@ def blocks_of(url: str) -> Iterator[bytes]:
             with urllib.request.urlopen(request_for(url), timeout=STALL_SECONDS) as response:
                 while block := response.read(BLOCK_BYTES):
                     yield block
+                if getattr(response, "length", 0):
+                    raise OSError(f"its last {response.length} bytes have not come")
         except urllib.error.HTTPError as error:
             kind = FileNotFoundError if error.code in (401, 403, 404) else OSError
             raise kind(f"the server answered {error.code}") from None
@@ -113,7 +131,7 @@ def request_for(url: str) -> urllib.request.Request:
     """urllib does not take a user and a password from the URL."""
     parts = urllib.parse.urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
-    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    request = urllib.request.Request(urllib.parse.quote(parts._replace(netloc=host).geturl(), string.punctuation))
     if login:
         secret = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
         request.add_unredirected_header("Authorization", f"Basic {secret}")
@@ -126,10 +144,12 @@ class Download(io.RawIOBase):
     def __init__(self, url: str) -> None:
         self.blocks: queue.Queue[bytes | Exception] = queue.Queue(maxsize=1)
         self.rest, self.has_ended, self.is_unwanted = memoryview(b""), False, threading.Event()
-        threading.Thread(target=self.fetch, args=(url, self.blocks, self.is_unwanted), daemon=True).start()
+        self.commands, self.pid = list[subprocess.Popen](), os.getpid()
+        source = blocks_of(url, self.commands)
+        threading.Thread(target=self.fetch, args=(source, self.blocks, self.is_unwanted), daemon=True).start()
 
     @staticmethod
-    def fetch(url: str, blocks: queue.Queue, is_unwanted: threading.Event) -> None:
+    def fetch(source: Iterator[bytes], blocks: queue.Queue, is_unwanted: threading.Event) -> None:
         def hand_over(item: bytes | Exception) -> bool:
             while not is_unwanted.is_set():
                 with suppress(queue.Full):
@@ -138,7 +158,7 @@ class Download(io.RawIOBase):
             return False
 
         try:
-            if all(map(hand_over, blocks_of(url))):
+            if all(map(hand_over, source)):
                 hand_over(b"")
         except Exception as error:
             hand_over(error if isinstance(error, OSError | UserError) else OSError(str(error)))
@@ -160,7 +180,10 @@ class Download(io.RawIOBase):
         return count
 
     def close(self) -> None:
-        self.is_unwanted.set()
+        if self.pid == os.getpid():  # and not a forked worker's copy
+            self.is_unwanted.set()
+            for command in self.commands:
+                command.terminate()
         super().close()
 
 

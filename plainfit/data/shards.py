@@ -18,13 +18,15 @@ import numpy as np
 
 from plainfit.data import parquet, remote
 from plainfit.errors import UserError, abbreviate
-from plainfit.imaging.images import EXTENSIONS
+from plainfit.imaging import folders
+from plainfit.imaging.images import EXTENSIONS, is_image
 from plainfit.logs import log
 from plainfit.privacy import HIDDEN, public_name
 
 SHUFFLE_WINDOW = 1000  # samples
 OPEN_STREAMS = 8
 PAUSES = (0.5, 5, 20)  # seconds before each new attempt at a remote shard
+SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)[^a-z]", re.IGNORECASE)
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".parquet")
 PHOTO_KINDS = ("rgb", "image", "img", "color", "colour", "input")  # as in 0.rgb.png beside 0.depth.png
 
@@ -33,8 +35,10 @@ Reader = Callable[[str], Iterator[tuple[str, bytes, str]]]  # such as `stream`
 
 def is_shards(location: str) -> bool:
     if os.path.isdir(location):
-        folders = [entry.name for entry in os.scandir(location) if entry.is_dir() and not entry.name.startswith(".")]
-        return folders in ([], ["data"]) and bool(expand(location))
+        entries, urls = folders.visible(location), expand(location)
+        if any(map(parquet.is_parquet, urls)) and any(is_image(entry.path) for entry in entries):
+            return False  # it only describes those images
+        return bool(urls) and [entry.name for entry in entries if entry.is_dir()] in ([], ["data"])
     is_pattern = location.split("?")[0].lower().endswith(ENDINGS)
     return is_pattern or location.startswith("pipe:") or remote.is_in_bucket(location)
 
@@ -57,11 +61,13 @@ def parts_of(folder: str) -> dict[str, str]:
     patterns = {}
     for url in filter(parquet.is_parquet, expand(folder) if is_folder else []):
         name = os.path.basename(url)
-        split = re.split(r"-|\.parquet", name, flags=re.IGNORECASE)[0]
-        place, wildcard = url[: -len(name)], "-*" if name[len(split)] == "-" else ""
-        patterns[split.lower()] = f"{place if remote.is_remote(url) else glob.escape(place)}{split}{wildcard}.parquet"
-    has_splits = {"train", "training"} & patterns.keys()
-    return patterns if has_splits else {}
+        if split := SPLIT_IN_NAME.search(name) or re.match(r"(.+?)[-.]", name):
+            start = url[: len(url) - len(name) + split.end()]
+            is_whole = name[split.end() :].lower() == "parquet"
+            patterns[split[1].lower()] = (
+                url if is_whole else f"{start if remote.is_remote(url) else glob.escape(start)}*.parquet"
+            )
+    return patterns if {"train", "training"} & patterns.keys() else {}
 
 
 def members(url: str) -> Iterator[tuple[str, bytes]]:
@@ -167,20 +173,23 @@ def labelled(url: str, files: dict[str, bytes]) -> tuple[str, bytes, str]:
     return f"{url}/{key}", next((files[name] for name in jpegs or named or images), b""), label
 
 
-def stream(url: str, columns: tuple[str | None, str | None] = (None, None)) -> Iterator[tuple[str, bytes, str]]:
+def stream(url: str, columns: parquet.Columns | None = None) -> Iterator[tuple[str, bytes, str]]:
     """(name, image, label) for each sample of one shard. A sample without an image gets an empty one.
-    `columns` are those of a Parquet file's images and labels. A remote shard that breaks off is opened again."""
+    `columns` are those of a Parquet file. A remote shard that breaks off is opened again."""
     done, pauses = 0, list(PAUSES) if remote.is_remote(url) else []
     while True:
         try:
             for sample in islice(
-                parquet.samples(url, columns) if parquet.is_parquet(url) else tar_samples(url), done, None
+                parquet.samples(url, columns or parquet.Columns()) if parquet.is_parquet(url) else tar_samples(url),
+                done,
+                None,
             ):
                 done += 1
                 yield sample
             return
         except (OSError, ValueError, tarfile.TarError, EOFError, zlib.error) as error:
             cause = (getattr(error, "strerror", None) or str(error)).replace(url, public_name(url))
+            cause = re.sub(r"\?\S+", "", cause)  # a query may hold a token
             if isinstance(error, FileNotFoundError | PermissionError):
                 cause = f"it is not there, or may not be read ({cause})"
             elif pauses and not isinstance(error, ValueError):

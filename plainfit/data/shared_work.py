@@ -64,19 +64,19 @@ def store(file: Path | None, content: bytes) -> None:
 
 
 def results(
-    cfg: Config, keys: Sequence[object], work: Callable[[int], bytes], title: str, across_machines: bool = True
+    cfg: Config, keys: Sequence[object], work: Callable[[int], bytes], title: str, team_name: str = ""
 ) -> Iterator[bytes]:
     """`work(number)` for the number of each key, in order and on every rank. Every rank must take all of them.
 
-    Unless it is `across_machines`, only the ranks that have one cache folder share the work."""
+    Only the ranks that give the same `team_name` share the work."""
     files = files_of(cfg, keys)
     present = {number for number, file in enumerate(files) if file and file.exists()}
     threads = min(CORES, MOST_THREADS)
-    folders, counts, presents = zip(*ranks.gather((folder_id(cfg), threads, present)), strict=True)
+    folders, names, counts, presents = zip(*ranks.gather((folder_id(cfg), team_name, threads, present)), strict=True)
     me = RANK if len(folders) > 1 else 0
-    team = [rank for rank, folder in enumerate(folders) if across_machines or folder == folders[me]]
+    team = [rank for rank, name in enumerate(names) if name == team_name]
     turns = [rank for turn in range(max(counts)) for rank in team if turn < counts[rank]]
-    keeps_for_folder = folders.index(folders[me]) == me
+    keeps_for_folder = me == next(rank for rank in team if folders[rank] == folders[me])
 
     def obtain(number: int) -> bytes:
         if (content := stored(files[number])) is None:

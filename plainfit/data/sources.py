@@ -4,6 +4,7 @@ import fnmatch
 import json
 import os
 import re
+import socket
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -17,6 +18,7 @@ from torchvision import datasets
 from plainfit.data import checks, image_table, remote, shards, shared_work
 from plainfit.data.cache_folder import download_lock
 from plainfit.data.image_table import NONE, TRAIN, USED, ImageTable
+from plainfit.data.parquet import Columns, subject_in_name
 from plainfit.downloads import conversion_advice
 from plainfit.errors import UserError, abbreviate, quoted, suggestion
 from plainfit.files import RECORD, lie_as_sorted
@@ -254,7 +256,7 @@ def from_shards(location: str, cfg: Config, reader: shards.Reader | None = None)
 
 
 def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.Reader | None = None) -> ImageTable:
-    columns = cfg.path_column, cfg.label_column
+    columns = Columns(cfg.path_column, cfg.label_column, cfg.group_column)
     key = ("shard index", (reader or shards.stream).__name__, columns)
     reader = reader or (partial(shards.stream, columns=columns) if any(columns) else None)
     versions = ranks.each_alone(lambda: list(in_threads(remote.version_of, urls, threads=16)))
@@ -266,9 +268,10 @@ def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.R
         start = len(public_name(urls[number]))
         return json.dumps([(name[start:], *rest) for name, *rest in shards.index(urls[number], reader)]).encode()
 
-    # Only a bucket or a server is sure to give every machine the same. Their own disks are compared afterwards.
-    is_common = all("://" in url and not url.startswith("pipe:") for url in urls)
-    indexed = shared_work.results(cfg, own_keys, index, "Indexing shards", across_machines=is_common)
+    # Only the ranks that are sure to read the same files share this. The others' results are compared afterwards.
+    is_common = all("://" in url and not url.startswith(("pipe:", "file:")) for url in urls)
+    team_name = ranks.digest_of([own_keys, "" if is_common else (socket.gethostname(), os.getcwd())])
+    indexed = shared_work.results(cfg, own_keys, index, "Indexing shards", team_name)
     names, labels, numbers = [], [], [np.zeros((0, 4), np.int64)]
     for shard, content in enumerate(indexed):
         samples, place = json.loads(content), public_name(urls[shard])
@@ -278,6 +281,7 @@ def indexed_shards(location: str, urls: list[str], cfg: Config, reader: shards.R
         numbers.append(np.array(facts, np.int64).reshape(-1, 4))
     places, stamps = np.hsplit(np.concatenate(numbers), 2)
     table = from_store(public_name(location), names, labels, stamps, shards.Shards(urls, places, stamps[:, 0], reader))
+    table = table.changed(slice(None), subject=list(map(subject_in_name, names)))
     unlabelled = np.flatnonzero([not label for label in labels])
     if len(unlabelled):
         log(f"{public_name(location)}: left out {len(unlabelled)} images that have no label")

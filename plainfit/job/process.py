@@ -28,7 +28,7 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
 
 
 # Kubeflow and Volcano start one process in each pod, and name no LOCAL_RANK.
-IS_IN_JOB = "WORLD_SIZE" in os.environ and "RANK" in os.environ
+IS_IN_JOB = all(os.environ.get(name, "").isdecimal() for name in ("WORLD_SIZE", "RANK"))
 UNDER_TORCHRUN = IS_IN_JOB and "LOCAL_RANK" in os.environ
 WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if IS_IN_JOB else 1
 RANK = int(os.environ["RANK"]) if IS_IN_JOB else 0

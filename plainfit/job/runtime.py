@@ -29,6 +29,7 @@ from plainfit.errors import LAUNCHER_PID, UserError
 from plainfit.job import devices
 from plainfit.job.process import CORES, IS_IN_JOB, LOCAL_WORLD_SIZE, RANK, UNDER_TORCHRUN, WORLD_SIZE
 from plainfit.job.ranks import gather
+from plainfit.logs import log
 
 PEER_TIMEOUT = timedelta(hours=1)  # of silence. A rank that is at work says so every minute.
 
@@ -69,7 +70,14 @@ def start(device_name: str, deterministic: bool = False) -> torch.device:
     if UNDER_TORCHRUN:
         threading.Thread(target=stop_when_orphaned, args=(LAUNCHER_PID,), daemon=True).start()
     if WORLD_SIZE > 1 and not dist.is_initialized():
+        waiting = (
+            f"Waiting for the {WORLD_SIZE} processes of this job to meet. To run alone, set RANK=0 and WORLD_SIZE=1."
+        )
+        note = threading.Timer(20, log, (waiting, True))
+        note.daemon = True
+        note.start()
         store = fresh_store()
+        note.cancel()
         store.set(f"device/{RANK}", device.type)  # ranks with different backends would never connect
         if len(kinds := {store.get(f"device/{rank}").decode() for rank in range(WORLD_SIZE)}) > 1:
             store.add("refused", 1)

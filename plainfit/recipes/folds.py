@@ -77,6 +77,12 @@ def each_fold(run: Run) -> Iterator[tuple[Config, Splits, dict[str, Any] | None]
             ranks.on_rank_0(partial((folder / "checkpoint.prev.pth").unlink, missing_ok=True))  # folds fill a disk
 
 
+def as_part_of(run: Run, fold: Run) -> Run:
+    fold.shared_features = run.shared_features
+    fold.progress.processes, fold.progress.lr_processes = run.progress.processes, run.progress.lr_processes
+    return fold
+
+
 def pool(run: Run, folds: list[Answers]) -> None:
     """Gives `run` the scores of all folds together, and their calibration. Call this on every rank."""
     cfg, splits, whole = run.cfg, run.splits, run.splits.train

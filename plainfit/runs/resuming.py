@@ -99,18 +99,18 @@ def processes_meant(cfg: Config, saved: dict[str, Any]) -> int | None:
     return next(fitting, None)
 
 
-def with_total_batch(cfg: Config, processes: int) -> Config:
-    """After an elastic change, accumulation keeps the total batch of so many `processes`, where that divides."""
-    steps, rest = divmod(cfg.grad_accum_steps * processes, WORLD_SIZE)
-    if rest or processes == WORLD_SIZE:
+def with_total_batch(cfg: Config, progress: Progress) -> Config:
+    """After an elastic change, accumulation keeps the total batch of the run, where that divides."""
+    steps, rest = divmod(cfg.grad_accum_steps * progress.processes, WORLD_SIZE)
+    if rest or progress.processes == progress.lr_processes == WORLD_SIZE:
         return cfg
     scaling = {"none": 0, "linear": 1, "sqrt": 0.5}[cfg.lr_scaling]  # the same total batch takes the same rate
-    return updated(cfg, grad_accum_steps=steps, lr=cfg.lr * (processes / WORLD_SIZE) ** scaling)
+    return updated(cfg, grad_accum_steps=steps, lr=cfg.lr * (progress.lr_processes / WORLD_SIZE) ** scaling)
 
 
 def describe_total_batch(run: Run, processes_before: int) -> None:
     cfg, processes = run.cfg, run.progress.processes
-    steps = with_total_batch(cfg, processes).grad_accum_steps
+    steps = with_total_batch(cfg, run.progress).grad_accum_steps
     was, total = cfg.batch_size * cfg.grad_accum_steps * processes, cfg.batch_size * steps * WORLD_SIZE
     effect = f"stays {total}, with grad_accum_steps {steps}" if total == was else f"was {was} and is now {total}"
     if processes_before != WORLD_SIZE or total != was:
@@ -147,5 +147,9 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
             raise UserError(
                 f"extra_state['{name}'] no longer fits this run: {error} {start_afresh(run.folder)}"
             ) from None
-    run.progress = Progress(**training["progress"] | {"processes": processes_meant(run.cfg, saved)})
+    run.progress = Progress(
+        **{"lr_processes": training["world_size"]}
+        | training["progress"]
+        | {"processes": processes_meant(run.cfg, saved)}
+    )
     describe_total_batch(run, training["world_size"])

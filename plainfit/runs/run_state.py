@@ -71,6 +71,7 @@ class Progress:
     head_fit: dict[str, Any] | None = None  # its scores
     by_auto: bool = False  # whether model: auto chose the options
     processes: int = WORLD_SIZE  # for which batch_size and grad_accum_steps are meant
+    lr_processes: int = WORLD_SIZE  # for which lr_scaling gives the rate of that total batch
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # for a tracker
 
     def __post_init__(self) -> None:

@@ -172,7 +172,7 @@ def set_up_epoch(loop: Loop) -> None:
             weight.requires_grad_(True)
         is_repeated = loop.epochs_begun < run.progress.epoch or run.progress.position > 0
         changed = edits.options_of_epoch(run, edits.begin(run, loop.begin_epoch, loop.epochs_begun, is_repeated))
-        run.epoch_cfg = with_total_batch(changed, run.progress.processes)
+        run.epoch_cfg = with_total_batch(changed, run.progress)
         learning_before = [weight for weight in run.model.parameters() if weight.requires_grad]
         if changed.freeze_backbone and not run.cfg.freeze_backbone:
             freeze_backbone(run.model)

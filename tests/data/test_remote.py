@@ -3,6 +3,7 @@
 import base64
 import http.server
 import json
+import shutil
 import tarfile
 import threading
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from helpers import TINY, assert_same_run, evaluate, history, open_source, options, rows_of, saved, train
+from helpers import TINY, assert_same_run, evaluate, history, open_source, options, rows_of, saved, splits_of, train
 from listings import parts, shard, write
 from plainfit.data import remote, shards
 from plainfit.errors import UserError
@@ -65,11 +66,25 @@ def test_the_held_out_rows_of_a_parquet_file_can_be_evaluated(data, capsys):
     out = train("all.parquet", Path("out"))
     assert evaluate(capsys, out, out / "val_split.csv")["count"] == 9
     assert open_source("all.parquet", options("--label-column shade")).classes == ["dark", "light"]
-    with pytest.raises(UserError, match="Choose among label, shade with --label-column"):
+    with pytest.raises(UserError, match="--label-column. Choose among label, shade"):
         open_source("all.parquet", options("--label-column colour"))
     Path("cut.parquet").write_bytes(Path("all.parquet").read_bytes()[:-100])
     with pytest.raises(UserError, match=r"cannot read the shard .*cut\.parquet"):
         parts("cut.parquet")
+
+
+def test_parquet_columns_and_file_names_as_people_write_them(data):
+    paths = sorted(data.glob("train/*/*"))
+    as_parquet("set/pets_train_0.parquet", paths, patient_id=[f"p/{row // 5}" for row in range(45)], tags=[["a"]] * 45)
+    as_parquet("set/pets_test_0.parquet", sorted(data.glob("val/*/*")))
+    splits = splits_of("set")
+    assert len(splits.test) == 15 and len(set(splits.table.group[splits.table.rows("val")])) * 5 == len(splits.val)
+    with pytest.raises(UserError, match="holds lists"):
+        parts("set", "--label-column tags")
+    write("flat/labels.csv", "path,label", *(f"{path.name},{path.parent.name}" for path in paths))
+    flat = [shutil.copy(path, "flat") for path in paths]
+    shutil.copy("set/pets_test_0.parquet", "flat/metadata.parquet")
+    assert len(parts("flat").train) == len(flat)
 
 
 @contextmanager
@@ -123,6 +138,7 @@ def test_an_unsorted_tar_is_named_as_one(data):
         ("{9..10}-{x,y}", "9-x 9-y 10-x 10-y"),
         ("{2..1}{a}", "2{a} 1{a}"),
         ("${a,b}", "${a,b}"),
+        ("{t{0..4..2},v{a..b}}", "t0 t2 t4 va vb"),
     ],
 )
 def test_braces_expand_as_in_a_shell(pattern, names):

@@ -22,7 +22,7 @@ from helpers import (
     scene,
     train,
 )
-from listings import write
+from listings import shard, write
 from plainfit import errors
 from plainfit.data import image_set, shards, shared_work
 from plainfit.errors import UserError
@@ -81,6 +81,15 @@ def test_whole_lists_of_classes_are_compared(tmp_path):
     assert "differ in classes" in two_ranks(tmp_path, edit, "", status=1)
 
 
+def test_other_shards_are_noticed_beside_one_cache(tmp_path):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        for number in range(2):
+            shard(str(tmp_path / f"{rank}/{number}.tar"), ["{}.cls", "{}.jpg"], label=f"{{}}{'x' * rank * number}")
+    edit = f"import sys\nsys.argv += ['--data', f'{tmp_path}/{{RANK}}']"
+    assert "differ in" in two_ranks(tmp_path, edit, "", status=1)
+
+
 def test_optional_work_that_fails_on_one_rank_is_left_by_all(data, tmp_path):
     edit = "from plainfit.features import unfamiliar\nif RANK: unfamiliar.measure = lambda *_: 1 / 0"
     err = two_ranks(tmp_path, edit, f"--data {data}")
@@ -96,6 +105,12 @@ def test_fewer_processes_keep_the_total_batch(data, tmp_path, capsys):
             saved(train(data, tmp_path, f"{flags} --epochs {epochs}"))["training"]["progress"]["step"] == epochs * steps
         )
     assert len({line["train_lr"] for line in history(tmp_path)}) == 1 and "stays 16" in capsys.readouterr().err
+    assert (
+        history(
+            train(data, shutil.copytree(tmp_path, tmp_path.with_name("by_hand")), f"{flags} --epochs 4 --batch-size 16")
+        )[-1]["train_lr"]
+        == 0.04
+    )
     err = run("train.py", f"--data {data} {flags} --epochs 4 --output-dir {tmp_path}", processes=3)[1]
     assert "was 16 and is now 24" in err
 
