@@ -209,6 +209,7 @@ class Info(TypedDict, total=False):
     matrix_gflops: float  # each second
     peak_mib: float
     fixed_mib: float  # the part of it that does not grow with the batch
+    batch_mib: float  # what a forward pass keeps for the backward one
     memory_mib: float  # all that this rank can have
 
 
@@ -679,10 +680,10 @@ def startup_seconds(process: Process) -> dict[str, float]:
 
 def fitting_batch_size(info: Info) -> int | None:
     """Memory is taken to grow in proportion to the batch, and a tenth is kept free."""
-    growing = info.get("peak_mib", 0) - info.get("fixed_mib", math.inf)
-    if growing < 0.05 * info.get("peak_mib", 0) + 1 or "memory_mib" not in info or not info.get("batch_size"):
+    if not all(info.get(key) for key in ("peak_mib", "fixed_mib", "batch_mib", "memory_mib", "batch_size")):
         return None
-    return max(1, int(info["batch_size"] * (0.9 * info["memory_mib"] - info["fixed_mib"]) / growing))
+    growing = max(info["peak_mib"] - info["fixed_mib"], info["batch_mib"])  # the peak may date from the start
+    return max(1, int(info["batch_size"] * (1 + (0.9 * info["memory_mib"] - info["peak_mib"]) / growing)))
 
 
 def scatter_pct(steps: list[Step], accumulation: int) -> float:
@@ -897,7 +898,11 @@ def judge_training(run: RunFigures, job: Job, step_waits: list[float], info: Inf
 def describe_room(run: RunFigures) -> str:
     if not (share := run["matrix_rate_pct"]):
         return ""
-    room = f"so no tuning can gain over {100 / share:.1f} times" if share < 90 else "so little room is left"
+    room = (
+        f"so at this precision no tuning can gain over {100 / share:.1f} times"
+        if share < 90
+        else "so little room is left"
+    )
     return f"Its arithmetic runs at {share:.0f}% of the device's matrix rate, {room}. "
 
 

@@ -99,10 +99,8 @@ def has_labels(folder: str, cfg: Config | None = None) -> bool:
     cfg = cfg or Config(**DEFAULTS)
     if cfg.label_pattern:
         return any(folders.label_match(path, cfg.label_pattern) for path in folders.walk(folder, Counter()))
-    holds_more = any(
-        folders.is_folder(entry) or entry.name.endswith(shards.ENDINGS) for entry in folders.visible(folder)
-    )
-    return holds_more or bool(own_table(folder, cfg))
+    holds_more = any(folders.is_folder(entry) or entry.name.endswith(".tar") for entry in folders.visible(folder))
+    return holds_more or shards.is_shards(folder) or bool(own_table(folder, cfg))
 
 
 def find_part(data: str, names: list[str], avoid: str | None, labelled: Callable[[str], bool]) -> str | None:

@@ -80,10 +80,24 @@ def memory(run: Run) -> dict[str, float]:
     return found
 
 
+def batch_mib(run: Run, network: nn.Module, inputs: Tensor) -> float:
+    kept = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), run.autocast():
+        network.eval()(inputs)
+    weights = {weight.untyped_storage().data_ptr() for weight in network.parameters()}
+    return max(inputs.nbytes, sum(size for place, size in kept.items() if place not in weights)) / 2**20
+
+
 def measure(run: Run, network: nn.Module, example: Tensor) -> dict[str, float]:
     """`network` is inside DDP if there are other ranks. Call this on every rank."""
     cfg, found = run.epoch_cfg, memory(run)
     inputs = example[[0] * cfg.batch_size * max(1, cfg.aug_splits)]
-    found |= {"batch_gflops": batch_flops(run, network.module if WORLD_SIZE > 1 else network, inputs) / 1e9}  # type: ignore[arg-type]
-    found |= {"matrix_gflops": matrix_flops(run) / 1e9}
+    bare: Any = network.module if WORLD_SIZE > 1 else network
+    found |= {"batch_gflops": batch_flops(run, bare, inputs) / 1e9, "matrix_gflops": matrix_flops(run) / 1e9}
+    found |= {"batch_mib": batch_mib(run, bare, inputs)}
     return found | (exchange(run, network, inputs) if WORLD_SIZE > 1 else {})

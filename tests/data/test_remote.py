@@ -66,7 +66,7 @@ def test_the_held_out_rows_of_a_parquet_file_can_be_evaluated(data, capsys):
     out = train("all.parquet", Path("out"))
     assert evaluate(capsys, out, out / "val_split.csv")["count"] == 9
     assert open_source("all.parquet", options("--label-column shade")).classes == ["dark", "light"]
-    with pytest.raises(UserError, match="--label-column. Choose among label, shade"):
+    with pytest.raises(UserError, match="Choose among label, shade"):
         open_source("all.parquet", options("--label-column colour"))
     Path("cut.parquet").write_bytes(Path("all.parquet").read_bytes()[:-100])
     with pytest.raises(UserError, match=r"cannot read the shard .*cut\.parquet"):

@@ -1008,4 +1008,7 @@ def test_a_real_profile_has_the_whole_cost_and_changes_no_result(data, tmp_path)
     assert_same_run(tmp_path / "plain", tmp_path / "profiled")
     assert {"imports", "listing", "search", "model", "cache"} <= run["startup"].keys() and len(run["attempts"]) == 1
     assert 0 < run["matrix_rate_pct"] < 100 and 0 <= run["exchange_ms"] < run["step_ms"]
-    assert all(rank["host"] and rank["peak_mib"] > 100 for rank in run["ranks"]) and run["options"]["batch_size"] == "2"
+    assert (
+        all(rank["host"] and rank["peak_mib"] > 100 and rank["fitting_batch_size"] > 100 for rank in run["ranks"])
+        and run["options"]["batch_size"] == "2"
+    )
