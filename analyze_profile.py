@@ -205,6 +205,7 @@ class Info(TypedDict, total=False):
     options: dict[str, Any]  # from the fields "option NAME"
     backward_alone_ms: float  # without the exchange of gradients
     exchange_ms: float  # what that adds
+    batch_images: float  # in the mean steady step
     batch_gflops: float
     matrix_gflops: float  # each second
     peak_mib: float
@@ -274,14 +275,17 @@ def add_info(log: Log, fields: str) -> None:
             raise ValueError(fields)
         switches = {key: info[key] for key in INFO_SWITCHES if isinstance(info.get(key), bool)}
         numbers = {key: info[key] for key in INFO_AMOUNTS if isinstance(info.get(key), int | float)}
-        amounts = {key: number for key, number in numbers.items() if 0 <= number < 10**9}
+        amounts = {key: round(number, 9) for key, number in numbers.items() if 0 <= number < 10**9}
         texts = {key: str(info[key]) for key in INFO_TEXTS if key in info}
         known: dict[str, Any] = counts | switches | amounts | texts
         if "world_size" in info or "began_us" not in info:  # and not a later addition
             options = {key.removeprefix("option "): value for key, value in info.items() if key.startswith("option ")}
             known |= {"cache_mode": info.get("cache_mode"), "options": options}
         if isinstance(info.get("began_us"), int) and isinstance(info.get("pid"), int):
-            log.starts.setdefault((counts["rank"], info["pid"], info["began_us"]), {}).update(cast(Info, known))
+            so_far = log.starts.setdefault((counts["rank"], info["pid"], info["began_us"]), {})
+            for key in known.keys() & so_far.keys() & {"batch_images", "batch_gflops"}:
+                known[key] *= known[key] == so_far.get(key)  # no one value holds if the epochs differ
+            so_far.update(cast(Info, known))
         else:
             log.info[str(info["script"]), counts["rank"]] = cast(Info, known)
     except (ValueError, KeyError, RecursionError):
@@ -545,13 +549,14 @@ class Job:
 
     world_size: int
     batch_size: int | None
+    batch_images: float | None
 
     def images_per_s(self, step_ms: float) -> float | None:
-        return self.world_size * self.batch_size * 1000 / step_ms if self.batch_size else None
+        return self.world_size * self.batch_images * 1000 / step_ms if self.batch_images else None
 
     def rate(self, step_ms: float) -> str:
-        unit = "images" if self.batch_size else "batches"
-        return f"{self.world_size * (self.batch_size or 1) * 1000 / step_ms:,.1f} {unit}/s"
+        unit = "images" if self.batch_images else "batches"
+        return f"{self.world_size * (self.batch_images or 1) * 1000 / step_ms:,.1f} {unit}/s"
 
     def verdict(
         self, kind: str, text: str, step_ms: float, rank: int | None = None, workers: int | None = None
@@ -624,6 +629,11 @@ def between(spans: Spans, begin: float, end: float) -> Spans:
     return defaultdict(list, {name: [span for span in own if begin <= span[0] < end] for name, own in spans.items()})
 
 
+def ran_beside(process: Process, peers: list[Process]) -> bool:
+    (begin, end), (their_begin, their_end) = process.interval, peers[0].interval
+    return begin < their_end and their_begin < end and all(peer.rank != process.rank for peer in peers)
+
+
 def attempts_in(log: Log) -> list[list[Process]]:
     """Cut the log at each restart, and between runs. In a container, the pid may be the same again."""
     loaders, startups, processes = spans_by_rank(log, "loader"), spans_by_rank(log, "start"), []
@@ -642,9 +652,12 @@ def attempts_in(log: Log) -> list[list[Process]]:
 
     named, attempts = defaultdict(list), list[list[Process]]()
     has_restarts = len({process.rank for process in processes}) < len(processes)
-    for process in sorted(processes, key=lambda process: (process.interval, process.rank)):
+    for process in sorted(processes, key=lambda own: ("attempt" not in own.info, own.interval, own.rank)):
         if "attempt" in process.info:
             named[process.info["attempt"]].append(process)
+            continue
+        if peers := next((peers for peers in named.values() if ran_beside(process, peers)), None):
+            peers.append(process)  # its log has lost its first lines
             continue
         last = attempts[-1] if attempts else []
         is_later = has_restarts and all(peer.interval[1] <= process.interval[0] for peer in last)
@@ -694,24 +707,30 @@ def scatter_pct(steps: list[Step], accumulation: int) -> float:
 
 
 def summarize_training(log: Log, warmup_steps: int | None) -> RunFigures | None:
-    ranks, waits, infos, attempts = {}, [], {}, attempts_in(log)
-    for process in attempts[-1] if attempts else []:
+    ranks, waits, backwards, infos, attempts = {}, [], [], {}, attempts_in(log)
+    warmed_up = [attempt for attempt in attempts if len(attempt[0].steps) > 2]
+    reported = (warmed_up or attempts or [[]])[-1]
+    for process in reported:
         count, info = count_warmup(len(process.steps), warmup_steps, WARMUP_STEPS), process.info
         warmup, later = process.steps[:count], process.steps[count:]
         # An epoch starts after an evaluation or a checkpoint, and its first batch waits however fast the loader is.
         steady = [step for step in later if not step.after_pause] or later
+        accumulation = info.get("grad_accum_steps") or 1
+        steady = steady[: len(steady) - len(steady) % accumulation] or steady  # whole updates
         if any(step.whole_ms for step in steady):
             figures = summarize_rank(warmup, later, steady) | summarize_loader(process.loaders, steady[0].begin_us)
             figures["workers"] = info.get("workers", figures["workers"])
-            figures["scatter_pct"] = scatter_pct(steady, info.get("grad_accum_steps") or 1)
+            figures["scatter_pct"] = scatter_pct(steady, accumulation)
             figures["host"], figures["peak_mib"] = info.get("host"), info.get("peak_mib")
             figures["fitting_batch_size"] = fitting_batch_size(info)
             ranks[process.rank], infos[process.rank] = figures, info
             waits.append([step.ms["data"] for step in steady])
+            backwards.append([step.ms["backward"] for step in steady])
     if not ranks:
         return None
     info = infos[min(ranks)]
-    job = Job(max(info.get("world_size", 0), len(ranks)), info.get("batch_size"))
+    world_size = max(len(ranks), *(own.get("world_size", 0) for own in infos.values()))
+    job = Job(world_size, info.get("batch_size"), info.get("batch_images", info.get("batch_size")))
     run = combine_ranks("train", job, ranks)
     for key in ("warmup_ms", "epoch_start_wait_ms", "overall_step_ms"):
         run[key] = fmean(rank[key] for rank in ranks.values())
@@ -721,23 +740,25 @@ def summarize_training(log: Log, warmup_steps: int | None) -> RunFigures | None:
     run["missing_ranks"] = [rank for rank in range(min(job.world_size, MOST_RANKS)) if rank not in ranks][
         : job.world_size - len(ranks)
     ]
-    run["exchange_ms"] = exchange_ms(run, infos)
+    run["exchange_ms"] = exchange_ms(run, infos, fmean(map(min, zip(*backwards, strict=False))))
     rate = info.get("matrix_gflops") and info.get("batch_gflops") and info["batch_gflops"] / info["matrix_gflops"]
-    run["matrix_rate_pct"] = 100 * 1000 * rate / run["step_ms"] if rate else None
-    run["startup"], run["attempts"] = startup_seconds(attempts[-1][0]), describe_attempts(attempts)
+    run["matrix_rate_pct"] = 100 * 1000 * rate / run["step_ms"] if rate and 1000 * rate <= run["step_ms"] else None
+    run["startup"], run["attempts"] = startup_seconds(reported[0]), describe_attempts(attempts)
     run["options"] = {key: info.get(key) for key in ("world_size", "batch_size", "workers")} | info.get("options", {})
     # Ranks move in lockstep, so each step waits for whichever rank gets its batch last.
     step_waits = [max(step) for step in zip(*waits, strict=False)]
     return {**run, "verdict": judge_training(run, job, step_waits, info)}
 
 
-def exchange_ms(run: RunFigures, infos: dict[int, Info]) -> float | None:
-    """The rank that comes last waits for nobody, so its backward pass holds only its own work and the exchange."""
+def exchange_ms(run: RunFigures, infos: dict[int, Info], backward_ms: float) -> float | None:
+    """`backward_ms` is of the rank that came last in each step. It waits for nobody, so it shows the exchange."""
     last = min(run["ranks"], key=lambda rank: time_in(rank, "backward"))
-    info, backward_ms = infos[last["rank"]], time_in(last, "backward")
-    if "exchange_ms" in info and "backward_alone_ms" in info:  # the trial before the first step bounds it
-        in_trial = info["exchange_ms"] / (info.get("grad_accum_steps") or 1)
-        return max(0, min(backward_ms - info["backward_alone_ms"], 1.25 * in_trial, 0.999 * run["step_ms"]))
+    info, backward_ms = infos[last["rank"]], min(backward_ms, time_in(last, "backward"))
+    if "exchange_ms" in info and "backward_alone_ms" in info:
+        in_trial, alone_ms = info["exchange_ms"] / (info.get("grad_accum_steps") or 1), info["backward_alone_ms"]
+        # The trial before the first step bounds it, unless the link has plainly slowed since.
+        has_slowed = not run["missing_ranks"] and backward_ms > 3 * (alone_ms + in_trial)
+        return max(0, min(backward_ms - alone_ms, math.inf if has_slowed else 1.25 * in_trial, 0.999 * run["step_ms"]))
     if run["world_size"] == 1 or run["missing_ranks"] or backward_ms <= 2 * USUAL_BACKWARD * time_in(last, "forward"):
         return None
     return min(backward_ms - USUAL_BACKWARD * time_in(last, "forward"), 0.999 * run["step_ms"])
@@ -826,7 +847,7 @@ def summarize_inference(log: Log, warmup_steps: int | None) -> RunFigures | None
     if not ranks:
         return None
     info = log.info.get((script, min(ranks)), {})
-    job = Job(info.get("world_size") or len(ranks), info.get("batch_size"))
+    job = Job(info.get("world_size") or len(ranks), info.get("batch_size"), info.get("batch_size"))
     run = combine_ranks(script, job, ranks)
     return {**run, "verdict": judge_inference(run, job, info)}
 
@@ -964,6 +985,8 @@ def find_slow_rank(run: RunFigures, job: Job, info: Info) -> tuple[float, Verdic
     if not peers:
         return None
     step_ms = run["step_ms"]
+    halfway_ms = (time_in(slow, "backward", "sync") + time_in(peers[-1], "backward", "sync")) / 2
+    peers = [peer for peer in peers if time_in(peer, "backward", "sync") >= halfway_ms]  # the others are slow too
     lost_ms = median(time_in(peer, "backward", "sync") for peer in peers) - time_in(slow, "backward", "sync")
     if not RANK_LIMIT * step_ms < lost_ms < step_ms:
         return None
@@ -1154,7 +1177,7 @@ def events_for_timeline(trace: Json, number: int) -> Iterator[str]:
     """Those of a torch.profiler trace, on the wall clock, and with processes and flows that no other trace has."""
     rank, base_us = (
         trace.get("distributedInfo", {}).get("rank", number),
-        Decimal(trace.get("baseTimeNanoseconds", 0)) / 1000,
+        Decimal(trace.get("baseTimeNanoseconds") or 0) / 1000,
     )
     pids: dict[str, int] = {}
     for event in trace["traceEvents"]:
@@ -1213,6 +1236,8 @@ def salvage_trace(text: str) -> Json:
             event, _ = TRACE_DECODER.raw_decode(piece)  # which ignores what follows the last event
             events.append(event)
     trace: Json = {"traceEvents": events, "damaged_events": len(pieces) - len(events)}
+    if base := re.search(r'"baseTimeNanoseconds":\s*(\d{1,20})', text):
+        trace["baseTimeNanoseconds"] = int(base[1])
     if rank := TRACE_RANK.search(text):
         trace["distributedInfo"] = {"rank": int(rank[1])}
     return trace
@@ -1533,7 +1558,9 @@ def format_log(report: Report) -> Iterator[str]:
 
 def format_run(run: RunFigures) -> Iterator[str]:
     yield "Verdict. " + run["verdict"]["text"].replace(". ", ".\n")
-    rate = Job(run["world_size"], run["batch_size"]).rate(run["step_ms"])
+    rate = Job(
+        run["world_size"], run["batch_size"], run["images_per_s"] and run["images_per_s"] / run["batches_per_s"]
+    ).rate(run["step_ms"])
     yield (
         f"{run['script']} on {run['world_size']} rank(s): {rate}, {run['step_ms']:,.1f} ms a step over "
         f"{run['steps']:,} steps, with {run['warmup_steps']} warm-up step(s) set apart"

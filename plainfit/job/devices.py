@@ -6,8 +6,9 @@ import re
 import shutil
 import sys
 import threading
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.util import find_spec
@@ -116,6 +117,22 @@ def amp_dtype(amp: str | bool, device: torch.device) -> torch.dtype | None:
     if amp is True:
         log(f"amp: this {device.type} gains nothing from mixed precision, so float32 is used; --amp bf16 forces it")
     return None
+
+
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    began = time.perf_counter()
+    work()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - began
+
+
+def matrix_flops(device: torch.device, dtype: torch.dtype | None) -> float:
+    """Each second, from a short measurement."""
+    is_emulated = device.type == "cpu" and not (dtype == torch.bfloat16 and has_fast_bf16(device))
+    side = 4096 if device.type == "cuda" else 1024
+    matrix = torch.ones(side, side, dtype=None if is_emulated else dtype, device=device)
+    return 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, device) for _ in range(4))
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager:

@@ -227,7 +227,8 @@ def timed(loop: Loop, batches: Iterator[Batch]) -> Iterator[Batch]:
 
 def wrapped(run: Run, loader: TrainLoader) -> nn.Module:
     preprocess = run.classifier.preprocess
-    blank = torch.zeros(2, *preprocess.img_size, len(preprocess.mean), dtype=torch.uint8, device=run.device)
+    size = run.epoch_cfg.img_size
+    blank = torch.zeros(2, *size, len(preprocess.mean), dtype=torch.uint8, device=run.device)
     network, example = run.model, normalized(blank, preprocess.mean, preprocess.std)
     if isinstance(loader, FeatureLoader):
         network, example = loader.head_of(run.model)
@@ -243,7 +244,7 @@ def wrapped(run: Run, loader: TrainLoader) -> nn.Module:
         network.zero_grad()
     if run.cfg.profile:
         with startup("trials"):
-            tell("train", began_us=startup.began_us, **step_costs.measure(run, network, example))
+            tell("train", began_us=startup.began_us, **step_costs.measure(run, network, example, loader.length))
     return torch.compile(network, dynamic=False) if run.cfg.compile else network  # type: ignore[return-value]
 
 

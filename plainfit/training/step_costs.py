@@ -1,8 +1,7 @@
 """With --profile: what a step costs beside its spans. These trials leave the run as it is."""
 
+import math
 import os
-import time
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from statistics import median
 from typing import Any
@@ -26,14 +25,6 @@ def rehearsal(network: nn.Module, inputs: Tensor) -> Tensor:
     return torch.stack([tensor.float().sum() for tensor in (*outputs, *network.parameters())]).sum()
 
 
-def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    torch.get_device_module(device).synchronize()
-    began = time.perf_counter()
-    work()
-    torch.get_device_module(device).synchronize()
-    return time.perf_counter() - began
-
-
 def exchange(run: Run, network: Any, inputs: Tensor) -> dict[str, float]:
     """The backward pass by itself, and what the exchange of gradients adds to it. Call this on every rank."""
 
@@ -41,9 +32,9 @@ def exchange(run: Run, network: Any, inputs: Tensor) -> dict[str, float]:
         with nullcontext() if is_shared else network.no_sync():
             with run.autocast():
                 loss = rehearsal(network, inputs)
-            seconds_of(lambda: None, run.device)
+            devices.seconds_of(lambda: None, run.device)
             ranks.gather(None)  # so that no rank waits for a later one
-            seconds = seconds_of(loss.backward, run.device)
+            seconds = devices.seconds_of(loss.backward, run.device)
         network.zero_grad()
         return 1000 * seconds
 
@@ -52,21 +43,14 @@ def exchange(run: Run, network: Any, inputs: Tensor) -> dict[str, float]:
     return {"backward_alone_ms": alone, "exchange_ms": max(0.0, shared - slowest_alone)}
 
 
-def batch_flops(run: Run, network: nn.Module, inputs: Tensor) -> float:
+def image_flops(run: Run, network: nn.Module, inputs: Tensor) -> float:
     """A backward pass counts as two forward ones, since torch overcounts that of a grouped convolution."""
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         network.eval()(inputs[:1])
     head = set(head_parameters(run.model).values())
-    learns = any(weight.requires_grad and weight not in head for weight in run.model.parameters())
-    return float(counter.get_total_flops() * len(inputs) * (3 if learns else 1))
-
-
-def matrix_flops(run: Run) -> float:
-    """Each second, at the run's precision."""
-    is_emulated = run.device.type == "cpu" and not (run.dtype == torch.bfloat16 and devices.has_fast_bf16(run.device))
-    side = 4096 if run.device.type == "cuda" else 1024
-    matrix = torch.ones(side, side, dtype=None if is_emulated else run.dtype, device=run.device)
-    return 2 * side**3 / min(seconds_of(lambda: matrix @ matrix, run.device) for _ in range(2 * TRIALS))
+    learns = {weight.requires_grad for weight in run.model.parameters() if weight not in head}
+    passes = 0 if len(learns) > 1 else 3 if any(learns) else 1  # unknown if only some layers learn
+    return float(counter.get_total_flops() * passes)
 
 
 def memory(run: Run) -> dict[str, float]:
@@ -93,11 +77,18 @@ def batch_mib(run: Run, network: nn.Module, inputs: Tensor) -> float:
     return max(inputs.nbytes, sum(size for place, size in kept.items() if place not in weights)) / 2**20
 
 
-def measure(run: Run, network: nn.Module, example: Tensor) -> dict[str, float]:
+def measure(run: Run, network: nn.Module, example: Tensor, steps: int) -> dict[str, float]:
     """`network` is inside DDP if there are other ranks. Call this on every rank."""
     cfg, found = run.epoch_cfg, memory(run)
-    inputs = example[[0] * cfg.batch_size * max(1, cfg.aug_splits)]
+    images, views = math.ceil(len(run.splits.train) / WORLD_SIZE), max(1, cfg.aug_splits)
+    inputs = example[[0] * min(cfg.batch_size, images) * views]
+    # The analyzer leaves out each epoch's first batch, and the last one may be short.
+    later = (images - cfg.batch_size) / (steps - 1) if steps > 1 and images > cfg.batch_size else images
+    found["batch_images"] = float(min(cfg.batch_size, later))
     bare: Any = network.module if WORLD_SIZE > 1 else network
-    found |= {"batch_gflops": batch_flops(run, bare, inputs) / 1e9, "matrix_gflops": matrix_flops(run) / 1e9}
-    found |= {"batch_mib": batch_mib(run, bare, inputs)}
+    found |= {
+        "batch_gflops": image_flops(run, bare, inputs) * found["batch_images"] * views / 1e9,
+        "matrix_gflops": devices.matrix_flops(run.device, run.dtype) / 1e9,
+    }
+    found |= {"batch_mib": batch_mib(run, bare, inputs) * cfg.batch_size * views / len(inputs)}
     return found | (exchange(run, network, inputs) if WORLD_SIZE > 1 else {})

@@ -924,6 +924,23 @@ def test_a_slow_link_is_named_with_the_rate_after_accumulation():
     assert summarize(rank_log(0, backward=900) + rank_log(1, backward=900))["run"]["verdict"]["kind"] == "network-bound"
 
 
+def test_a_link_that_slows_later_and_a_slow_majority_are_named():
+    slowed = "".join(rank_log(rank, about=measured(2), backward=240) for rank in (0, 1))
+    assert summarize(slowed)["run"]["verdict"]["kind"] == "network-bound"
+    majority = "".join(rank_log(rank, 4, forward=80) for rank in range(3)) + rank_log(3, 4, backward=100)
+    assert summarize(majority)["run"]["verdict"]["kind"] == "slow-rank"
+
+
+def test_a_log_without_its_first_lines_joins_its_attempt():
+    log = rank_log(0, about=measured(2), backward=240) + rank_log(1, forward=220).split("\n", 1)[1]
+    assert summarize(log)["run"]["verdict"]["kind"] == "slow-rank"
+
+
+def test_rates_count_the_images_that_a_step_really_has():
+    run = summarize(rank_log(0, 1, about={"batch_images": 13.0, "batch_gflops": 9.0, "matrix_gflops": 1.0}))["run"]
+    assert run["images_per_s"] == pytest.approx(200) and run["matrix_rate_pct"] is None  # over 100%
+
+
 def test_a_slow_rank_or_a_heavy_backward_pass_is_no_slow_link():
     slow = rank_log(0, about=measured(2), backward=240) + rank_log(1, about=measured(2), forward=220)
     assert re.match(r"Waiting on a slow rank: rank 1 on h1 (?!.*Network)", summarize(slow)["run"]["verdict"]["text"])
