@@ -10,6 +10,7 @@ for (const figure of figures) figuresOf.get(figure.dataset.path).push(figure);
 const MOST_UNDO_STEPS = 200;
 let choices = new Map();  // an image's path to its label, also for images that only an earlier page has shown
 let undoSteps = [];  // each holds the earlier choices of the images that it changed
+let typingIn = null;  // the box whose keystrokes make the last of those steps
 let canStore = true;  // otherwise choices last until the page is closed
 
 // Another tab may have added choices, so the store is read before every change.
@@ -47,6 +48,7 @@ function apply(changes) {
 
 function decide(changes) {
   load();
+  typingIn = null;
   undoSteps.push(changes.map(([path]) => [path, choices.get(path) ?? null]));
   apply(changes);
 }
@@ -55,24 +57,15 @@ function choose(figure, label) {
   decide([[figure.dataset.path, label]]);
 }
 
-// What has been typed and not yet entered must not be passed over. Returns whether every box is settled.
-function settleBoxes(within) {
-  const typed = [...within.querySelectorAll("figure input")].filter(box => box.value.trim());
-  const unsettled = typed.filter(box => !commit(box.closest("figure"), box, false));
-  unsettled[0]?.focus();
-  return !unsettled.length;
-}
-
 function confirmRest(section) {
   load();
-  if (!settleBoxes(section)) return false;
   const open = [...section.querySelectorAll("figure[data-path]")].filter(figure => !choices.has(figure.dataset.path));
   if (open.length) decide(open.map(figure => [figure.dataset.path, offer(figure, "k").value]));
-  return true;
 }
 
 function undo() {
   load();
+  typingIn = null;
   const last = undoSteps.findLastIndex(step => figuresOf.has(step[0][0]));  // not those of another pile's page
   if (last < 0) return;
   const [earlier] = undoSteps.splice(last, 1);
@@ -98,41 +91,27 @@ function show(paths) {
     const buttons = [...figure.querySelectorAll("button")];
     for (const button of buttons) button.setAttribute("aria-pressed", button.value === label);
     const isTyped = label !== undefined && !buttons.some(button => button.value === label);
-    box.value = isTyped ? label || NO_LABEL : "";
+    if (box !== typingIn) box.value = isTyped ? label || NO_LABEL : "";
     box.classList.toggle("new", isTyped && namesIn(label).some(name => !classes.includes(name)));
     figure.querySelector(".hint").textContent = box.classList.contains("new") ? "A new class" : "";
-    delete box.dataset.asked;
     figure.classList.toggle("decided", label !== undefined);
     figure.classList.toggle("out", label === LEAVE_OUT);
   }
   bar.querySelector("output").textContent = `${shownChoices().length} of ${figuresOf.size} decided`;
+  bar.querySelector("textarea").value = canStore ? "" : tableLines().join("\n") + "\n";
 }
 
-// What is typed in a box, in the spelling of the classes, and those of its names that are no class yet.
-function typedLabel(box) {
-  const known = [...classes, ...[...choices.values()].flatMap(namesIn)];
+// What a box shows is the decision, in the spelling of the classes. An empty box is none.
+function takeTyped(box) {
+  const path = box.closest("figure").dataset.path;
+  load();
+  const known = [...classes, ...[...choices].flatMap(([other, label]) => other === path ? [] : namesIn(label))];
   const simple = name => name.normalize().toLowerCase();
   const spelt = name => known.includes(name) ? name : known.find(other => simple(other) === simple(name)) ?? name;
   const names = namesIn(box.value.trim()).filter(name => !hasSeveralLabels || name !== NO_LABEL).map(spelt);
-  return {label: names.join(JOINER), unknown: names.filter(name => !known.includes(name))};
-}
-
-// Half a name must not become a class, so a new one takes a second Enter. Returns whether the image is decided.
-function commit(figure, box, mayAdd) {
-  if (!box.value.trim()) {
-    show([figure.dataset.path]);
-    return false;
-  }
-  const {label, unknown} = typedLabel(box);
-  if (unknown.length && !(mayAdd && box.dataset.asked === label)) {
-    box.dataset.asked = label;
-    box.classList.add("new");
-    figure.querySelector(".hint").textContent = `Not saved: there is no class "${unknown[0]}". Enter adds it.`;
-    return false;
-  }
-  if (label !== choices.get(figure.dataset.path)) choose(figure, label);
-  show([figure.dataset.path]);
-  return true;
+  if (box !== typingIn) undoSteps.push([[path, choices.get(path) ?? null]]);
+  typingIn = box;
+  apply([[path, box.value.trim() ? names.join(JOINER) : null]]);
 }
 
 function cell(text) {
@@ -141,9 +120,7 @@ function cell(text) {
   return `"${safe.replaceAll('"', '""')}"`;
 }
 
-function save() {
-  load();
-  if (!settleBoxes(document)) return;
+function tableLines() {
   const columns = bar.dataset.columns.split(",");
   const lines = [columns.join(",")];
   for (const [path, label] of shownChoices()) {
@@ -152,10 +129,13 @@ function save() {
     const row = {path, label: escaped && !split ? label.replaceAll("%", "%25") : label, in_split: split, escaped};
     lines.push(columns.map(column => cell(row[column])).join(","));
   }
-  if (!canStore) {
-    const table = Object.assign(bar.querySelector("textarea"), {hidden: false, value: lines.join("\n") + "\n"});
-    table.select();
-  }
+  return lines;
+}
+
+function save() {
+  load();
+  const lines = tableLines();
+  if (!canStore) Object.assign(bar.querySelector("textarea"), {hidden: false}).select();
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob(["\ufeff" + lines.join("\r\n") + "\r\n"], {type: "text/csv"}));
   link.download = bar.dataset.file;
@@ -165,11 +145,9 @@ function save() {
 // These return whether they have dealt with the key.
 
 function keyInBox(figure, key, step) {
-  const box = figure.querySelector("input");
-  if (key === "enter") {
-    if (commit(figure, box, true)) step(1);
-  } else if (key === "escape") {
-    show([figure.dataset.path]);
+  if (key === "enter") step();
+  else if (key === "escape") {
+    if (typingIn) undo();
     figure.focus();
   } else return false;
   return true;
@@ -179,13 +157,16 @@ function keyOnImage(figure, key, step) {
   const box = figure.querySelector("input"), section = figure.closest("section");
   if (offer(figure, key)) {
     choose(figure, offer(figure, key).value);
-    step(1);
+    step();
   } else if (key === "c") {
-    if (hasSeveralLabels) box.value = choices.get(figure.dataset.path) ?? offer(figure, "k").value;
     box.focus();
-    if (!hasSeveralLabels) box.select();
+    if (hasSeveralLabels) {
+      box.value = (choices.get(figure.dataset.path) ?? offer(figure, "k").value) || NO_LABEL;
+      takeTyped(box);
+    } else box.select();
   } else if (key === "a" && section.querySelector(".rest")) {
-    if (confirmRest(section)) section.nextElementSibling?.querySelector("figure[data-path]")?.focus();
+    confirmRest(section);
+    [...section.querySelectorAll("figure[data-path]")].at(-1).focus();
   } else if (key === "o") figure.querySelector("a")?.click();
   else return false;
   return true;
@@ -200,10 +181,14 @@ function keyOf({key, code}) {
 document.addEventListener("keydown", event => {
   const key = keyOf(event), figure = event.target.closest("figure[data-path]");
   const inBox = event.target.matches("input"), hasControl = event.ctrlKey || event.metaKey;
-  const step = by => (figures[figures.indexOf(figure) + by] ?? figure).focus();
+  const beside = by => figures[figures.indexOf(figure) + by] ?? figure;
+  // Only an arrow leaves a class, so that A never confirms one that the user has not gone to.
+  const isFenced = () => figure.closest("section").querySelector(".rest") && !figure.closest("section").contains(beside(1));
+  const step = () => (isFenced() ? figure : beside(1)).focus();
   if (event.altKey || event.isComposing) return;
-  if (figure && !inBox && !hasControl && ["arrowleft", "arrowright"].includes(key)) step(key === "arrowleft" ? -1 : 1);
-  else if (event.repeat) {  // a held key decides nothing further, and types nothing into the box that it has opened
+  if (figure && !inBox && !hasControl && ["arrowleft", "arrowright"].includes(key)) {
+    beside(key === "arrowleft" ? -1 : 1).focus();
+  } else if (event.repeat) {  // a held key decides nothing further, and types nothing into the box that it has opened
     if (key?.length !== 1) return;
   } else if (hasControl && key === "s") save();
   else if (!inBox && key === (hasControl ? "z" : "u")) undo();
@@ -211,23 +196,23 @@ document.addEventListener("keydown", event => {
   event.preventDefault();
 });
 
-// Leaving a box would enter its text first, and so move or toggle the button that is being pressed.
-document.addEventListener("mousedown", event => {
-  if (event.target.matches("button") && document.activeElement.matches("input")) event.preventDefault();
-});
+let wasTyping = false;  // in the image whose button is pressed: then that click chooses, and takes nothing back
+document.addEventListener("mousedown", ({target}) => wasTyping = Boolean(typingIn?.closest("figure").contains(target)));
 
 document.addEventListener("click", ({target, detail}) => {
   const figure = target.closest("figure[data-path]");
   if (!target.matches("button") || (detail > 1 && !target.matches(".undo"))) return;  // a double click counts once
-  if (figure) choose(figure, target.getAttribute("aria-pressed") === "true" ? null : target.value);
+  if (figure) choose(figure, target.getAttribute("aria-pressed") === "true" && !wasTyping ? null : target.value);
   else if (target.matches(".rest")) confirmRest(target.closest("section"));
   else if (target.matches(".undo")) undo();
   else save();
 });
 
-document.addEventListener("change", ({target}) => {  // a pick from the list, or leaving the box
-  if (target.matches("input") && target.dataset.asked === undefined) commit(target.closest("figure"), target, false);
+document.addEventListener("input", ({target}) => target.matches("figure input") && takeTyped(target));
+document.addEventListener("focusout", ({target}) => {
+  if (target !== typingIn) return;
+  typingIn = null;
+  show([target.closest("figure").dataset.path]);
 });
-document.addEventListener("input", ({target}) => delete target.dataset.asked);
 window.addEventListener("storage", load);
 load();

@@ -16,7 +16,7 @@ from plainfit.options.options import without_secrets
 from plainfit.pages.elements import chart, document, macros, picture
 from plainfit.scores.exclusions import exclusions_in_words
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval
+from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval_of
 
 html = macros()
 Card = tuple[str, str, str]  # a title, a figure and a note
@@ -31,7 +31,7 @@ def score_card(name: str, score: dict[str, Any]) -> Card:
     return (
         name,
         f"{score['top1']:.1f}%",
-        "95% interval {:.1f} to {:.1f}".format(*interval(score["top1"], score["count"])),
+        "95% interval {:.1f} to {:.1f}".format(*interval_of(score)),
     )
 
 
@@ -51,7 +51,7 @@ def pooled_headline(result: dict[str, Any], subject: str) -> str:
 def accuracy_cards(scores: Scores) -> list[Card]:
     cards = [score_card("Training accuracy" if scores.exclusions.is_training_score else "Top-1 accuracy", vars(scores))]
     if scores.top5 is not None:
-        cards.append(score_card("Top-5 accuracy", {"top1": scores.top5, "count": scores.count}))
+        cards.append(score_card("Top-5 accuracy", vars(scores) | {"top1": scores.top5}))
     cards += [
         ("Guessing", f"{scores.baseline_top1:.1f}%", "always the commonest class"),
         ("Balanced accuracy", f"{scores.balanced_accuracy:.1f}%", "mean recall of the classes"),

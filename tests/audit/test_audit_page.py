@@ -39,8 +39,7 @@ def test_choices_become_a_file_for_amend(data, trained, tmp_path):
         page.keyboard.press("Escape")
         figure("d.png").press("c")
         page.keyboard.type('=k,"s"\n')
-        assert page.locator("output").inner_text() == "3 of 4 decided" and "no class" in figure("d.png").inner_text()
-        page.keyboard.press("Enter")
+        assert page.locator("output").inner_text() == "4 of 4 decided" and "A new class" in figure("d.png").inner_text()
 
         other_tab = page.context.new_page()
         other_tab.goto(page.url)

@@ -1,10 +1,11 @@
 """predict.py --review in a real browser, and the file that it saves."""
 
+import random
 import shutil
 
 import pytest
 
-from helpers import TINY, predict, train
+from helpers import TINY, predict, rows_of, train
 from listings import labelled, parts
 from plainfit.pages import decisions
 
@@ -37,7 +38,7 @@ def test_only_what_was_decided_or_confirmed_is_saved(trained, data, tmp_path, ca
     names = names_on(page)
     assert names == [row["path"].split("/")[-1] for row in rows]
     page.locator("figure").first.focus()
-    for key in "sxak":
+    for key in [*"sxaa", "ArrowRight", "k"]:
         page.keyboard.press(key)
     page.get_by_role("button", name="Confirm the rest as red").click()
     page.get_by_role("button", name="Undo").click()
@@ -71,16 +72,38 @@ def review(trained, data, tmp_path, capsys, page):
     return make
 
 
-def test_what_was_typed_is_never_passed_over(review, page, tmp_path):
-    boxes = page.locator("figure input")
-    boxes.nth(0).fill("purple")
-    page.get_by_role("button", name="Confirm the rest as blue").click()
-    assert page.inner_text("output") == "0 of 15 decided"
-    boxes.nth(0).fill("red")
-    boxes.nth(1).fill("green")
-    with page.expect_download() as saving:
-        page.keyboard.press("Control+s")
-    assert [row.split(",")[1] for row in saving.value.path().read_text().splitlines()[1:]] == ['"red"', '"green"']
+SHOWN = """() => [...document.querySelectorAll("figure[data-path]")].map(figure => [
+    figure.dataset.path,
+    figure.querySelector("input").value.trim() || figure.querySelector("[aria-pressed=true]")?.value
+])"""
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_saved_table_equals_what_the_page_shows(review, page, seed):
+    rng, figures = random.Random(seed), page.locator("figure")
+    actions = [
+        lambda: figures.nth(rng.randrange(6)).locator("button").nth(rng.randrange(3)).click(),
+        lambda: figures.nth(rng.randrange(6)).locator("input").press_sequentially(rng.choice(["red", "pink", "g"])),
+        lambda: figures.nth(rng.randrange(6)).press(rng.choice("ksxcau")),
+        lambda: page.keyboard.press(rng.choice(["Enter", "Escape", "Backspace", "ArrowRight", "k", "u"])),
+        lambda: page.locator(rng.choice([".undo", ".rest"])).first.click(),
+    ]
+    for _ in range(3):
+        for _ in range(10):
+            rng.choice(actions)()
+        shown = {path: label for path, label in page.evaluate(SHOWN) if label}
+        if rng.random() < 0.7:
+            page.reload()
+        with page.expect_download() as saving:
+            page.get_by_role("button", name="Save").click()
+        assert {row["path"]: row["label"] for row in rows_of(saving.value.path())} == shown
+
+
+def test_undo_takes_back_the_typed_class_and_nothing_else(review, page):
+    page.locator("figure").nth(0).press("x")
+    page.locator("figure input").nth(1).press_sequentially("pink")
+    page.get_by_role("button", name="Undo").click()
+    assert [label for _, label in page.evaluate(SHOWN)][:2] == ["_leave_out", None]
 
 
 def test_choices_outlast_a_double_click_a_reload_and_a_new_page(review, page, data, tmp_path):
@@ -102,6 +125,8 @@ def test_a_sandbox_is_announced_and_the_table_shown(review, page, tmp_path):
     page.get_by_role("button", name="Confirm the rest as red").click()
     page.get_by_role("button", name="Save").click()
     assert page.locator("textarea").input_value().count('"red"') == 5
+    page.get_by_role("button", name="Undo").click()
+    assert '"red"' not in page.locator("textarea").input_value()
 
 
 def test_a_click_wins_over_what_was_typed(review, page):
