@@ -164,6 +164,8 @@ def check_features(findings: Findings, backbone: Classifier | None, device: torc
     findings.estimate = estimate(labels[counted], likeliest[counted])
     splits = np.array([findings.split(row) for row in rows])[counted]
     is_right = (labels == likeliest)[counted]
+    with_fewer = [right_with_share(vectors, labels, len(classes), groups, parts)[counted] for parts in (4, 2)]
+    findings.estimate |= learning_curve([*with_fewer, is_right], labels[counted], classes)
     findings.estimate["top1_by_split"] = {
         name: 100 * float(is_right[splits == name].mean()) for name in USED if name in splits
     }
@@ -177,6 +179,8 @@ FEWEST_PATCHES = 4
 ENLARGED_PATCHES = 9  # smaller images are enlarged to this, and no further
 MODEL = "grid_small_patch14_dinov2"
 FOLDS = 50
+MOST_FOR_ALL_PARTS = 3000  # images. A larger set is steady enough with one quarter and one half.
+LEAST_GAIN = 2  # points
 PENALTY = 1.0  # on the squared weights, for features of unit length
 MOST_EMPHASIS = 5  # on an image of a rare class; its weight is the square
 CONFIDENT_DOUBT = 0.7
@@ -196,10 +200,13 @@ def default_backbone(images: int, usual_side: int) -> Classifier:
     return Classifier(model, MODEL, {}, [], preprocess)
 
 
-def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: np.ndarray) -> Tensor:
+def held_out_scores(
+    features: Tensor, labels: np.ndarray, classes: int, groups: np.ndarray, teaches: np.ndarray | None = None
+) -> Tensor:
     """Near 1 for the class of an image and near 0 for the others, from a head that never saw the image's group.
     Least squares, unlike a logistic head, is little bent by wrong labels, and one fit serves any number of folds.
-    Images of a rare class weigh more, or the head would seldom answer it, and all of them would be suspect."""
+    Images of a rare class weigh more, or the head would seldom answer it, and all of them would be suspect.
+    `teaches` marks the images that the head may learn from, if not all."""
     class_sizes = np.bincount(labels)[labels]
     rarity = torch.from_numpy(np.median(class_sizes) / class_sizes).float()
     emphasis = rarity.sqrt().clamp(1, MOST_EMPHASIS)[:, None]
@@ -210,7 +217,38 @@ def held_out_scores(features: Tensor, labels: np.ndarray, classes: int, groups: 
     inputs *= emphasis
     targets = torch.zeros(len(labels), classes).scatter_(1, torch.from_numpy(labels)[:, None], 1) * emphasis
     fold_of = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % FOLDS
-    return head_fit.cross_validated(inputs, targets, fold_of, PENALTY) / emphasis
+    if teaches is None:
+        return head_fit.cross_validated(inputs, targets, fold_of, PENALTY) / emphasis
+    kept = torch.from_numpy(teaches)[:, None]  # a row of zeros teaches nothing
+    return head_fit.cross_validated(inputs * kept, targets * kept, fold_of, PENALTY, inputs) / emphasis
+
+
+def right_with_share(features: Tensor, labels: np.ndarray, classes: int, groups: np.ndarray, parts: int) -> np.ndarray:
+    """For each image, how often a head is right that has learnt from one of so many parts of the groups."""
+    first_rows = np.unique(groups, return_index=True)[1]
+    order = np.lexsort((np.random.default_rng(1).random(len(first_rows)), labels[first_rows]))
+    part_of = np.argsort(order)[groups] % parts  # each class is shared evenly
+    tried = range(parts if len(labels) <= MOST_FOR_ALL_PARTS else 1)
+    return np.mean(
+        [
+            held_out_scores(features, labels, classes, groups, part_of == part).argmax(1).numpy() == labels
+            for part in tried
+        ],
+        0,
+    )
+
+
+def learning_curve(is_right: list[np.ndarray], labels: np.ndarray, classes: list[str]) -> dict[str, Any]:
+    """From a quarter, a half and all of the images. A class is still gaining if the last doubling has helped it."""
+    gained, sizes = np.bincount(labels, is_right[2] - is_right[1]), np.bincount(labels)
+    gaining = np.flatnonzero((gained >= 2) & (100 * gained >= LEAST_GAIN * sizes)).tolist()
+    return {
+        "learning_curve": [
+            {"images": round(share * len(labels)), "top1": 100 * float(right.mean())}
+            for share, right in zip((0.25, 0.5, 1), is_right, strict=True)
+        ],
+        "still_gaining": [classes[label] for label in sorted(gaining, key=lambda label: -gained[label] / sizes[label])],
+    }
 
 
 def suspect_rows(scores: Tensor, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, list[int]]:

@@ -17,7 +17,7 @@ from plainfit.errors import abbreviate
 from plainfit.files import write_output
 from plainfit.names import JOINER, NO_LABEL
 from plainfit.pages import decisions
-from plainfit.pages.elements import document, macros
+from plainfit.pages.elements import chart, document, macros
 from plainfit.scores.metrics import interval
 from plainfit.tables.table_cells import csv_bytes, safe_path, safe_text
 
@@ -145,6 +145,16 @@ def describe_set(found: Findings) -> list[str]:
     return [*lines, f"Sizes: width {spans['width']}, height {spans['height']}, width over height {spans['aspect']}."]
 
 
+def more_photos(estimate: dict[str, Any]) -> str:
+    quarter, half, whole = (point["top1"] for point in estimate["learning_curve"])
+    gaining = abbreviate(estimate["still_gaining"])
+    advice = "would probably help" if whole - half >= 1 else "would help little"
+    advice += f", {'above all' if whole - half >= 1 else 'except'} of {gaining}" if gaining else ""
+    return (
+        f"A quarter of the images gives {quarter:.1f}%, half {half:.1f}% and all {whole:.1f}%, so more photos {advice}."
+    )
+
+
 def summary(found: Findings) -> list[str]:
     lines = describe_set(found)
 
@@ -181,6 +191,7 @@ def summary(found: Findings) -> list[str]:
             f"{estimate['baseline_top1']:.1f}%. This is cross-validated on frozen features of {found.features_from}, "
             "with copies counted once; fine-tuning usually does better."
         )
+        lines.append(more_photos(estimate))
         if len(by_split := estimate["top1_by_split"]) > 1:
             scores = ", ".join(f"{SPLITS[name]} {top1:.1f}%" for name, top1 in by_split.items())
             lines.append(f"By split, without leaks: {scores}. A wide gap means that the splits differ in kind.")
@@ -271,6 +282,10 @@ def audit_page(found: Findings, title: str, folder: Path) -> bytes:
 
     html = macros()
     sections = [html.section("Summary", html.summary(summary(found)))]
+    if found.estimate:
+        images, top1 = ([point[key] for point in found.estimate["learning_curve"]] for key in ("images", "top1"))
+        plot = chart("Accuracy, %", "images to learn from", images, {"top-1": top1})
+        sections.append(html.section("Would more photos help?", plot, more_photos(found.estimate)))
     has_choices = any(gallery.has_choices and gallery.groups for gallery in galleries)
     if has_choices:
         columns = ["path", "label", "in_split", "escaped"]

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from plainfit.audit.checks import default_backbone, held_out_scores, suspect_rows, unlike_the_rest
+from plainfit.audit.checks import (
+    default_backbone,
+    held_out_scores,
+    learning_curve,
+    right_with_share,
+    suspect_rows,
+    unlike_the_rest,
+)
 from plainfit.models import models
 
 
@@ -60,3 +67,12 @@ def test_something_else_is_odd_but_a_rare_class_is_not():
     vectors = torch.eye(8)[labels] + 0.05 * torch.randn(62, 8, generator=torch.Generator().manual_seed(0))
     vectors[5] = torch.eye(8)[7]
     assert np.flatnonzero(unlike_the_rest(vectors, labels)).tolist() == [5]
+
+
+def test_only_the_hard_classes_still_gain_from_more_images():
+    rng, labels, groups = np.random.default_rng(0), np.repeat(np.arange(3), 100), np.arange(300)
+    centres = np.eye(150)[:3] * np.array([[30], [2], [2]])
+    vectors = torch.tensor(centres[labels] + rng.normal(size=(300, 150))).float()
+    found = learning_curve([right_with_share(vectors, labels, 3, groups, n) for n in (4, 2, 1)], labels, [*"abc"])
+    quarter, half, whole = (point["top1"] for point in found["learning_curve"])
+    assert quarter < half < whole and found["still_gaining"] and "a" not in found["still_gaining"]
