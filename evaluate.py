@@ -48,34 +48,42 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from plainfit.data import shards
 from plainfit.data.cache_folder import entry_path
 from plainfit.data.checks import refuse_if_many_are_lost
 from plainfit.data.image_set import Source, fingerprint, refuse_other_images
 from plainfit.data.image_table import TEST, ImageTable
-from plainfit.data.layouts import TRAIN_NAMES, as_one_class, in_classes, read_for_evaluation, with_classes
+from plainfit.data.layouts import (
+    TRAIN_NAMES,
+    as_one_class,
+    in_classes,
+    listed_classes,
+    read_for_evaluation,
+    with_classes,
+)
 from plainfit.data.sources import own_table
 from plainfit.errors import abbreviate
 from plainfit.features.prediction import evaluate_set
-from plainfit.files import forget_outputs, write_output
+from plainfit.files import forget_outputs, remove_output, write_output
 from plainfit.imaging import folders
-from plainfit.imaging.images import configure_process
+from plainfit.imaging.images import configure_process, refuse_other_range
 from plainfit.job import ranks, runtime
 from plainfit.job.process import RANK
 from plainfit.logs import log
 from plainfit.models import checkpoint, loading
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
-from plainfit.names import OTHER, loosely
+from plainfit.names import JOINER, OTHER, loosely
 from plainfit.pages import report
-from plainfit.recipes.views import refuse_other_range
+from plainfit.recipes.views import spread_sample
 from plainfit.scores import answers, comparison, metrics
 from plainfit.scores.exclusions import AGREEMENT, exclusions_in_words
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.similarity.search import sharing
-from plainfit.splits.new_images import standing_before
+from plainfit.splits.new_images import groups_of, standing_before
 from plainfit.tables import label_tables
-from plainfit.tables.class_lists import read_class_map
 from plainfit.tables.table_cells import csv_bytes, safe_path, safe_text
 
 COLUMNS = ["precision", "recall", "f1", "support", "specificity", "auc", "recall_interval"]
@@ -95,7 +103,7 @@ def open_set(args: Config, own: Classifier | None) -> ImageTable:
         log(f"As in the run: {', '.join(f'{key} {value}' for key, value in inherited.items())}")
     table = read_for_evaluation(args.data, updated(args, **inherited))
     if args.class_map:
-        table = in_classes(table, read_class_map(args.class_map, table.classes), drop_others=True)
+        table = in_classes(table, listed_classes(args.class_map, table), drop_others=True)
     return table.take(table.rows(TEST))
 
 
@@ -127,8 +135,9 @@ def aligned(rows: list[list[str]], text_columns: list[int]) -> list[str]:
     return ["  ".join(cells).rstrip() for cells in padded]
 
 
-def as_comparison(compared: list[comparison.ComparedModel]) -> str:
-    lines = [*aligned(comparison.table_rows(compared), text_columns=[0, 1, 7, 8]), "", *comparison.footnotes(compared)]
+def as_comparison(compared: list[comparison.ComparedModel], differences: list[dict[str, Any]]) -> str:
+    lines = aligned(comparison.table_rows(compared, differences), text_columns=[0, 1, 5])
+    lines += comparison.findings(compared, differences)
     first = compared[0].scores
     lines += [AGREEMENT] if first.exclusions.is_agreement else []
     lines += [metrics.recall_advice(found)] if (found := getattr(first, "target_recall", None)) else []
@@ -160,7 +169,7 @@ def summary(scores: AnyScores) -> list[str]:
             f"mean average precision {scores.map:.2f}%; guessing gives {scores.baseline_map:.2f}%",
             f"micro F1 {scores.micro_f1:.2f}%, macro F1 {scores.macro_f1:.2f}%, loss {scores.loss:.4f}",
         ]
-    low, high = metrics.interval(scores.top1, scores.count)
+    low, high = metrics.interval_of(vars(scores))
     top5 = f", top-5 {scores.top5:.2f}%" if scores.top5 is not None else ""
     auc = f", AUC {scores.auc:.2f}%" if scores.auc is not None else ""
     title = "training top-1" if scores.exclusions.is_training_score else "top-1"
@@ -246,31 +255,77 @@ def in_like_terms(args: Config, location: str, classifier: Classifier, table: Im
     table = as_one_class(table, good, others[0]) if knows_one_class else table
     cfg, file = completed(args, **grouping_of(run)), str(checkpoint.file_of_model(Path(location)))
     standing, knows_leaks = ranks.on_rank_0(lambda: standing_before(table, classifier.trained_on, file, run, cfg))
-    source = replace(table.source(table.rows(TEST)), standing=standing, knows_leaks=knows_leaks)
+    groups = ranks.on_rank_0(lambda: groups_of(table, file, run, cfg))
+    source = replace(table.source(table.rows(TEST)), standing=standing, knows_leaks=knows_leaks, groups=groups)
     if knows_one_class:
         return classifier, source
     source = replace(source, classes=loading.imagenet_ids(source.classes, classifier))
     return loading.with_merged_classes(classifier, table.merged, source.classes), source
 
 
-def score_other(args: Config, location: str, table: ImageTable) -> comparison.ComparedModel:
+def among(classifier: Classifier, other: Classifier) -> Classifier:
+    """The model, held to the classes that the other knows too."""
+    known = set(map(loosely, other.classes))
+    kept = [at for at, name in enumerate(classifier.classes) if loosely(name) in known]
+    if len(kept) == len(classifier.classes) or len(kept) < 2:
+        return classifier
+    lists = {key: getattr(classifier, key) for key in ("classes", "descriptions", "thresholds")}
+    lists["kept_outputs"] = classifier.kept_outputs or list(range(len(classifier.classes)))
+    shared: dict[str, Any] = {key: values and [values[at] for at in kept] for key, values in lists.items()}
+    held = replace(classifier, **shared)
+    held.set_thresholds = {name: p for name, p in classifier.set_thresholds.items() if name in held.classes}
+    return held
+
+
+def compare_with(
+    args: Config, location: str, table: ImageTable, first: Classifier, source: Source, first_scores: AnyScores
+) -> tuple[comparison.ComparedModel, dict[str, Any], list[comparison.Outcome]]:
+    """Both models get the images of the classes that both know, and choose among those classes."""
     own = loading.saved_by_us(updated(args, weights=location, model=None, model_kwargs={}))
-    classifier = own or loading.from_elsewhere(updated(args, weights=location), table.classes)
-    if classifier.multi_label != table.multi_label:
+    other = own or loading.from_elsewhere(updated(args, weights=location), table.classes)
+    if other.multi_label != table.multi_label:
         raise UserError(f"of {args.weights} and {location}, only one gives several labels an image")
-    trained_with = classifier.trained_with
-    classifier, settings = loading.prepare(classifier, args, "evaluate")
-    classifier, source = in_like_terms(args, location, classifier, table)
-    try:
-        known = with_classes(source, classifier.classes, drop_others=not source.multi_label)
-    except UserError as error:
-        raise UserError(f"--against {location}: {error}") from None
-    if len(known) < len(source):
-        log(f"Note: {location} lacks some of the set's classes, whose images count as its mistakes")
-    scores = evaluate_set(classifier, known, settings, cache_dir=args.cache_dir)
-    return comparison.compared_model(
-        location, trained_with, classifier.set_thresholds, scores, source.names, known.names
-    )
+    trained_with = other.trained_with
+    other, settings = loading.prepare(other, args, "evaluate")
+    other, other_source = in_like_terms(args, location, other, table)
+    good_classes = [model.classes[0] for model in (first, other) if traits_of(model.name).knows_one_class]
+
+    def answers_of(model: Classifier, images: Source) -> tuple[AnyScores, dict[str, str | None]]:
+        try:
+            known = with_classes(images, model.classes, drop_others=True)
+        except UserError as error:
+            raise UserError(f"--against {location}: {error}") from None
+        scores = first_scores if model is first else evaluate_set(model, known, settings, cache_dir=args.cache_dir)
+        return scores, comparison.wrong_answers(scores, known.names)
+
+    held = first if good_classes else among(first, other)
+    ours = answers_of(held, source)[1]
+    other_scores, theirs = answers_of(other if good_classes else among(other, first), other_source)
+    groups = next((own.groups for own in (source, other_source) if own.groups is not None), np.arange(len(source)))
+
+    def is_wrong(answer: str | None, label: str) -> bool:
+        """Beside a model of good parts, the question is only whether a part is good."""
+        return answer is not None and (not good_classes or loosely(good_classes[0]) in map(loosely, (answer, label)))
+
+    outcomes = []
+    for row, name in enumerate(source.names):
+        if name in ours and name in theirs:
+            label = JOINER.join(source.label_names(row))
+            answer = ours[name] if is_wrong(ours[name], label) else None
+            outcomes.append(
+                comparison.Outcome(name, label, int(groups[row]), answer, not is_wrong(theirs[name], label))
+            )
+    figures = comparison.difference(location, outcomes)
+    if held is not first:
+        in_use = comparison.wrong_answers(first_scores, source.names)
+        taken = [
+            each._replace(wrong_answer=in_use[each.path])
+            for each in outcomes
+            if each.wrong_answer is None and in_use.get(each.path) is not None
+        ]
+        figures["lost_to_new_classes"], outcomes = len(taken), outcomes + taken
+    lost = [each for each in outcomes if each.wrong_answer is not None and each.other_is_right]
+    return comparison.ComparedModel(location, trained_with, other.set_thresholds, other_scores), figures, lost
 
 
 def main(args: Config) -> None:
@@ -288,7 +343,9 @@ def main(args: Config) -> None:
     classifier, source = in_like_terms(args, args.weights, classifier, table)
     classifier = answers.with_thresholds(classifier, args.threshold)
     source = with_classes(source, classifier.classes)
-    refuse_other_range(None if args.pixel_range else classifier.preprocess.pixel_range, source)
+    if not args.pixel_range:
+        sample = map(source.read, spread_sample(source, 32, seed=0))
+        ranks.on_rank_0(lambda: refuse_other_range(classifier.preprocess.pixel_range, sample))
     if os.path.basename(args.data) == "val_split.csv" and own and own.trained_with.get("split", {}).get("guesses"):
         source.has_only_guesses = not table.is_corrected
     watched = watched_class(args.target_recall[0], classifier) if args.target_recall else None
@@ -298,14 +355,19 @@ def main(args: Config) -> None:
         scores.exclusions.is_training_score = True
     others = [other for other in args.against if os.path.realpath(other) != os.path.realpath(args.weights)]
     about = own.trained_with if own else {}
-    compared = [
-        comparison.compared_model(args.weights, about, classifier.set_thresholds, scores, source.names, source.names)
-    ]
+    compared = [comparison.ComparedModel(args.weights, about, classifier.set_thresholds, scores)]
+    differences, lost_images = [], [["path", "label", "predicted", "against"]]
     for other in others:
         if os.path.isdir(other) and not checkpoint.file_of_model(Path(other)).exists():
             log(f"Note: {other} holds no model yet, so it is not compared")
         else:
-            compared.append(score_other(args, other, table))
+            model, figures, outcomes = compare_with(args, other, table, classifier, source, scores)
+            compared.append(model)
+            differences.append(figures)
+            lost_images += [
+                [safe_path(each.path), *map(safe_text, (each.label, each.wrong_answer or "", other))]
+                for each in outcomes
+            ]
     runtime.finish()
     if RANK != 0:
         return
@@ -326,11 +388,17 @@ def main(args: Config) -> None:
             f"{abbreviate(f'{name}={p:g}' for name, p in classifier.set_thresholds.items())}"
         )
     if args.against:
-        figures["against"] = [comparison.difference(compared[0], other) for other in compared[1:]]
-    print(json.dumps(figures) if args.json else as_comparison(compared) if args.against else as_table(scores))
+        figures["against"] = differences
+    print(
+        json.dumps(figures) if args.json else as_comparison(compared, differences) if args.against else as_table(scores)
+    )
     if args.output_dir:
         write_folder(args, classifier, source, scores)
         write_output(Path(args.output_dir, "metrics.json"), json.dumps(figures).encode())
+        if args.against:
+            write_output(Path(args.output_dir, "lost.csv"), csv_bytes(lost_images))
+        else:
+            remove_output(Path(args.output_dir, "lost.csv"))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ class Answering(Protocol):
 
     classes: list[str]
     descriptions: list[str] | None
+    preprocess: Any
     temperature: float
     thresholds: list[float] | None  # one for each class, if an image can have several labels
     set_thresholds: dict[str, float]  # by class, those that the user has given

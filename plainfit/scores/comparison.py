@@ -1,14 +1,21 @@
 """evaluate.py --against: compare models image by image, and say whether a difference could be chance."""
 
 import math
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from plainfit.options.options import DEFAULTS, Stage, keys_of
 from plainfit.scores.label_kinds import AnyScores
 
-CHANCE = 0.05
+CHANCE, WIDTH, NAME_WIDTH = 0.05, 100, 26
+MOST_NAMED = 30  # classes
+MOST_EXACT = 20_000  # images in which two models differ
 
 
 @dataclass
@@ -17,18 +24,24 @@ class ComparedModel:
     trained_with: dict[str, Any]
     thresholds: dict[str, float]
     scores: AnyScores
-    is_right: dict[str, bool]  # for each readable image that it has not trained on
 
 
-def compared_model(
-    model: str, trained_with: dict, thresholds: dict[str, float], scores: AnyScores, names: Any, scored: Any
-) -> ComparedModel:
-    """Of all the `names`, those that were not `scored` are of a class that the model lacks, and so count as wrong."""
-    right = set(scored) - {mistake.path for mistake in scores.mistakes}
-    is_right = {
-        name: name in right for name in names if name not in scores.exclusions.left_out and name not in scores.skipped
+class Outcome(NamedTuple):
+    """Of an image that is new to two models, and of a class that both know."""
+
+    path: str
+    label: str
+    group: int
+    wrong_answer: str | None  # of the first model
+    other_is_right: bool
+
+
+def wrong_answers(scores: AnyScores, names: Iterable[str]) -> dict[str, str | None]:
+    """For each of the images that count, what the model has said, or None if that is right."""
+    said = {mistake.path: mistake.predicted for mistake in scores.mistakes}
+    return {
+        name: said.get(name) for name in names if name not in scores.exclusions.left_out and name not in scores.skipped
     }
-    return ComparedModel(model, trained_with, thresholds, scores, is_right)
 
 
 def mcnemar(gained: int, lost: int) -> float:
@@ -40,27 +53,54 @@ def mcnemar(gained: int, lost: int) -> float:
     return min(1.0, 2 * sum(math.exp(log_ways - tosses * math.log(2)) for log_ways in ways))
 
 
-def difference(first: ComparedModel, other: ComparedModel) -> dict[str, Any]:
-    pairs = [(own, other.is_right[name]) for name, own in first.is_right.items() if name in other.is_right]
-    both, gained, lost = (pairs.count(pair) for pair in ((True, True), (True, False), (False, True)))
+def p_value(leads: Iterable[int]) -> float:
+    """`leads` has, for each group, the images that the first model gains less those that it loses. Between equal
+    models, each lead is as likely to go the other way. With one image a group, this is McNemar's test."""
+    leads = [lead for lead in leads if lead]
+    sizes, total = [abs(lead) for lead in leads], abs(sum(leads))
+    if set(sizes) <= {1}:
+        return mcnemar(leads.count(1), leads.count(-1))
+    if sum(sizes) > MOST_EXACT:
+        return math.erfc(total / math.sqrt(2 * sum(size**2 for size in sizes)))
+    chances = np.ones(1)  # of each sum of the leads that go to the first model
+    for size in sizes:
+        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
+    return min(1.0, 2 * float(chances[: (sum(sizes) - total) // 2 + 1].sum()))
+
+
+def figures_of(outcomes: list[Outcome]) -> dict[str, Any]:
+    pairs = Counter((outcome.wrong_answer is None, outcome.other_is_right) for outcome in outcomes)
+    leads = Counter[int]()
+    for outcome in outcomes:
+        leads[outcome.group] += (outcome.wrong_answer is None) - outcome.other_is_right
+    both, gained, lost = pairs[True, True], pairs[True, False], pairs[False, True]
     return {
-        "model": other.model,
-        "count": len(pairs),
-        "top1": 100 * (both + gained) / len(pairs) if pairs else None,
-        "other_top1": 100 * (both + lost) / len(pairs) if pairs else None,
+        "count": len(outcomes),
+        "top1": 100 * (both + gained) / len(outcomes) if outcomes else None,
+        "other_top1": 100 * (both + lost) / len(outcomes) if outcomes else None,
         "gained": gained,
         "lost": lost,
-        "p_value": mcnemar(gained, lost),
+        "p_value": p_value(leads.values()),
     }
 
 
+def difference(model: str, outcomes: list[Outcome]) -> dict[str, Any]:
+    by_class = defaultdict(list)
+    for outcome in outcomes:
+        by_class[outcome.label].append(outcome)
+    classes = {name: figures_of(own) for name, own in by_class.items()}
+    worse = [name for name, own in classes.items() if own["lost"] > own["gained"]]
+    worse.sort(key=lambda name: classes[name]["top1"] - classes[name]["other_top1"])
+    return {"model": model, **figures_of(outcomes), "worse_classes": {name: classes[name] for name in worse}}
+
+
 def verdict(figures: dict[str, Any]) -> str:
+    """Of the first model."""
     if not figures["count"]:
         return "no image is new to both"
     if figures["p_value"] >= CHANCE:
-        return f"could be chance (p = {figures['p_value']:.2f})"
-    winner = "the first" if figures["gained"] > figures["lost"] else "this one"
-    return f"{winner} is better, beyond chance (p = {figures['p_value']:.2g})"
+        return "could be chance"
+    return f"{'better' if figures['gained'] > figures['lost'] else 'worse'}, beyond chance"
 
 
 def is_unfinished(model: str, trained_with: dict[str, Any]) -> bool:
@@ -69,12 +109,11 @@ def is_unfinished(model: str, trained_with: dict[str, Any]) -> bool:
     return Path(model).is_dir() and done < trained_with.get("epochs", 0) and not trained_with.get("patience")
 
 
-def shipped(model: str, trained_with: dict[str, Any]) -> str:
+def shipped(trained_with: dict[str, Any]) -> str:
     if trained_with.get("model") == "auto":
         return "class names"
     epoch = trained_with.get("epoch")
-    origin = "-" if epoch is None else f"epoch {epoch}" if epoch else "head fit"
-    return origin + " (unfinished)" * is_unfinished(model, trained_with)
+    return "-" if epoch is None else f"epoch {epoch}" if epoch else "head fit"
 
 
 def own_options(compared: list[ComparedModel]) -> list[str]:
@@ -87,29 +126,54 @@ def own_options(compared: list[ComparedModel]) -> list[str]:
     return [", ".join(options + own) or "-" for options, own in zip(differing, thresholds, strict=True)]
 
 
-def table_rows(compared: list[ComparedModel]) -> list[list[str]]:
+def table_rows(compared: list[ComparedModel], differences: list[dict[str, Any]]) -> list[list[str]]:
     def percent(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f}"
 
-    score = "all labels right" if hasattr(compared[0].scores, "map") else "top-1"
-    rows = [["model", "ships", "images", score, "first model", "it gained", "it lost", "verdict", "options"]]
-    for each, options in zip(compared, own_options(compared), strict=True):
-        figures = difference(compared[0], each)
-        beside = [percent(figures["top1"]), str(figures["gained"]), str(figures["lost"]), verdict(figures)]
-        own = [
-            each.model,
-            shipped(each.model, each.trained_with),
-            str(figures["count"]),
-            percent(figures["other_top1"]),
-        ]
-        rows.append([*own, *([""] * len(beside) if each is compared[0] else beside), options])
+    def named(each: ComparedModel) -> list[str]:
+        name = each.model if len(each.model) <= NAME_WIDTH else f"...{each.model[3 - NAME_WIDTH :]}"
+        return [name, shipped(each.trained_with)]
+
+    first = compared[0].scores
+    all_right = 100 * (1 - len(first.mistakes) / first.count)
+    rows = [["model", "ships", "images", "right, %", "the first, %", "for the first"]]
+    rows.append([*named(compared[0]), str(first.count), percent(all_right), "", ""])
+    for each, figures in zip(compared[1:], differences, strict=True):
+        scores = percent(figures["other_top1"]), percent(figures["top1"])
+        rows.append([*named(each), str(figures["count"]), *scores, verdict(figures)])
     return rows
 
 
-def footnotes(compared: list[ComparedModel]) -> list[str]:
-    notes = [
-        "A row counts the images that neither it nor the first model has trained on. Of those, the first model gained "
-        "the ones that only it gets right, and lost the ones that only the row's model gets right."
-    ]
-    unsure = (each.model for each in compared if each.scores.exclusions.trained_on is None and each.trained_with)
-    return notes + [f"{model} cannot tell which images it has trained on." for model in unsure]
+def findings(compared: list[ComparedModel], differences: list[dict[str, Any]]) -> list[str]:
+    """For each model, its options, and where the first model is worse than it."""
+    lines, first = [], compared[0].model
+    for each, options, figures in zip(compared, own_options(compared), [{}, *differences], strict=True):
+        found = [f"Options: {options}"] if options != "-" else []
+        found += ["It is unfinished."] * is_unfinished(each.model, each.trained_with)
+        if each.scores.exclusions.trained_on is None and each.trained_with:
+            found.append("It cannot tell which images it has trained on.")
+        if figures.get("count"):
+            found.append(
+                f"Beside it, {first} gains {figures['gained']} images and loses {figures['lost']} (p = "
+                f"{figures['p_value']:.2g})."
+            )
+            for name, own in list(figures["worse_classes"].items())[:MOST_NAMED]:
+                chance = "beyond chance" if own["p_value"] < CHANCE else "which could be chance"
+                found.append(
+                    f"{name} got worse: from {own['other_top1']:.1f}% to {own['top1']:.1f}% of {own['count']} images, "
+                    f"{chance}."
+                )
+            found += (
+                [f"So did {more} more classes, which --json lists."]
+                if (more := len(figures["worse_classes"]) - MOST_NAMED) > 0
+                else []
+            )
+            found += [] if figures["worse_classes"] else ["No class got worse."]
+        if "lost_to_new_classes" in figures:
+            found.append(
+                f"Both chose among the classes that they share. Given all of its own, {first} takes a further "
+                f"{figures['lost_to_new_classes']} of these images for a class that {each.model} lacks."
+            )
+        wrapped = (textwrap.fill(text, WIDTH, initial_indent="  ", subsequent_indent="    ") for text in found)
+        lines += ["", textwrap.fill(each.model, WIDTH), *wrapped] if found else []
+    return lines

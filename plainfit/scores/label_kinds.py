@@ -241,8 +241,8 @@ def new_tally(
 
 
 def combine(tallies: list, source: Any, classes: list[str]) -> AnyScores:
-    combined: Any = combine_multi_label if source.multi_label else metrics.combine
-    scores = combined(tallies, source.names, source.labels, classes)
+    given = tallies, source.names, source.labels, classes
+    scores = combine_multi_label(*given) if source.multi_label else metrics.combine(*given, source.groups)
     scores.exclusions.is_agreement = source.has_only_guesses
     return scores
 

@@ -121,6 +121,7 @@ class Scores:
     watched: tuple[np.ndarray, ...] | None = None  # by image: label, the class's probability, the best other class
     target_recall: dict[str, Any] | None = None  # what `recall.at_recall` found
     calibrated_loss: float | None = None  # at `temperature`
+    effective_count: float | None = None  # where images come in groups
     exclusions: Exclusions = field(default_factory=Exclusions)
 
     def headline(self) -> dict[str, Any]:
@@ -137,7 +138,7 @@ class Scores:
 
     def as_json(self) -> dict[str, Any]:
         keys = ["baseline_top1", "auc", "ece_uncalibrated", "temperature", "per_class", "classes"]
-        keys += [key for key in ("roc", "target_recall") if getattr(self, key)]
+        keys += [key for key in ("roc", "target_recall", "effective_count") if getattr(self, key)]
         is_dense = len(self.classes) <= MOST_DENSE_CLASSES
         return {
             "count": self.count,
@@ -157,7 +158,9 @@ def refuse_if_none_read(count: int, skipped: dict[str, str]) -> None:
         )
 
 
-def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: list[str]) -> Scores:
+def combine(
+    tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: list[str], groups: np.ndarray | None = None
+) -> Scores:
     """All ranks' tallies to scores, at the best of their temperatures. The loss is always at temperature 1."""
     skipped = {name: reason for tally in tallies for name, reason in tally.skipped.items()}
     refuse_if_none_read(sum(len(tally.columns) for tally in tallies), skipped)
@@ -174,6 +177,12 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
     for tally in tallies:
         ranking.absorb(tally.ranking)
     per_class = class_table(labels, predicted, ranking.class_aucs(temperature))
+    independent = None if groups is None else effective_count(right, groups[seen["row"]])
+    for label, row in enumerate(per_class):
+        if groups is not None and row["support"]:
+            own = np.flatnonzero(labels == label)
+            count = effective_count(right[own], groups[seen["row"][own]])
+            row["recall_interval"] = list(interval(row["recall"], count))
     present = [row for row in per_class if row["support"]]
     aucs = [row["auc"] for row in per_class if row["auc"] is not None]
     pictures = {row: pixels for tally in tallies for _, row, pixels in tally.worst}
@@ -181,6 +190,7 @@ def combine(tallies: list[Tally], names: Any, all_labels: np.ndarray, classes: l
     return Scores(
         classes=classes,
         count=len(labels),
+        effective_count=independent,
         skipped=skipped,
         loss=float(np.mean(seen["log_sum"] - seen["true_logit"], dtype=np.float64)),
         top1=100 * int(right.sum()) / len(labels),
@@ -253,7 +263,28 @@ def coverage(confidence: np.ndarray, right: np.ndarray) -> list[dict[str, float]
     ]
 
 
-def interval(percent: float, count: int) -> tuple[float, float]:
+def effective_count(is_right: np.ndarray, groups: np.ndarray) -> float:
+    """How many independent images would give an accuracy as sure, after Korn and Graubard."""
+    _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    images, share = len(is_right), is_right.mean()
+    if len(sizes) in (1, images):
+        return float(len(sizes))
+    if_alike = images**2 / np.square(sizes).sum()  # if the images of a group were all right or all wrong
+    variance = (
+        np.square(np.bincount(numbers, is_right) - share * sizes).sum() / images**2 * len(sizes) / (len(sizes) - 1)
+    )
+    if not 0 < share < 1:
+        return float(if_alike)
+    widening = 1 + 1.21 / (len(sizes) - 1) + 1.44 / (len(sizes) - 1) ** 2  # Student's t over the normal quantile
+    return float(np.clip(share * (1 - share) / max(variance, 1e-12) / widening**2, if_alike, images))
+
+
+def interval_of(figures: dict[str, Any]) -> tuple[float, float]:
+    """Of `top1`, from the figures of `Scores`."""
+    return interval(figures["top1"], figures.get("effective_count") or figures["count"])
+
+
+def interval(percent: float, count: float) -> tuple[float, float]:
     """Wilson's 95% interval of an accuracy."""
     share, z = percent / 100, 1.959964
     centre, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + z * z / (4 * count**2))

@@ -27,7 +27,7 @@ def with_leaks(table: ImageTable, evidence: list[Evidence]) -> ImageTable:
     """Fills in `leak` and `lookalike`. Held-out images give test images away too, as both came as training images.
     A given validation part only chooses the model, so a test image that it resembles is a look-alike."""
     train, val, test = (table.rows(split) for split in (TRAIN, VAL, TEST))
-    training_part = np.concatenate([train, val[table.is_first[val] | table.is_decided[val]]])
+    training_part = np.concatenate([train, val[(table.is_first | table.is_decided | table.is_added)[val]]])
     scored = np.concatenate([val, test])
     scored = scored[~table.is_decided[scored]]
     cells = {name: getattr(table, name).copy() for name in ("group", "leak", "lookalike", "note")}

@@ -9,9 +9,9 @@ import numpy as np
 
 from plainfit.data import image_table, sources
 from plainfit.data.image_set import Source
-from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable
+from plainfit.data.image_table import TEST, TRAIN, USED, VAL, ImageTable, numbers_of
 from plainfit.errors import UserError
-from plainfit.logs import log
+from plainfit.logs import say_once
 from plainfit.options.moved_paths import relocated
 from plainfit.options.options import Config, updated
 from plainfit.scores.exclusions import Standing
@@ -31,7 +31,7 @@ def table_beside(model_file: str, run: dict[str, Any]) -> ImageTable | None:
         if table.digest(TRAIN, VAL) == record["table"][0]:
             has_own_test = table.digest(TEST) == record["table"][1]
             return table.take(table.rows(*USED) if has_own_test else table.rows(TRAIN, VAL))
-    log(f"Note: {file} has changed since the run, so it does not say what the model has trained on")
+    say_once(f"Note: {file} has changed since the run, so it does not say what the model has trained on")
     return None
 
 
@@ -81,6 +81,18 @@ def standing_before(
     found = np.count_nonzero(standing == Standing.TRAINED_ON)
     knows_pictures = undecided <= found and (found or (trained_on.is_complete and is_searched))
     return standing, bool(knows_pictures and (knows_subjects or (standing >= Standing.LEAK).all()))
+
+
+def groups_of(images: ImageTable, model_file: str, run: dict[str, Any], cfg: Config) -> np.ndarray | None:
+    """Of the images that are scored: their subjects, or else the groups that the run's table has for them."""
+    named = with_subjects(images.changed(slice(None), split=TRAIN).as_first(), cfg).subject
+    named = np.where(
+        [subject.startswith(("patient ", "participant ")) for subject in images.subject], images.subject, named
+    )
+    table = table_beside(model_file, run)
+    listed = {} if table is None else dict(zip(table.path, table.group, strict=True))
+    keys = [named[row] or images.group[row] or listed.get(images.whole_path(row)) for row in range(len(images))]
+    return numbers_of(key or row for row, key in enumerate(keys)) if any(keys) else None
 
 
 def standing_in_table(
