@@ -17,7 +17,7 @@ import os
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -41,6 +41,7 @@ from plainfit.tables.table_cells import safe_path, safe_text
 
 Row = dict[str, Any]
 
+MOST_COUNTED = 100_000  # images; the progress bar of more has no total
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 
 
@@ -62,6 +63,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Config:
     parser.add_argument("--sort-into", metavar="DIR", help="copy the images into a folder for each label")
     parser.add_argument("--review", metavar="FILE.html", help="write a page on which to check and correct the guesses")
     arguments.add_inference_flags(parser)
+    arguments.add_flags(parser, ["cache_dir"])
     arguments.add_flags(parser.add_argument_group("a table of paths"), ["path_column", "image_dir"])
     return arguments.parse(parser, argv)
 
@@ -164,10 +166,10 @@ def csv_cell(key: str, value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def write_rows(rows: Iterator[Row], out: TextIO, form: str) -> int:
+def write_rows(rows: Iterator[Row], out: TextIO, form: str, total: int | None) -> int:
     """Returns the number of rows with an error."""
     writer, errors = csv.writer(out, lineterminator="\n"), 0
-    for number, row in enumerate(rows if out.isatty() else progress_bar("Labelling", None, rows, unit="img")):
+    for number, row in enumerate(rows if out.isatty() else progress_bar("Labelling", total, rows, unit="img")):
         is_first = number == 0
         if form == "json":
             out.write(("[\n" if is_first else ",\n") + json.dumps(row))
@@ -183,7 +185,7 @@ def write_rows(rows: Iterator[Row], out: TextIO, form: str) -> int:
     return errors
 
 
-def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
+def write_all(rows: Iterator[Row], args: Config, labels: list[str], total: int | None) -> int:
     """Returns the number of rows with an error."""
     if args.embeddings or args.explain or args.sort_into:
         rows = prediction_files.saving(rows, labels, args.paths, args.embeddings, args.explain, args.sort_into)
@@ -191,14 +193,14 @@ def write_all(rows: Iterator[Row], args: Config, labels: list[str]) -> int:
     if not form:
         log(f"Writing {args.output} as CSV. --format chooses another form.")
     if not args.output:
-        return write_rows(rows, sys.stdout, form or "csv")
+        return write_rows(rows, sys.stdout, form or "csv", total)
     is_pipe = os.path.exists(args.output) and not os.path.isfile(args.output)
     is_stream = is_pipe or args.output.startswith(("/dev/std", "/dev/fd/"))
     path = Path(args.output if is_stream else os.path.realpath(args.output))
     forget_outputs(input_files(args), path.parent)
     with path.open("ab") if is_stream else writing_output(path) as file:
         out = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape", newline="")
-        errors = write_rows(rows, out, form or "csv")
+        errors = write_rows(rows, out, form or "csv", total)
         out.detach()
     return errors
 
@@ -219,7 +221,10 @@ def main(args: Config) -> int:
         raise UserError(f"found no images in {', '.join(args.paths)}{outside}. {conversion_advice(args.paths[0])}")
     if args.sort_into and RANK == 0:
         prediction_files.refuse_mixing(image_paths(args, Counter()), Path(args.sort_into), args.paths)
-    model, batches = open_model(args, chain([first], paths))
+    listed = [first, *islice(paths, MOST_COUNTED)]
+    model, batches = open_model(args, chain(listed, paths))
+    if not args.pixel_range:
+        images.refuse_other_range(model.preprocess.pixel_range, listed[:: len(listed) // 32 + 1])
     if model.thresholds is not None and (args.topk > 1 or args.min_probability is not None):
         raise UserError(
             "--topk and --min-probability do not work with several labels an image. "
@@ -231,7 +236,7 @@ def main(args: Config) -> int:
     rows, names = rows_of(model, batches, args), answers.label_names(model)
     if args.review:
         rows = decisions.saving_review(rows, Path(args.review), names, model.thresholds)
-    errors = write_all(rows, args, names)
+    errors = write_all(rows, args, names, len(listed) if len(listed) <= MOST_COUNTED else None)
     if passed_over:
         log(folders.passed_over_note(passed_over))
     if errors:

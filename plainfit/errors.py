@@ -119,6 +119,8 @@ def abbreviate(names: Iterable[object], most: int = 10) -> str:
 
 
 def optional_import(module: str, packages: str) -> ModuleType:
+    if module.startswith("onnx"):  # ONNX Runtime reads this as it is imported, and otherwise reports to its makers
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return importlib.import_module(module)
     except ImportError as error:

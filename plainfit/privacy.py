@@ -1,9 +1,11 @@
 """Keep secrets and the user's home folder out of what is written."""
 
+import html
 import os
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote
 
 HIDDEN = "hidden:"  # begins what is left of a command or URL
 HAS_SECRET = re.compile(r"pipe:|[a-zA-Z][\w+.-]+://([^/]*@|.*[?#])")  # a command; a URL with a user or a query
@@ -21,7 +23,9 @@ def public_name(location: str) -> str:
 def without_home(text: str) -> str:
     """The home folder becomes ~, wherever a path in the text begins with it."""
     home = os.path.expanduser("~").rstrip("/\\")
-    for folder in {home, os.path.realpath(home)} if os.path.basename(home) else ():
+    forms = {home, os.path.realpath(home)} if os.path.basename(home) else set()
+    in_html = {html.escape(form, quote=False).replace("'", "&#39;") for form in forms}
+    for folder in forms | in_html | {quote(form, safe="/\\:", errors="surrogateescape") for form in forms}:
         either_separator = r"(?:/|\\{1,2})".join(map(re.escape, re.split(r"[/\\]", folder)))
         text = re.sub(rf"(?<![\w.~-]){either_separator}(?![\w.-])", "~", text)
     return text
@@ -36,6 +40,6 @@ def each_text(change: Callable[[str], str], value: Any) -> Any:
     """A copy of nested options, with every string changed."""
     if isinstance(value, dict):
         return {key: each_text(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [each_text(change, item) for item in value]
+    if isinstance(value, list | tuple):
+        return type(value)(each_text(change, item) for item in value)
     return change(value) if isinstance(value, str) else value

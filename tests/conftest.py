@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -10,6 +12,9 @@ from plainfit.models import models, siglip
 from plainfit.recipes import auto
 
 configure_process()  # as every script does
+
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,7 @@ import config as config_script
 import train as train_script
 from helpers import ONE_EPOCH, TINY, draw_set, evaluate, history, options, predict, run_export, train
 from listings import write
-from plainfit.errors import UserError
+from plainfit.errors import UserError, optional_import
 from plainfit.privacy import public_name, with_home, without_home
 
 
@@ -87,3 +87,11 @@ def test_the_cache_is_for_its_owner_alone(trained, data, tmp_path, request):
     entries = [path for path in (tmp_path / "shared").iterdir() if path.suffix != ".lock"]
     assert {path.suffix for path in entries} == {".pixels", ".index", ".features", ".piece"}
     assert {stat.S_IMODE(path.stat().st_mode) for path in entries} == {0o600}
+
+
+def test_onnx_runtime_reports_to_nobody_unless_the_user_says_so(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for expected in "10":
+        optional_import("onnxruntime", "onnxruntime")
+        assert os.environ["ORT_DISABLE_TELEMETRY"] == expected
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")

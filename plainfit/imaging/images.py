@@ -4,8 +4,8 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import IO, Any
@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from plainfit.downloads import conversion_advice
-from plainfit.errors import UnreadableImage
+from plainfit.errors import UnreadableImage, UserError
 from plainfit.imaging import scientific
 from plainfit.imaging.scientific import guessed_range
 
@@ -94,6 +94,28 @@ def decode(
     `pixel_range` gives the black and the white of 16-bit and float images."""
     with enough_memory():
         return decode_with(encoded, shortest_side, (lambda _: pixel_range) if pixel_range else guessed_range)
+
+
+def refuse_other_range(pixel_range: Sequence[float] | None, sample: Iterable[Encoded]) -> None:
+    """Images whose values all lie outside a model's range look blank to it, and would all get one answer."""
+    if not pixel_range:
+        return
+    limits = []
+
+    def noting(values: np.ndarray) -> Sequence[float]:
+        limits.append(scientific.own_limits(values))
+        return pixel_range
+
+    for encoded in sample:
+        with suppress(UnreadableImage, MemoryError):
+            decode_with(encoded, None, noting)
+    outside = [own for own in limits if own and (own[1] <= pixel_range[0] or own[0] >= pixel_range[1])]
+    if len(outside) > len(limits) / 4:
+        raise UserError(
+            f"the model sees values from {pixel_range[0]:g} to {pixel_range[1]:g}, and {len(outside)} of "
+            f"{len(limits)} images have none of those, such as one from {outside[0][0]:g} to {outside[0][1]:g}. "
+            "They would be blank. Give black and white with --pixel-range."
+        )
 
 
 def is_readable(encoded: Encoded) -> bool:

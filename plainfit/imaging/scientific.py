@@ -5,6 +5,8 @@ import math
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -238,3 +240,23 @@ def without_false_alpha(image: Image.Image, file: str | bytes) -> Image.Image:
         return image
     warn_of_bands(file, 4, 3)
     return image.convert("RGB")
+
+
+def band_statistics(file: Any) -> np.ndarray | None:
+    """(mean or deviation, band), for a TIFF with over three bands that are not a picture and its cut-out."""
+    with suppress(Exception):  # any other file, or one that is named as unreadable later
+        source = io.BytesIO(file) if isinstance(file, bytes) else file
+        if find_spec("tifffile"):
+            import tifffile
+
+            with tifffile.TiffFile(source) as tiff:
+                page: Any = tiff.pages[0]
+                values = np.moveaxis(page.asarray(), page.axes.index("S"), -1)
+                is_print = page.photometric == tifffile.PHOTOMETRIC.SEPARATED
+        else:
+            with Image.open(source, formats=["TIFF"]) as opened:
+                values, is_print = np.asarray(opened), opened.mode == "CMYK"
+        is_cut_out = values.shape[2] == 4 and np.isin(values[..., 3], (0, 255, 65535)).mean() >= CUT_OUT_SHARE
+        if values.shape[2] > 3 and not (is_print or is_cut_out):
+            return np.nan_to_num([values.mean((0, 1), dtype=np.float64), values.std((0, 1), dtype=np.float64)])
+    return None

@@ -46,6 +46,9 @@ class DamagedCheckpoint(UserError):
     pass
 
 
+WITH_PATHS = ("config", "model_name", "model_kwargs")  # the keys that may name the home folder
+
+
 def describe(classifier: Classifier) -> dict[str, Any]:
     """The part of a checkpoint that evaluation needs."""
     own_file = own_models.file_of(classifier.name)
@@ -73,7 +76,10 @@ def save(content: dict[str, Any], path: Path, keep_old_as: Path | None = None) -
     if "config" in content:
         options = without_secrets(content["config"])
         is_to_pass_on = "training" not in content  # a run's state keeps whole paths, so that any user can resume it
-        content = content | {"config": each_text(without_home, options) if is_to_pass_on else options}
+        content = content | {"config": options}
+        content |= {
+            key: each_text(without_home, content[key]) for key in WITH_PATHS if is_to_pass_on and key in content
+        }
     buffer = io.BytesIO()  # straight to a file, torch reports a full disk as "unexpected pos"
     torch.save(content, buffer)
     write_atomically(path, buffer.getbuffer(), keep_old_as)
@@ -134,7 +140,7 @@ def read(path: str | Path) -> dict[str, Any]:
     if not is_ours(content):
         return content
     content = old_checkpoints.upgraded(content)
-    return content | {"config": each_text(with_home, content["config"])}
+    return content | {key: each_text(with_home, content[key]) for key in WITH_PATHS if key in content}
 
 
 def is_ours(content: dict[str, Any]) -> bool:
@@ -235,7 +241,11 @@ def onnx_description(classifier: Classifier) -> dict[str, Any]:
     """What a caller needs beside the graph."""
     thresholds = classifier.thresholds or classifier.set_thresholds or None
     values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature")}
-    return values | {"preprocess": vars(classifier.preprocess), "thresholds": thresholds}
+    return (
+        values
+        | {"name": without_home(classifier.name)}
+        | {"preprocess": vars(classifier.preprocess), "thresholds": thresholds}
+    )
 
 
 def onnx_metadata(classifier: Classifier) -> dict[str, str]:

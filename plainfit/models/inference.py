@@ -59,6 +59,7 @@ class Settings:
     dtype: torch.dtype | None = None  # of mixed precision
     profile: str | None = None  # the op name under which to write spans
     most_that_fit: int | None = None  # images at once, known after running out of memory
+    purpose: str = "Running the model on the images"  # for a progress bar
 
 
 class Result(NamedTuple):

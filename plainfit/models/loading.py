@@ -302,7 +302,9 @@ def for_training(cfg: Config, classes: list[str]) -> tuple[Classifier, bool]:
         weights = foreign_weights.adapted(weights | head, model, start["preprocess"]["img_size"] if is_ours else None)
         checkpoint.load_weights(classifier, weights | head, cfg.init_checkpoint)
     models.check_runs(classifier)
-    return classifier, new_head and bool(start or cfg.pretrained)
+    was_frozen = is_ours and ("pile" in start or start.get("config", {}).get("freeze_backbone"))
+    is_refitted = was_frozen and cfg.freeze_backbone  # such a model has learnt all that it knows in its head fit
+    return classifier, bool((new_head or is_refitted) and (start or cfg.pretrained))
 
 
 def refuse_other_models(classifier: Classifier) -> None:

@@ -20,11 +20,15 @@ from plainfit.models import inference, loading, models
 from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
 from plainfit.options.options import Config, updated
+from plainfit.scores import label_kinds
 
 MOST_HEADERS, MOST_DECODED = 2000, 200  # files that are looked at for a pixel range
 SHAPE_SAMPLE, TRIAL_IMAGES = 32, 200
 MOST_STRETCH = 1.2  # up to this, squashing an image to the model's shape does no harm
 LEAST_LEAD = 0.1  # of the loss of guessing; features with less cannot tell which view is better
+
+
+FEWEST_WITH_BANDS, TELLING_LEAD = 12, 0.3
 
 
 def spread_sample(source: Source, most: int, seed: int) -> list[int]:
@@ -52,13 +56,30 @@ def shows(pixel_range: Sequence[float], found: Sequence[float]) -> bool:
     )
 
 
-def refuse_other_range(pixel_range: Sequence[float] | None, source: Source) -> None:
-    found = ranks.on_rank_0(lambda: range_of_images(source, seed=0)) if pixel_range else None
-    if pixel_range and found and (found[1] <= pixel_range[0] or found[0] >= pixel_range[1]):
-        raise UserError(
-            f"the model sees values from {pixel_range[0]:g} to {pixel_range[1]:g}, and {source.location} has them from "
-            f"{found[0]:g} to {found[1]:g}, so every image would be blank. Give black and white with --pixel-range."
-        )
+def refuse_telling_bands(train: Source, seed: int) -> None:
+    """A model sees three bands of a TIFF. That will not do if a further one tells the classes apart better."""
+
+    def check() -> None:
+        rows = [
+            row
+            for row in spread_sample(train, MOST_DECODED, seed)
+            if train.store is not None or ".tif" in train.names[row].lower()
+        ]
+        found = {row: values for row in rows if (values := scientific.band_statistics(train.read(row))) is not None}
+        if len(found) < FEWEST_WITH_BANDS or len({values.shape for values in found.values()}) > 1:
+            return
+        values, labels = np.array(list(found.values())), label_kinds.strata(train.labels)[list(found)]
+        within = sum(values[labels == label].var(0) * np.sum(labels == label) for label in set(labels))
+        unexplained = within / max(1, len(values) - len(set(labels))) / (values.var(0, ddof=1) + 1e-12)
+        explained = np.where(values.var(0) > 0, 1 - unexplained, 0).max(0)  # of the variance, by band
+        if len(values) >= 2 * len(set(labels)) and explained[3:].max() > max(0, explained[:3].max()) + TELLING_LEAD:
+            raise UserError(
+                f"band {4 + explained[3:].argmax()} of the TIFFs in {train.location} tells the classes apart better "
+                "than the first three, which are all that a model sees. Save the images with the three bands that "
+                "matter, such as infrared, red and green."
+            )
+
+    ranks.on_rank_0(check)
 
 
 def range_of_images(train: Source, seed: int) -> list[float] | None:

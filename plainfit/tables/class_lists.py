@@ -19,6 +19,10 @@ def class_lines(file: str, known: Collection[str] | None) -> list[tuple[str, str
 
     Without those there is no telling, and every line is a name."""
     lines = [composed(line.strip()) for line in read_text(file).split("\n") if line.strip()]
+    indexed = {int(pair[1]): pair[2] for line in lines if (pair := re.fullmatch(r"(\d{1,9})\s*:\s*(.+)", line))}
+    counts_up = len(indexed) > 1 and max(indexed) - min(indexed) == len(indexed) - 1 and min(indexed) < 2
+    if counts_up and not any(str(number) in (known or ()) for number in indexed):  # as YOLO lists its classes
+        lines = [indexed[number].strip(QUOTES) for number in sorted(indexed)]
     whole = set(map(loosely, lines if known is None else known))
     numbers = [number[1] for line in lines if (number := re.match(r"#?(\d+)\s+\w", line))]
     is_numbered = len(numbers) > 1 and numbers == [str(int(numbers[0]) + step) for step in range(len(numbers))]
