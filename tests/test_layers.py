@@ -53,7 +53,7 @@ def test_the_root_holds_nine_scripts_at_most():
 
 
 def test_the_package_stays_small_and_train_py_plain():
-    assert len(MODULES) <= 103 and len(list(ROOT.glob("plainfit/*.py"))) <= 10
+    assert len(MODULES) <= 104 and len(list(ROOT.glob("plainfit/*.py"))) <= 10
     assert len((MODULES.keys() | SCRIPTS) & set(imports_of(ROOT / "train.py"))) <= 15
 
 

@@ -177,6 +177,8 @@ def lay_over(
     for correction in amendment.rows:
         path, labels = correction.path, tuple(map(spelt, correction.labels))
         rows = finder.find(path)
+        if LEAVE_OUT in labels and os.path.abspath(path) not in finder.by_path:
+            rows = same_photo(path, rows, finder.paths, [other for other in cfg.amend if other != location])
         if correction.is_guess and (known := [row for row in rows if row < len(table)]):
             if any(not set(labels) <= set(table.label[row]) for row in known):
                 problems[UNCHECKED].append(path)
@@ -209,6 +211,14 @@ def lay_over(
     for problem, paths in problems.items():
         log(f"Warning: {location}: {len(paths)} images {problem}: {abbreviate(paths)}")
     return result
+
+
+def same_photo(path: str, equal_rows: list[int], paths: list[str], amendments: list[str]) -> list[int]:
+    """For a file that is to be left out, and is known only by its content. To leave a copy out keeps the original."""
+    if any(Path(path).absolute().is_relative_to(Path(folder).absolute()) for folder in amendments):
+        return []
+    named_alike = [row for row in equal_rows if os.path.basename(paths[row]) == os.path.basename(path)]
+    return named_alike[:1] if len(equal_rows) > 1 and named_alike else equal_rows
 
 
 def with_renamed(table: ImageTable, renamed: dict[str, Labels]) -> ImageTable:

@@ -315,10 +315,17 @@ def refuse_doubtful_class(table: ImageTable, name: str, cfg: Config) -> None:
         )
 
 
+def listed_classes(class_map: str, table: ImageTable) -> list[str]:
+    """A class that --amend has renamed may be listed by either name."""
+    new_names = {loosely(old): new for old, new in table.merged.items() if old not in table.classes}
+    listed = read_class_map(class_map, [*table.classes, *table.merged])
+    return list(dict.fromkeys(new_names.get(loosely(name), name) for name in listed))
+
+
 def with_model_classes(table: ImageTable, cfg: Config, allows_one_class: bool) -> ImageTable:
     location, training = table.location(TRAIN), table.rows(TRAIN)
     if cfg.class_map:
-        classes = read_class_map(cfg.class_map, table.classes)
+        classes = listed_classes(cfg.class_map, table)
         scored = table.rows(VAL, TEST)  # their other classes are settled below
         mapped = in_classes(table.changed(scored, split=NONE), classes, drop_others=True)
         table, training = mapped.changed(scored, split=table.split[scored]), mapped.rows(TRAIN)

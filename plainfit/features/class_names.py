@@ -61,5 +61,4 @@ def prior(cfg: Config, backbone: Backbone, sample: Source, features: Tensor) -> 
     weight = min(
         WEIGHTS, key=lambda weight: min(head_fit.losses_by_logit_scale(scores, labels, weight * cosines).values())
     )
-    say_once(f"  The class names count with the weight {weight}, of at most {max(WEIGHTS)}")
     return weight * head

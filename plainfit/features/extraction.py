@@ -24,7 +24,6 @@ from plainfit.options.options import Config
 
 Change = Callable[[np.ndarray], np.ndarray]  # of an image's pixels, such as a flip
 MOST_EXACT = 1024  # values; the cache keeps longer vectors in half precision
-TITLE = "Reading features"
 
 
 def unchanged(pixels: np.ndarray) -> np.ndarray:
@@ -42,7 +41,9 @@ def features_of(
     pixels = Pixels(source.subset(missing), lambda encoded: change(backbone.preprocess.evaluation_view(encoded)))
 
     new: dict[int, np.ndarray] = {}
-    for result in scoring.over_set(optimized(backbone, settings.device, share_weights=True), pixels, settings, TITLE):
+    for result in scoring.over_set(
+        optimized(backbone, settings.device, share_weights=True), pixels, settings, settings.purpose
+    ):
         # Rounded at once, so that all runs see the same. Stored batch by batch, so that a stop loses little.
         vectors = result.logits.half() if result.logits.shape[1] > MOST_EXACT else result.logits
         of_batch = dict(zip((contents[row] for row in missing[result.readable]), vectors.numpy(), strict=True))

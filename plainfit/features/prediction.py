@@ -45,7 +45,7 @@ def start(args: Config, paths: Iterator[str]) -> tuple[Classifier, inference.Set
 
 
 def own_batches(classifier: Classifier, paths: Iterator[str], settings: inference.Settings, args: Config) -> Iterator:
-    entry = None if args.explain else entry_of(classifier, settings)
+    entry = None if args.explain else entry_of(classifier, settings, args.cache_dir)
     needs_features = args.unfamiliar or args.embeddings or entry
     network, head = classifier.in_two_parts if needs_features else (classifier, None)
     if args.explain:  # a copy, since heat maps put hooks on the model while other threads run it

@@ -41,6 +41,7 @@ CHANGED_IMAGES = 80  # of the sample are also looked at flipped and grey
 PASSES, TINY_SET = 8, 160
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 15
 GPU_EPOCHS = 10
+FLOPS_OF_COST, EFFICIENCY = 3.6e9, 0.5  # of an image at the cost 1; the share of the matrix rate that models reach
 TRAINING_COST = 3.5  # of an image, in forward passes
 TRANSFORMER_RECIPE = {
     **{"lr": 5e-5, "layer_decay": 0.85, "batch_size": 16, "clip_grad": 1.0, "smoothing": 0.1},
@@ -113,7 +114,7 @@ def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     """`cfg` with the winner's options, under those that the user gave. Call this on every rank."""
     given = {key: value for key, value in chosen_by_user(cfg).items() if key != "model"}
     sample = train.subset(sample_rows(train, int(np.clip(10 * len(train.classes), *SAMPLE_IMAGES)), cfg.seed))
-    trials = compare(cfg, given, sample, device)
+    trials = compare(cfg, given, sample, len(train), device)
     best = winner(cfg, trials)
 
     if best.candidate.traits.stays_frozen:
@@ -145,7 +146,7 @@ def winner(cfg: Config, trials: list[Trial]) -> Trial:
     return tunable[0] if expected < FURTHER_GAIN * leader.loss else leader
 
 
-def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.device) -> list[Trial]:
+def compare(cfg: Config, given: dict[str, Any], sample: Source, images: int, device: torch.device) -> list[Trial]:
     """A trial of each candidate that can be had, the cheapest first."""
     candidates = CANDIDATES + (GPU_CANDIDATES if device.type == "cuda" else [])
     if "img_size" in given:  # then each model is tried once
@@ -165,7 +166,8 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
         crop_modes = [given["crop_mode"]]
 
     hub.announce_downloads(candidate.model for candidate in candidates)
-    log(f"Comparing models by leave-one-out head fits on {len(sample)} training images")
+    log_expected_time(cfg, candidates, len(sample), images, device)
+    log(f"Trying each model on {len(sample)} training images, with only its last layer trained. A low loss is good.")
     log(f"  {'model':33} size crop    file, MB  relative cost {'mAP' if cfg.multi_label else 'top-1':>6}   loss")
     trials: list[Trial] = []
     for candidate in [*candidates, FALLBACK]:
@@ -187,6 +189,22 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, device: torch.de
             "model: auto could try none of its models. Check the connection to huggingface.co, or name one."
         )
     return trials
+
+
+def log_expected_time(cfg: Config, candidates: list[Candidate], sample: int, images: int, device: torch.device) -> None:
+    """Before any model has run, from the device's speed."""
+    rate = EFFICIENCY * devices.matrix_flops(device, runtime.shared_amp_dtype(cfg.amp, device)) * WORLD_SIZE
+    passes = [
+        2 * each.cost
+        if each.traits.stays_frozen
+        else each.cost
+        * (2 + (TRAINING_COST + 0.5) * chosen_by_user(cfg).get("epochs", recipe(each, {}, images, device)["epochs"]))
+        for each in candidates or [FALLBACK]
+    ]
+    work = sample * 1.5 * sum(each.cost for each in candidates), images * min(passes), images * max(passes)
+    choosing, least, most = (max(1, round(FLOPS_OF_COST * units / rate / 60)) for units in work)
+    training = f"{least} to {most} min, depending on the model" if most > least else f"{most} min"
+    log(f"Choosing a model should take about {choosing} min, and training it about {training}")
 
 
 def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
@@ -217,6 +235,7 @@ def run_trial(
     classifier.model.reset_classifier(0)  # type: ignore[operator]
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
     settings.dtype = runtime.shared_amp_dtype(cfg.amp, device)
+    settings.purpose = f"Trying {candidate.model}"
     if "model_kwargs" in options:
         rows, features, tokens = head_fit.read_patches(classifier, sample, settings, cfg)
         classifier.model.spots = None  # type: ignore[assignment]  # from here on it gives the whole image's features
@@ -281,13 +300,17 @@ def augmentation(cfg: Config, trial: Trial, undecided: set[str]) -> dict[str, An
         if key in undecided:
             kept, kind = kept_skill(cfg, trial, check.change), check.change.__name__.replace("_", "-")
             options[key] = check.if_harmless if kept >= check.least_kept else check.otherwise
-            log(f"  On {kind} images, the head keeps {kept:.0%} of its lead over guessing: {key} {options[key]}")
+            effect = (
+                "still knows them, so training uses" if kept >= check.least_kept else "does worse, so training avoids"
+            )
+            log(f"  On {kind} images the model {effect} such changes ({key}: {options[key]})")
     return options
 
 
 def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
+    settings = replace(trial.settings, purpose="Testing flips and colours")
     rows = sample_rows(trial.sample, CHANGED_IMAGES, cfg.seed)
-    readable, features = features_of(trial.backbone, trial.sample.subset(rows), trial.settings, cfg, change).readable()
+    readable, features = features_of(trial.backbone, trial.sample.subset(rows), settings, cfg, change).readable()
     rows, changed = rows[readable], trial.features.clone()
     changed[rows] = features
     labels = torch.from_numpy(trial.sample.labels[rows])

@@ -18,7 +18,7 @@ from plainfit.logs import log
 from plainfit.migration import old_checkpoints
 from plainfit.models import loading, own_models
 from plainfit.options.options import DEFAULTS, Config, updated
-from plainfit.recipes import auto, one_class, views, zero_shot
+from plainfit.recipes import auto, one_class, updating, views, zero_shot
 from plainfit.runs import resuming, run_folder, run_table
 from plainfit.splits.splits import Splits
 from plainfit.training.augment import MakeTransform
@@ -44,13 +44,16 @@ def job(typed: Config) -> Iterator[tuple[Config, torch.device]]:
 
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
+    typed = updating.with_bank_made_anew(typed, is_resumed=bool(saved))
     if saved:
         cfg = resuming.with_stored_options(old_checkpoints.as_first_meant(typed, saved), saved["config"])
         cfg = one_class.with_recipe(cfg) if saved["split"]["one_class"] else cfg
         return cfg, run_table.for_resume(cfg, saved["split"], saved["fingerprints"])
     splits = run_table.for_new_run(typed, one_class.is_allowed(typed), likely_view(typed))
     loading.check_start(typed, splits.train.classes, holds_out=splits.held_out and typed.val_fraction > 0)
-    cfg = views.with_pixel_range(loading.without_false_pretraining(typed), splits.train)
+    views.refuse_telling_bands(splits.train, typed.seed)
+    cfg = updating.with_earlier_recipe(loading.without_false_pretraining(typed), splits.train.classes)
+    cfg = views.with_pixel_range(cfg, splits.train)
     if splits.has_one_class:
         cfg = one_class.with_recipe(cfg)
     elif cfg.model == "auto":

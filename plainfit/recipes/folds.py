@@ -30,7 +30,7 @@ from plainfit.runs import run_folder, run_report, run_state, run_table
 from plainfit.runs.run_state import Run
 from plainfit.scores import answers, label_kinds
 from plainfit.scores.label_kinds import AnyScores
-from plainfit.scores.metrics import TEMPERATURES, interval
+from plainfit.scores.metrics import TEMPERATURES, interval_of
 from plainfit.splits.splits import Splits
 from plainfit.tables.table_cells import csv_bytes, safe_path, safe_text
 from plainfit.training.loaders import validation_pixels
@@ -94,7 +94,7 @@ def pool(run: Run, folds: list[Answers]) -> None:
     ranks.on_rank_0(lambda: write_results(run, whole, folds, scores))
     pooled = label_kinds.in_words(scores.headline())
     if not whole.multi_label:
-        pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval(scores.headline()["top1"], scores.count))
+        pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval_of(vars(scores)))
     caveat = run_report.AUTO_SAW_FOLDS if run.progress.by_auto and not run.splits.has_one_class else ""
     caveat += " (agreement with guesses)" if whole.has_only_guesses else ""
     log(f"Pooled over {scores.count} images of {cfg.folds} folds  {pooled}{caveat}")

@@ -185,6 +185,7 @@ def make_model(cfg: Config, device: torch.device) -> None:
             log(f"{folder} is finished")
             ranks.on_rank_0(lambda: store_test_path(folder, cfg.data, cfg.test_path))
         else:
+            ranks.on_rank_0(lambda: remove_output(folder / "test.json"))  # it describes a model that is gone
             classifier = from_names(updated(cfg, **options), classes, unlabelled, device)
             content = checkpoint.describe(classifier) | {"familiar": classifier.familiar, "pile": made_from}
             ranks.on_rank_0(lambda: checkpoint.save(content | {"epoch": 0, "config": options}, folder / "best.pth"))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from plainfit.data.image_set import Source, fingerprint
-from plainfit.errors import UnreadableImage
+from plainfit.errors import UnreadableImage, quoted
 from plainfit.files import write_output
 from plainfit.imaging.images import decode
 from plainfit.job import ranks
@@ -18,7 +18,7 @@ from plainfit.job.process import BEGAN
 from plainfit.logs import log
 from plainfit.models import checkpoint
 from plainfit.models.backbones import BACKBONES, traits_of
-from plainfit.options.options import Config
+from plainfit.options.options import DEFAULTS, Config
 from plainfit.runs import best_model, run_state
 from plainfit.runs.best_model import history_from_head_fit, origin, unscored
 from plainfit.runs.run_folder import earlier_result
@@ -31,6 +31,7 @@ from plainfit.scores.metrics import Scores
 from plainfit.splits.splits import Splits
 
 COLLAPSE_POINTS = 10
+FEW_FOR_DEFAULT = 5000  # images
 
 
 def finish(outcome: Outcome) -> None:
@@ -51,6 +52,11 @@ def finish_training(run: Run, splits: Splits) -> None:
         warn_if_nothing_was_learnt(run.cfg, splits.train, run.best_scores)
     caveat = " Its score measures agreement with guesses." if len(splits.val) and splits.val.has_only_guesses else ""
     log(f"{describe_best(run)}.{caveat} Total time {timedelta(seconds=round(time.monotonic() - BEGAN))}.")
+    cfg = run.cfg
+    is_default = cfg.model == DEFAULTS["model"] and cfg.pretrained and not (cfg.init_checkpoint or run.progress.by_auto)
+    if is_default and "model" not in getattr(cfg, "typed", ()) and len(splits.train) <= FEW_FOR_DEFAULT:
+        log("On a set this small, --model auto is often much better. Try it with another --output-dir.")
+    log(f"See {run.folder / 'report.html'}. To label new images: python predict.py {quoted(run.folder)} FOLDER")
 
 
 def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScores | None:
@@ -104,7 +110,7 @@ def why_lower_score_won(cfg: Config, progress: Progress) -> str | None:
         return None
     if cfg.eval_metric != "steady_loss":
         return f"another model scored {peak:.2f}%, but eval_metric is {cfg.eval_metric}"
-    return f"another model scored {peak:.2f}%, but so small a lead may be chance, and this one's loss is as low"
+    return f"another model scored {peak:.2f}%, but so small a lead may be chance, and this one is steadier"
 
 
 def collapse_in_words(run: Run, images: int) -> str | None:

@@ -6,6 +6,7 @@ to k of them moves about k others.
 
 import os
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -114,6 +115,7 @@ def decide(table: ImageTable, cfg: Config, seen: EarlierRun, view: partial | Non
     if len(added) and is_new:
         rows = np.union1d(table.rows(TRAIN), np.intersect1d(first, table.rows(VAL)))
         table = groups.grouped(table, rows, table.label, similar_within(similar, rows), cfg)
+        table = with_new_classes_cut(table, cfg, seen) if cfg.val_fraction and not table.has_one_class else table
     report_conflicts(table, similar)
 
     similar = joined(similar, scored_like_training(table, search))
@@ -127,6 +129,22 @@ def decide(table: ImageTable, cfg: Config, seen: EarlierRun, view: partial | Non
         )
     is_remembered = RANK == 0 and is_new and len(first) <= 2 * MOST_REMEMBERED
     return Splits(table, signatures=signatures_of(search.thumbnails) if search and is_remembered else None)
+
+
+def with_new_classes_cut(table: ImageTable, cfg: Config, seen: EarlierRun) -> ImageTable:
+    """A class that --amend adds brings its own validation images, from those whose labels were checked."""
+    scored = table.class_sizes(np.flatnonzero((table.split == VAL) | (table.fold > 0)))
+    old = {name for own in set(table.first_label) for name in own or ()} | scored.keys()
+    is_new = (
+        table.is_added & (table.split == TRAIN) & ~table.is_guess & [not old.issuperset(own) for own in table.label]
+    )
+    other_groups = set(table.group[~is_new]) - {""}
+    rows = np.flatnonzero(is_new & [group not in other_groups for group in table.group])
+    with suppress(UserError):  # they are too few, which the log will show
+        if len(rows):
+            held_out = cut(table.changed(rows, first_label=table.label[rows]), rows, cfg, seen)
+            return replace(held_out, first_label=table.first_label)
+    return table
 
 
 def open_search(
@@ -150,7 +168,7 @@ def similar_within(similar: Similar, rows: np.ndarray) -> Similar:
 def scored_like_training(table: ImageTable, search: Search | None) -> Similar:
     if search is None:
         return joined()
-    is_given = np.isin(table.split, [VAL, TEST]) & ~table.is_first & ~table.is_decided
+    is_given = np.isin(table.split, [VAL, TEST]) & ~table.is_first & ~table.is_decided & ~table.is_added
     training_part = np.flatnonzero(np.isin(table.split, [TRAIN, VAL]) & ~is_given)
     val, test = (np.flatnonzero(is_given & (table.split == split)) for split in (VAL, TEST))
     return joined(search.between(val, training_part), search.between(test, training_part), search.between(test, val))
@@ -192,7 +210,7 @@ def with_scored_marked(table: ImageTable, evidence: list[groups.Evidence], cfg: 
     table = leaks.with_leaks(table, evidence)
     for split in (VAL, TEST):
         rows = table.rows(split)
-        if not (table.is_first | table.is_decided)[rows].all():
+        if not (table.is_first | table.is_decided | table.is_added)[rows].all():
             leaks.refuse_leaking_part(table, split)
             if any(table.subject[table.rows(TRAIN)]) and not any(table.subject[rows]):
                 log(
