@@ -316,14 +316,13 @@ def compare_with(
                 comparison.Outcome(name, label, int(groups[row]), answer, not is_wrong(theirs[name], label))
             )
     figures = comparison.difference(location, outcomes)
-    if held is not first:
+    if held is not first:  # in use, a new class may take the images of an old one
         in_use = comparison.wrong_answers(first_scores, source.names)
-        taken = [
-            each._replace(wrong_answer=in_use[each.path])
-            for each in outcomes
-            if each.wrong_answer is None and in_use.get(each.path) is not None
-        ]
-        figures["lost_to_new_classes"], outcomes = len(taken), outcomes + taken
+        outcomes = [each._replace(wrong_answer=in_use.get(each.path)) for each in outcomes]
+        figures["with_new_classes"] = comparison.figures_of(outcomes)
+        figures["worse_classes"] = comparison.difference(location, outcomes)["worse_classes"]
+    known = set(map(loosely, first.classes))
+    figures["missing_classes"] = [] if good_classes else [name for name in other.classes if loosely(name) not in known]
     lost = [each for each in outcomes if each.wrong_answer is not None and each.other_is_right]
     return comparison.ComparedModel(location, trained_with, other.set_thresholds, other_scores), figures, lost
 

@@ -61,4 +61,5 @@ def prior(cfg: Config, backbone: Backbone, sample: Source, features: Tensor) -> 
     weight = min(
         WEIGHTS, key=lambda weight: min(head_fit.losses_by_logit_scale(scores, labels, weight * cosines).values())
     )
+    say_once(f"  The meaning of the class names {'helps' if weight else 'does not help'} with these images")
     return weight * head

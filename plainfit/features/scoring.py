@@ -40,7 +40,7 @@ def from_stored_features(
     classifier: Classifier, pixels: Pixels, batches: Iterable[list[int]]
 ) -> Generator[Result, None, None]:
     assert pixels.features is not None
-    head, is_readable = head_on_cpu(classifier.model), pixels.features.is_readable
+    head, is_readable = head_on_cpu(classifier.model, classifier.kept_outputs), pixels.features.is_readable
     for batch in batches:
         rows = [row for row in batch if is_readable[row]]
         errors = {row: pixels.why_unreadable(row) for row in batch if not is_readable[row]}

@@ -44,6 +44,7 @@ def job(typed: Config) -> Iterator[tuple[Config, torch.device]]:
 
 def resolve(typed: Config, saved: dict | None, device: torch.device) -> tuple[Config, Splits]:
     """Every option gets its final value here, and nothing changes one afterwards."""
+    typed = typed if saved else updating.with_earlier_split(typed)
     typed = updating.with_bank_made_anew(typed, is_resumed=bool(saved))
     if saved:
         cfg = resuming.with_stored_options(old_checkpoints.as_first_meant(typed, saved), saved["config"])

@@ -1,5 +1,6 @@
 """--init-checkpoint with one of our own models: the update is made as that model was."""
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,24 @@ RECIPE = [
     for key in keys_of(Stage.SETUP, Stage.AUGMENTING, Stage.LOOP)
     if key not in ("init_checkpoint", "pretrained", "sync_bn", "freeze_bn_stats")
 ]
+
+
+def with_earlier_split(typed: Config) -> Config:
+    """On the same set, the same images are held out and the same groups are kept together."""
+    start, given = loading.start_of(typed.init_checkpoint), chosen_by_user(typed)
+    earlier = DEFAULTS | (start.get("config", {}) if checkpoint.is_ours(start) else {})
+    if not (earlier["data"] and typed.data) or os.path.abspath(earlier["data"]) != os.path.abspath(typed.data):
+        return typed
+    kept: dict[str, Any] = {}
+    if not given.keys() & {"group_column", "group_pattern"}:
+        kept |= {key: earlier[key] for key in ("group_column", "group_pattern") if earlier[key]}
+    if earlier["val_fraction"] and not (earlier["folds"] or given.keys() & {"val_fraction", "split_seed", "folds"}):
+        seed = earlier["seed"] if earlier["split_seed"] is None else earlier["split_seed"]
+        kept |= {"split_seed": seed} if seed != typed.seed else {}
+        kept |= {"val_fraction": earlier["val_fraction"]} if earlier["val_fraction"] != typed.val_fraction else {}
+    if kept:
+        log(f"Splitting as the earlier run did: {', '.join(f'{key}: {value}' for key, value in kept.items())}")
+    return updated(typed, **kept)
 
 
 def with_bank_made_anew(typed: Config, is_resumed: bool) -> Config:

@@ -76,7 +76,7 @@ def refuse_telling_bands(train: Source, seed: int) -> None:
             raise UserError(
                 f"band {4 + explained[3:].argmax()} of the TIFFs in {train.location} tells the classes apart better "
                 "than the first three, which are all that a model sees. Save the images with the three bands that "
-                "matter, such as infrared, red and green."
+                "matter, such as infrared, red and green. If that band is transparency, save them as PNG."
             )
 
     ranks.on_rank_0(check)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plainfit.errors import abbreviate
 from plainfit.options.options import DEFAULTS, Stage, keys_of
 from plainfit.scores.label_kinds import AnyScores
 
@@ -98,6 +99,9 @@ def verdict(figures: dict[str, Any]) -> str:
     """Of the first model."""
     if not figures["count"]:
         return "no image is new to both"
+    in_use = figures.get("with_new_classes", figures)
+    if in_use["lost"] > in_use["gained"] and in_use["p_value"] < CHANCE:
+        return "worse, beyond chance"
     if figures["p_value"] >= CHANCE:
         return "could be chance"
     return f"{'better' if figures['gained'] > figures['lost'] else 'worse'}, beyond chance"
@@ -136,7 +140,7 @@ def table_rows(compared: list[ComparedModel], differences: list[dict[str, Any]])
 
     first = compared[0].scores
     all_right = 100 * (1 - len(first.mistakes) / first.count)
-    rows = [["model", "ships", "images", "right, %", "the first, %", "for the first"]]
+    rows = [["model", "ships", "images", "right, %", "first model, %", "verdict on the first"]]
     rows.append([*named(compared[0]), str(first.count), percent(all_right), "", ""])
     for each, figures in zip(compared[1:], differences, strict=True):
         scores = percent(figures["other_top1"]), percent(figures["top1"])
@@ -168,12 +172,14 @@ def findings(compared: list[ComparedModel], differences: list[dict[str, Any]]) -
                 if (more := len(figures["worse_classes"]) - MOST_NAMED) > 0
                 else []
             )
-            found += [] if figures["worse_classes"] else ["No class got worse."]
-        if "lost_to_new_classes" in figures:
+            found += [] if figures["worse_classes"] else ["No class that both know got worse."]
+        if (in_use := figures.get("with_new_classes")) and in_use["count"]:
             found.append(
-                f"Both chose among the classes that they share. Given all of its own, {first} takes a further "
-                f"{figures['lost_to_new_classes']} of these images for a class that {each.model} lacks."
+                f"Both chose among the classes that they share. If {first} may also answer its new ones, it gets "
+                f"{in_use['top1']:.1f}% of the same images right. The figures by class are for that case."
             )
+        if missing := figures.get("missing_classes"):
+            found.append(f"It knows {abbreviate(missing)}, which {first} does not.")
         wrapped = (textwrap.fill(text, WIDTH, initial_indent="  ", subsequent_indent="    ") for text in found)
         lines += ["", textwrap.fill(each.model, WIDTH), *wrapped] if found else []
     return lines

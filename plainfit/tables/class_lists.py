@@ -14,15 +14,25 @@ LIST_MARK = re.compile(r"^(([-*•\u2013\u2014]|[a-z]\))\s+|\d+[.)](\s+|(?=[^\W\
 QUOTES = " ,;\"'[]"
 
 
+def in_order_of_numbers(file: str, lines: list[str], known: Collection[str]) -> list[str]:
+    """The names of a list such as YOLO's, with lines like '0: red'. Any other list stays as it is."""
+    pairs = [re.fullmatch(r"\{?(\d{1,9})\s*:\s*(.+?)[,}]?(\s+#.*)?", line) for line in lines]
+    names = {int(pair[1]): pair[2].strip(QUOTES) for pair in pairs if pair}
+    counts_up = len(names) > 1 and max(names) - min(names) == len(names) - 1 and min(names) < 2
+    if not counts_up or any(str(number) in known for number in names):
+        return lines
+    below = lines[next(at for at, pair in enumerate(pairs) if pair) :]
+    if len(names) < sum(map(bool, pairs)) or any(":" not in line and line[0].isalnum() for line in below):
+        raise UserError(f"{file} numbers its classes, so give each of them a number of its own")
+    return [names[number] for number in sorted(names)]
+
+
 def class_lines(file: str, known: Collection[str] | None) -> list[tuple[str, str]]:
     """(name, description). A line may be 'name: description', unless it is the name of one of the `known` classes.
 
     Without those there is no telling, and every line is a name."""
     lines = [composed(line.strip()) for line in read_text(file).split("\n") if line.strip()]
-    indexed = {int(pair[1]): pair[2] for line in lines if (pair := re.fullmatch(r"(\d{1,9})\s*:\s*(.+)", line))}
-    counts_up = len(indexed) > 1 and max(indexed) - min(indexed) == len(indexed) - 1 and min(indexed) < 2
-    if counts_up and not any(str(number) in (known or ()) for number in indexed):  # as YOLO lists its classes
-        lines = [indexed[number].strip(QUOTES) for number in sorted(indexed)]
+    lines = in_order_of_numbers(file, lines, known or ())
     whole = set(map(loosely, lines if known is None else known))
     numbers = [number[1] for line in lines if (number := re.match(r"#?(\d+)\s+\w", line))]
     is_numbered = len(numbers) > 1 and numbers == [str(int(numbers[0]) + step) for step in range(len(numbers))]

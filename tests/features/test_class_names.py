@@ -16,14 +16,14 @@ from plainfit.models import siglip
 def test_names_settle_what_one_image_a_class_cannot(tiny_siglip, data, tmp_path, capsys):
     few = draw_set(tmp_path / "few", 1, seed=4)
     out = train(few, tmp_path / "out", "--model auto --val-fraction 0")
-    assert "with the weight 0," not in capsys.readouterr().err and evaluate(capsys, out, data)["top1"] == 100
+    assert "does not help" not in capsys.readouterr().err and evaluate(capsys, out, data)["top1"] == 100
     assert_same_run(out, train(few, tmp_path / "again", f"--config {out / 'config.yaml'}"))
 
 
 def test_misleading_names_get_no_weight(tiny_siglip, tmp_path, capsys):
     swapped = draw_set(tmp_path / "set", 8, colours=dict(zip(["red", "blue", "green"], COLOURS.values(), strict=True)))
     assert history(train(swapped, tmp_path / "out", "--model auto"))[0]["best_top1"] == 100
-    assert "with the weight 0," in capsys.readouterr().err
+    assert "does not help" in capsys.readouterr().err
 
 
 def test_without_the_text_side_it_says_so_and_goes_on(tiny_siglip, data, tmp_path, monkeypatch, capsys):

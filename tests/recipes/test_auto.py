@@ -125,7 +125,7 @@ def test_given_options_bound_the_candidates_also_with_folds(tiny, data, tmp_path
     chosen = saved(train(data, tmp_path, f"{AUTO} {flags}"))["config"]
     assert {"img_size": [56, 56], "crop_mode": "pad", "layer_decay": None, "aa": None}.items() <= chosen.items()
     err = capsys.readouterr().err
-    assert err.count("Comparing models") == 1 and "images of all folds" in err
+    assert err.count("Trying each model") == 1 and "images of all folds" in err
     assert json.loads((tmp_path / "folds.json").read_text())["auto_saw_folds"]
 
 

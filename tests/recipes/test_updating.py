@@ -5,15 +5,18 @@ import pytest
 import torch
 from PIL import Image
 
-from helpers import TINY, draw_set, evaluate, held_out_names, predict, saved, splits_of, train
+from helpers import COLOURS, TINY, draw_set, evaluate, held_out_names, predict, saved, splits_of, train
 from listings import write
 from plainfit.errors import UserError
+from plainfit.scores.comparison import verdict
 from plainfit.tables.class_lists import read_class_map
 
 
 def test_a_frozen_model_stays_frozen_and_a_new_class_is_validated(trained, tmp_path, capsys):
     photos = draw_set(tmp_path / "photos", 15, seed=9)
-    first = train(photos, tmp_path / "1", f"{TINY} --freeze-backbone true --init-checkpoint {trained}")
+    first = train(
+        photos, tmp_path / "1", f"{TINY} --seed 3 --val-fraction 0.4 --freeze-backbone true --init-checkpoint {trained}"
+    )
     added = draw_set(tmp_path / "added", 15, seed=3, colours={"yellow": (220, 220, 30)})
     second = train(photos, tmp_path / "2", f"--device cpu --amend {added} --init-checkpoint {first}")
     before, after = saved(first, "best.pth"), saved(second, "best.pth")
@@ -23,7 +26,14 @@ def test_a_frozen_model_stays_frozen_and_a_new_class_is_validated(trained, tmp_p
     old, new = set(held_out_names(first)), set(held_out_names(second))
     assert old < new and all("yellow" in name for name in new - old)
     (beside,) = evaluate(capsys, second, second / "val_split.csv", "--against", first)["against"]
-    assert beside["count"] == len(old)
+    assert beside["count"] == 18  # 40% of the earlier classes
+
+
+def test_a_class_that_a_new_one_swallows_is_named(trained, data, tmp_path, capsys):
+    added = draw_set(tmp_path / "added", 90, seed=3, colours={"scarlet": COLOURS["red"]})
+    second = train(data, tmp_path / "2", f"--device cpu --amend {added} --init-checkpoint {trained}")
+    (beside,) = evaluate(capsys, second, draw_set(tmp_path / "fresh", 20, seed=7), "--against", trained)["against"]
+    assert list(beside["worse_classes"]) == ["red"] and verdict(beside) == "worse, beyond chance"
 
 
 def test_a_class_map_follows_a_class_that_amend_renames(trained, data, tmp_path, capsys):
@@ -35,7 +45,13 @@ def test_a_class_map_follows_a_class_that_amend_renames(trained, data, tmp_path,
 
 
 def test_a_numbered_list_gives_names_in_the_order_of_its_numbers(tmp_path):
-    assert read_class_map(str(write(tmp_path / "yolo.txt", "names:", "  1: blue", "  0: red"))) == ["red", "blue"]
+    assert read_class_map(str(write(tmp_path / "yolo.txt", "names:", "  1: blue # cold", "  0: red"))) == [
+        "red",
+        "blue",
+    ]
+    for last in ("blue", "1: blue"):
+        with pytest.raises(UserError, match="a number of its own"):
+            read_class_map(str(write(tmp_path / "yolo.txt", "0: red", "1: green", last)))
 
 
 def draw_tiffs(folder, levels, dtype):

@@ -76,5 +76,5 @@ def test_a_range_is_inherited_only_if_it_shows_the_new_images(tmp_path, capsys):
     starts = [options(f"--init-checkpoint {first}", data) for data in (other, again)]
     new, kept = (views.with_pixel_range(cfg, splits_of(cfg.data).train).pixel_range for cfg in starts)
     assert new[1] < 2000 and kept is None
-    with pytest.raises(UserError, match=r"every image would be blank.*--pixel-range"):
+    with pytest.raises(UserError, match=r"would be blank.*--pixel-range"):
         evaluate(capsys, first, other)

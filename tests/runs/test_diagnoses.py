@@ -37,4 +37,4 @@ def test_a_crop_that_loses_the_class_is_named(tmp_path, capsys):
     data = marked_set(tmp_path / "data", (18, 32), lambda label: np.s_[:, [0, 1, -2, -1], label])
     train(data, tmp_path / "out", f"{TINY} --val-fraction 0.5 --no-aug --eval-metric loss --crop-mode center")
     err = capsys.readouterr().err
-    assert "--crop-mode squash" in err.splitlines()[-2] and "mirror" not in err
+    assert "--crop-mode squash" in err.splitlines()[-3] and "mirror" not in err

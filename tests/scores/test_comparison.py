@@ -41,7 +41,10 @@ def test_models_are_compared_on_the_images_that_are_new_to_both(trained, data, t
     assert scores["count"] == 30 and not beside_misled["worse_classes"]
     assert [beside_misled[key] for key in ("count", "top1", "gained", "lost")] == [18, 100, 10, 0]
     assert beside_misled["p_value"] == pytest.approx(2 / 1024)
-    assert [beside_few[key] for key in ("count", "gained", "lost", "lost_to_new_classes")] == [10, 0, 0, 0]
+    assert [beside_few[key] for key in ("count", "gained", "lost")] == [10, 0, 0]
+    assert evaluate(capsys, few, fresh, "--class-map", tmp_path / "two.txt", "--against", trained)["against"][0][
+        "missing_classes"
+    ] == ["green"]
 
     scores = evaluate(capsys, misled, fresh, "--against", trained, "--output-dir", tmp_path / "out")
     assert set(scores["against"][0]["worse_classes"]) == {"red", "blue"}

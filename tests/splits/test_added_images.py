@@ -34,7 +34,9 @@ def test_every_round_scores_the_same_images(tmp_path, monkeypatch, flags):
     gone = first.val.names[0]
     write("x.csv", "path,label", *(f"photos/red/red0_{i}.png,green" for i in range(6)), f"{gone},_leave_out")
     second = splits_of("photos", f"{flags} --amend x.csv --amend new")
-    assert names(second.val) == names(first.val) - {Path(gone).name} and len(second.train) == len(first.train) + 80
+    of_new_class = {name for name in names(second.val) if name.startswith("ash")}
+    assert of_new_class and names(second.val) - of_new_class == names(first.val) - {Path(gone).name}
+    assert len(second.train) == len(first.train) + 80 - len(of_new_class)
 
 
 @pytest.mark.parametrize("amendment", ["more.csv", "later/more"])
