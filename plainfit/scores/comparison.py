@@ -161,6 +161,11 @@ def findings(compared: list[ComparedModel], differences: list[dict[str, Any]]) -
                 f"Beside it, {first} gains {figures['gained']} images and loses {figures['lost']} (p = "
                 f"{figures['p_value']:.2g})."
             )
+            if in_use := figures.get("with_new_classes"):
+                found.append(
+                    f"That is among the classes that they share. When {first} may also answer its new ones, it gets "
+                    f"{in_use['top1']:.1f}% of the same images right, and then:"
+                )
             for name, own in list(figures["worse_classes"].items())[:MOST_NAMED]:
                 chance = "beyond chance" if own["p_value"] < CHANCE else "which could be chance"
                 found.append(
@@ -173,11 +178,6 @@ def findings(compared: list[ComparedModel], differences: list[dict[str, Any]]) -
                 else []
             )
             found += [] if figures["worse_classes"] else ["No class that both know got worse."]
-        if (in_use := figures.get("with_new_classes")) and in_use["count"]:
-            found.append(
-                f"Both chose among the classes that they share. If {first} may also answer its new ones, it gets "
-                f"{in_use['top1']:.1f}% of the same images right. The figures by class are for that case."
-            )
         if missing := figures.get("missing_classes"):
             found.append(f"It knows {abbreviate(missing)}, which {first} does not.")
         wrapped = (textwrap.fill(text, WIDTH, initial_indent="  ", subsequent_indent="    ") for text in found)

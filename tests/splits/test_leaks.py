@@ -124,3 +124,11 @@ def test_a_large_part_goes_on_without_a_class_that_leaks_wholly(capsys, monkeypa
         splits_of("set")
     monkeypatch.setattr("plainfit.splits.leaks.ENOUGH_WITHOUT_A_CLASS", 12)
     assert len(splits_of("set").val.counted()) == 12 and "no validation image of red" in capsys.readouterr().err
+
+
+def test_a_held_out_image_gives_a_test_image_away(tmp_path):
+    draw_set(tmp_path / "train", 15), draw_set(tmp_path / "test", 6, seed=2)
+    held_out = Path(splits_of(tmp_path).val.names[0])
+    shutil.copy(held_out, tmp_path / "test" / held_out.parent.name / "copy.png")
+    table = splits_of(tmp_path).table
+    assert [Path(path).name for path in table.path[table.leak != ""]] == ["copy.png"]
