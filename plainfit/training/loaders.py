@@ -188,7 +188,8 @@ class TrainLoader:
         self, cfg: Config, source: Source, preprocess: Preprocess, device: torch.device, own: OwnTransform | None = None
     ) -> None:
         """`preprocess` is the model's. Another img_size in an epoch's `cfg` is cropped from the same cache."""
-        cached_for, preprocess = preprocess, replace(preprocess, img_size=cfg.img_size or preprocess.img_size)
+        size = cfg.img_size or preprocess.img_size
+        cached_for, preprocess = preprocess, replace(preprocess, img_size=[size[0], size[-1]])
         transform = augment.Augment(cfg, preprocess, own)
         pixels = training_pixels(cfg, source, preprocess if cfg.no_aug else cached_for)
         self.cfg, self.source, self.preprocess, self.device = cfg, source, preprocess, device
