@@ -8,7 +8,16 @@ from plainfit.errors import UserError
 from plainfit.logs import log
 from plainfit.models import checkpoint, loading
 from plainfit.models.backbones import traits_of
-from plainfit.options.options import DEFAULTS, Config, Stage, check_combinations, chosen_by_user, keys_of, updated
+from plainfit.options.options import (
+    DEFAULTS,
+    Config,
+    Stage,
+    check_combinations,
+    chosen_by_user,
+    keys_of,
+    seed_of_split,
+    updated,
+)
 from plainfit.recipes import auto
 
 # The others depend on the machine, or on the size of the set.
@@ -29,7 +38,7 @@ def with_earlier_split(typed: Config) -> Config:
     if not given.keys() & {"group_column", "group_pattern"}:
         kept |= {key: earlier[key] for key in ("group_column", "group_pattern") if earlier[key]}
     if earlier["val_fraction"] and not (earlier["folds"] or given.keys() & {"val_fraction", "split_seed", "folds"}):
-        seed = earlier["seed"] if earlier["split_seed"] is None else earlier["split_seed"]
+        seed = seed_of_split(updated(typed, seed=earlier["seed"], split_seed=earlier["split_seed"]))
         kept |= {"split_seed": seed} if seed != typed.seed else {}
         kept |= {"val_fraction": earlier["val_fraction"]} if earlier["val_fraction"] != typed.val_fraction else {}
     if kept:
@@ -39,9 +48,12 @@ def with_earlier_split(typed: Config) -> Config:
 
 def with_bank_made_anew(typed: Config, is_resumed: bool) -> Config:
     """A model of good parts has no weights to go on from. Its bank is filled again, at the same image size."""
-    start: dict[str, Any] = {}
-    with suppress(*[UserError] * is_resumed):  # by then the file may be gone
+    try:
         start = loading.start_of(typed.init_checkpoint)
+    except UserError:
+        if not is_resumed:
+            raise
+        return typed  # a resume does not need the file, which may be gone
     if not (checkpoint.is_ours(start) and traits_of(start["model_name"]).knows_one_class):
         return typed
     log(

@@ -148,12 +148,24 @@ def table_rows(compared: list[ComparedModel], differences: list[dict[str, Any]])
     return rows
 
 
+def describe_worse(classes: dict[str, dict[str, Any]]) -> list[str]:
+    lines = []
+    for name, own in list(classes.items())[:MOST_NAMED]:
+        chance = "beyond chance" if own["p_value"] < CHANCE else "which could be chance"
+        fall = f"from {own['other_top1']:.1f}% to {own['top1']:.1f}% of {own['count']} images"
+        lines.append(f"{name} got worse: {fall}, {chance}.")
+    if len(classes) > MOST_NAMED:
+        lines.append(f"So did {len(classes) - MOST_NAMED} more classes, which --json lists.")
+    return lines or ["No class that both know got worse."]
+
+
 def findings(compared: list[ComparedModel], differences: list[dict[str, Any]]) -> list[str]:
     """For each model, its options, and where the first model is worse than it."""
     lines, first = [], compared[0].model
     for each, options, figures in zip(compared, own_options(compared), [{}, *differences], strict=True):
         found = [f"Options: {options}"] if options != "-" else []
-        found += ["It is unfinished."] * is_unfinished(each.model, each.trained_with)
+        if is_unfinished(each.model, each.trained_with):
+            found.append("It is unfinished.")
         if each.scores.exclusions.trained_on is None and each.trained_with:
             found.append("It cannot tell which images it has trained on.")
         if figures.get("count"):
@@ -166,18 +178,7 @@ def findings(compared: list[ComparedModel], differences: list[dict[str, Any]]) -
                     f"That is among the classes that they share. When {first} may also answer its new ones, it gets "
                     f"{in_use['top1']:.1f}% of the same images right, and then:"
                 )
-            for name, own in list(figures["worse_classes"].items())[:MOST_NAMED]:
-                chance = "beyond chance" if own["p_value"] < CHANCE else "which could be chance"
-                found.append(
-                    f"{name} got worse: from {own['other_top1']:.1f}% to {own['top1']:.1f}% of {own['count']} images, "
-                    f"{chance}."
-                )
-            found += (
-                [f"So did {more} more classes, which --json lists."]
-                if (more := len(figures["worse_classes"]) - MOST_NAMED) > 0
-                else []
-            )
-            found += [] if figures["worse_classes"] else ["No class that both know got worse."]
+            found += describe_worse(figures["worse_classes"])
         if missing := figures.get("missing_classes"):
             found.append(f"It knows {abbreviate(missing)}, which {first} does not.")
         wrapped = (textwrap.fill(text, WIDTH, initial_indent="  ", subsequent_indent="    ") for text in found)
