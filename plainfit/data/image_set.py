@@ -63,6 +63,11 @@ class Source:
     def multi_label(self) -> bool:
         return self.labels.ndim == 2
 
+    @property
+    def group_of(self) -> np.ndarray:
+        """Without groups, each image is one of its own."""
+        return np.arange(len(self)) if self.groups is None else self.groups
+
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from plainfit.data.image_set import Source
 from plainfit.errors import UserError
-from plainfit.features.extraction import features_of
+from plainfit.features.extraction import Change, features_of, unchanged
 from plainfit.models.dinov2 import TOP_PATCHES, mean_of_highest
 from plainfit.models.inference import Settings
 from plainfit.models.models import Classifier
@@ -82,20 +82,21 @@ def cross_validated(
 
 def held_out_scores(sample: Source, features: Tensor, asked: Tensor) -> Tensor:
     """Each row of `asked` is one view of the sample's image of that row. It is scored without that image and its
-    group: above 0 for a class that fits, and below for one that does not."""
-    centre = features.mean(0)
+    group: above 0 for a class that fits, and below for one that does not.
+    `features` may hold several views of the sample to learn from, one after another."""
+    views, centre = len(features) // len(sample), features.mean(0)
     spread = (features - centre).square().sum(1).mean().clamp(min=1e-12).sqrt()
     seen, asked = (functional.pad((rows - centre).double() / spread, (0, 1), value=1) for rows in (features, asked))
     basis = torch.linalg.qr(seen.T).Q  # a sample spans fewer dimensions than its features have
     targets = label_kinds.targets(torch.from_numpy(sample.labels), len(sample.classes), smoothing=0).double()
-    group_of = np.arange(len(sample)) if sample.groups is None else sample.groups
-    return cross_validated(seen @ basis, targets - targets.mean(0), group_of, RIDGE_PENALTY, asked @ basis).float()
+    targets, asked = (rows.repeat(views, 1) for rows in (targets - targets.mean(0), asked @ basis))
+    scores = cross_validated(seen @ basis, targets, np.tile(sample.group_of, views), views * RIDGE_PENALTY, asked)
+    return scores[: len(sample)].float()
 
 
 def folds_of(sample: Source, count: int) -> np.ndarray:
     """A fold for each row. Groups stay whole, and each goes to the fold that has the least of its class."""
-    group_of = np.arange(len(sample)) if sample.groups is None else sample.groups
-    strata, fold_of = label_kinds.strata(sample.labels), np.zeros(len(sample), np.int64)
+    group_of, strata, fold_of = sample.group_of, label_kinds.strata(sample.labels), np.zeros(len(sample), np.int64)
     filled = np.zeros((strata.max() + 1, count))
     for group in dict.fromkeys(group_of[np.argsort(sample.sort_keys(0))].tolist()):
         rows = np.flatnonzero(group_of == group)
@@ -104,12 +105,16 @@ def folds_of(sample: Source, count: int) -> np.ndarray:
     return fold_of
 
 
+def logits_of_guessing(labels: Tensor, classes: int) -> Tensor:
+    shares = label_kinds.targets(labels, classes, smoothing=1 / len(labels)).mean(0)
+    return shares.logit() if labels.ndim == 2 else shares.log()
+
+
 def losses_by_logit_scale(scores: Tensor, labels: Tensor, prior: Tensor | float = 0.0) -> dict[float, float]:
     """The loss as the scores are trusted more and more. At 0 it is that of guessing, by the classes' shares and the
     `prior` logits."""
     classes = scores.shape[1]
-    shares = label_kinds.targets(labels, classes, smoothing=1 / len(labels)).mean(0)
-    guess = (shares.logit() if labels.ndim == 2 else shares.log()) + prior
+    guess = logits_of_guessing(labels, classes) + prior
     return {
         logit_scale: float(label_kinds.summed_loss(guess + logit_scale * scores, labels, torch.ones(classes)))
         / len(labels)
@@ -145,11 +150,13 @@ class InOneRow(nn.Module):
         return torch.cat([whole, tokens.flatten(1)], 1)
 
 
-def read_patches(classifier: Classifier, source: Source, settings: Settings, cfg: Config) -> Patches:
+def read_patches(
+    classifier: Classifier, source: Source, settings: Settings, cfg: Config, change: Change = unchanged
+) -> Patches:
     """Call this on every rank."""
     model: Any = copy.deepcopy(classifier.model)
     model.head, model.spots = nn.Identity(), None  # they play no part, and would change the cache's key
-    rows, vectors = features_of(replace(classifier, model=InOneRow(model)), source, settings, cfg).readable()
+    rows, vectors = features_of(replace(classifier, model=InOneRow(model)), source, settings, cfg, change).readable()
     if not len(rows):
         raise UserError(f"no training image in {source.location} could be read")
     first_token = vectors.shape[1] - model.patch_embed.num_patches * model.embed_dim
@@ -177,12 +184,28 @@ def fit_patch_head(tokens: Tensor, labels: Tensor, class_weights: Tensor) -> tup
     return weight.detach() / spread, bias.detach() - (weight.detach() / spread) @ centre
 
 
-def held_out_patch_logits(sample: Source, tokens: Tensor) -> Tensor:
-    """Each image's, from a head that has seen neither it nor its group."""
+def both_heads(
+    whole: Tensor, tokens: Tensor, labels: Tensor, class_weights: Tensor, penalty: float = 1.0
+) -> dict[str, Tensor]:
+    """A model's weights for the whole-image head and the patch head, which are fitted apart and then added."""
+    weight, bias = logistic_regression(whole, labels, class_weights, penalty)
+    patch_weight, patch_bias = fit_patch_head(tokens, labels, class_weights)
+    return {
+        "head.weight": torch.cat([WHOLE_SHARE * weight, PATCH_HEAD_SHARE * torch.eye(len(bias))], 1),
+        "head.bias": WHOLE_SHARE * bias,
+        "spots.weight": patch_weight,
+        "spots.bias": patch_bias,
+    }
+
+
+def held_out_patch_logits(sample: Source, views: list[Tensor]) -> Tensor:
+    """Each image's in the first view, from a head that has learnt from all views of the other groups."""
     labels, logits = torch.from_numpy(sample.labels), torch.zeros(len(sample), len(sample.classes))
     fold_of = torch.from_numpy(folds_of(sample, FOLDS))
     for is_held_out in (fold_of == fold for fold in range(FOLDS)):
         if is_held_out.any() and not is_held_out.all():
-            weight, bias = fit_patch_head(tokens[~is_held_out], labels[~is_held_out], torch.ones(len(sample.classes)))
-            logits[is_held_out] = mean_of_highest(tokens[is_held_out] @ weight.T + bias, TOP_PATCHES)
+            tokens = torch.cat([view[~is_held_out] for view in views])
+            own_labels = torch.cat([labels[~is_held_out]] * len(views))
+            weight, bias = fit_patch_head(tokens, own_labels, torch.ones(len(sample.classes)))
+            logits[is_held_out] = mean_of_highest(views[0][is_held_out] @ weight.T + bias, TOP_PATCHES)
     return logits

@@ -50,8 +50,7 @@ def measure(
         _, val_vectors = features_of(backbone, val_sample, settings, cfg).readable()
         if len(val_vectors):
             return against(train_vectors, val_vectors)
-    groups = np.arange(len(splits.train)) if splits.train.groups is None else splits.train.groups
-    return among(train_vectors, groups[sampled[readable]])
+    return among(train_vectors, splits.train.group_of[sampled[readable]])
 
 
 def against(train_vectors: torch.Tensor, val_vectors: torch.Tensor) -> dict[str, Any]:

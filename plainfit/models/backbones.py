@@ -20,7 +20,6 @@ class Size(NamedTuple):
 
     side: int
     cost: float  # of an image, relative to the cheapest of all
-    handicap: float = 1.0  # on its loss: a slower model gets fewer epochs, and a larger one must earn its size
     needs_side: int = 0  # what enlarging smaller images gains on frozen features, fine-tuning gains too
     needs_gpu: bool = False  # on a CPU, fine-tuning would take too long, or too much of a laptop's memory
     has_patch_head: bool = False  # it gets a second head, which scores each patch
@@ -48,6 +47,7 @@ class Backbone:
     mixed_precision_features: bool = False  # of the training images, where that pass is most of a run
     usual_temperature: float | None = None  # auto's recipes leave a model too unsure, by much the same on any set
     usual_with: dict[str, Any] = field(default_factory=dict)  # the options under which that holds
+    patch_head_temperature: float | None = None  # likewise; that head's milder recipe leaves a model surer
 
     # What --model auto does with it
     sizes: tuple[Size, ...] = ()
@@ -73,7 +73,12 @@ def dinov2_row(size: str, megabytes: int, width: int) -> Backbone:
 def with_grid(plain: Backbone, **traits: Any) -> Backbone:
     name = plain.name.replace("vit_", "grid_")
     names: dict[str, Any] = {"name": name, "aliases": (f"{name}.lvd142m",), "published_as": plain.name}
-    return replace(plain, **names, makers_config={}, usual_temperature=0.6, usual_with={"smoothing": 0.1}, **traits)
+    calibration: dict[str, Any] = {
+        "usual_temperature": 0.6,
+        "patch_head_temperature": 0.9,
+        "usual_with": {"smoothing": 0.1},
+    }
+    return replace(plain, **names, makers_config={}, **calibration, **traits)
 
 
 DINOV2_SMALL = dinov2_row("small", megabytes=88, width=384)
@@ -82,15 +87,15 @@ GRID_SMALL = with_grid(
     DINOV2_SMALL,
     sizes=(
         Size(126, cost=1),
-        Size(224, cost=3.3, handicap=1.1, needs_side=168, has_patch_head=True),
-        Size(336, cost=8, handicap=1.3, needs_side=280, needs_gpu=True, has_patch_head=True),
+        Size(224, cost=3.3, needs_side=168, has_patch_head=True),
+        Size(336, cost=8, needs_side=280, needs_gpu=True, has_patch_head=True),
     ),
 )
 GRID_BASE = with_grid(
     DINOV2_BASE,
     sizes=(
-        Size(126, cost=3.7, handicap=1.35, needs_gpu=True),
-        Size(224, cost=12, handicap=1.4, needs_side=168, needs_gpu=True, has_patch_head=True),
+        Size(126, cost=3.7, needs_gpu=True),
+        Size(224, cost=12, needs_side=168, needs_gpu=True, has_patch_head=True),
     ),
     lr_scale=0.5,
 )

@@ -1,7 +1,7 @@
 """--model auto: compare a few pretrained models on a sample of the training images, and choose a recipe for the best.
 
-Each question costs one pass over the sample: which model, which crop, and whether flips and colour changes keep an
-image's class. A close call between a frozen model and fine-tuning costs a short fine-tuning.
+Each question costs one pass over the sample: which model, which crop, whether flips help, and whether colour
+matters. A close call between a frozen model and fine-tuning costs a short fine-tuning.
 The models, and what is done with each, are in plainfit/models/backbones.py.
 Validation and test images are never opened.
 """
@@ -9,7 +9,7 @@ Validation and test images are never opened.
 import copy
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source, sample_rows
 from plainfit.errors import UserError, abbreviate
 from plainfit.features import class_names, head_fit
-from plainfit.features.extraction import Change, features_of
+from plainfit.features.extraction import Change, features_of, unchanged
 from plainfit.features.head_fit import logistic_regression
 from plainfit.imaging.tensors import memory_format
 from plainfit.job import devices, ranks, runtime
@@ -36,11 +36,14 @@ from plainfit.recipes import views
 from plainfit.scores import label_kinds
 
 SAMPLE_IMAGES = (200, 1000)  # the least and the most; between them, ten a class
-CHANGED_IMAGES = 80  # of the sample are also looked at flipped and grey
+GREY_IMAGES, LEAST_KEPT = 80, 0.85  # colour does not matter if a head keeps this share of its lead on grey images
+PATCH_HEAD_SHARES = (0.1, 0.2, 0.4, 0.7, 1.0)  # a trial takes the best, since that head can be far too sure
 # On a CPU, a run may cost this many passes of the smallest model over its images, or over a tiny set's worth.
 PASSES, TINY_SET = 8, 160
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 15
 GPU_EPOCHS = 10
+# Where the head fit leaves this share of the loss of guessing, fine-tuning goes on gaining for so many images.
+HARD_SHARE, HARD_SET_IMAGES = 0.5, 1900
 FLOPS_OF_COST, EFFICIENCY = 3.6e9, 0.5  # of an image at the cost 1; the share of the matrix rate that models reach
 TRAINING_COST = 3.5  # of an image, in forward passes
 TRANSFORMER_RECIPE = {
@@ -49,9 +52,10 @@ TRANSFORMER_RECIPE = {
     "ema": True,  # in mid-run the live weights score up to 15 points less than their average
 }
 FEW_IMAGES = 500
+FOR_SMALL_DEFECTS = {"scale": [0.9, 1.0], "aa": None, "lr": 5e-5}  # stronger changes crop them away or erase them
 # A frozen model that leads by more than this factor in loss, or is this good already, is not caught up with.
 HOPELESS_LEAD, GOOD_ENOUGH = 4, 97
-FURTHER_GAIN = 1.2  # what a whole run of fine-tuning can be trusted to gain beyond the trials, in loss
+FURTHER_GAIN = 1.2  # what fine-tuning can be trusted to gain without a trial, in loss
 SMALLER_STEPS = {"batch_size": 8, "lr": 3e-5}  # few images cannot teach back what large steps undo
 FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "eval_metric": "steady_loss"}
 FROZEN_RECIPE["head_penalty"] = 0.1  # the default suits a head that fine-tuning goes on to sharpen
@@ -71,9 +75,11 @@ class Candidate(NamedTuple):
     model: str
     size: int
     cost: float
-    handicap: float = 1.0
     needs_side: int = 0
     has_patch_head: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.model} at {self.size} px"
 
     @property
     def traits(self) -> Backbone:
@@ -83,7 +89,7 @@ class Candidate(NamedTuple):
 def candidates_of(backbones: list[Backbone], needing_gpu: bool) -> list[Candidate]:
     """The cheapest first."""
     found = [
-        Candidate(backbone.name, size.side, size.cost, size.handicap, size.needs_side, size.has_patch_head)
+        Candidate(backbone.name, size.side, size.cost, size.needs_side, size.has_patch_head)
         for backbone in backbones
         for size in backbone.sizes
         if size.needs_gpu == needing_gpu
@@ -96,6 +102,15 @@ GPU_CANDIDATES = candidates_of(BACKBONES, needing_gpu=True)
 FALLBACK = Candidate(DEFAULTS["model"], 224, 1)  # if none of the others can be had
 
 
+class Evidence(NamedTuple):
+    """How a head does on images whose groups it has not learnt from."""
+
+    score: float  # top-1, or mean average precision
+    loss: float
+    share_left: float  # of the loss of guessing
+    by_group: np.ndarray  # (groups, 2): the summed loss and the mistakes
+
+
 @dataclass
 class Trial:
     """A candidate's frozen features of the sample, and how well a head does on them."""
@@ -106,44 +121,65 @@ class Trial:
     settings: Settings
     sample: Source  # its readable images
     features: Tensor
-    score: float = 0.0  # top-1, or mean average precision
-    loss: float = 0.0
+    tokens: Tensor | None  # of the patches, for a patch head
+    evidence: Evidence = field(init=False)
 
 
 def choose(cfg: Config, train: Source, device: torch.device) -> Config:
     """`cfg` with the winner's options, under those that the user gave. Call this on every rank."""
     given = {key: value for key, value in chosen_by_user(cfg).items() if key != "model"}
     sample = train.subset(sample_rows(train, int(np.clip(10 * len(train.classes), *SAMPLE_IMAGES)), cfg.seed))
-    trials = compare(cfg, given, sample, len(train), device)
-    best = winner(cfg, trials)
+    best = winner(cfg, compare(cfg, given, sample, len(train), device))
 
     if best.candidate.traits.stays_frozen:
         options = best.options | without_clashes(FROZEN_RECIPE, given)
     else:
-        options = best.options | recipe(best.candidate, given, len(train), device)
+        epochs = epochs_for(best.candidate, len(train), device, best.evidence)
+        options = best.options | recipe(best, given, len(train), epochs)
         if not cfg.no_aug:
-            options |= augmentation(cfg, trials[0], undecided={"hflip", "vflip", *options} - given.keys())
+            options |= {key: flip_probability(cfg, best, key) for key in FLIPS if key not in given}
+            if options.get("aa") and "aa" not in given and needs_colour(cfg, best):
+                options["aa"] = None
     log("Chosen: " + ", ".join(f"{key}: {value}" for key, value in options.items() if key not in given))
     chosen = updated(cfg, **options | given)
     log_duration(chosen, best, len(train))
     return chosen
 
 
+def lead_over(rival: Evidence, other: Evidence) -> np.ndarray:
+    """In the loss and in the mistakes, each in standard errors of the difference. Up to 1, it could well be chance."""
+    gains = other.by_group - rival.by_group
+    return gains.sum(0) / np.maximum(math.sqrt(len(gains)) * gains.std(0), 1e-6)
+
+
+def best_of(trials: list[Trial]) -> Trial:
+    """Among those that trail the lowest loss by no more than chance, the cheapest. Where no head does well, the
+    detail that matters may be small, and so it is the one that sees the most."""
+    leader = min(trials, key=lambda trial: trial.evidence.loss)
+    as_good = [trial for trial in trials if lead_over(leader.evidence, trial.evidence).max() <= 1]
+    is_hard = leader.evidence.share_left > HARD_SHARE
+    return min(as_good, key=lambda trial: (-trial.candidate.size * is_hard, trial.candidate.cost))
+
+
 def winner(cfg: Config, trials: list[Trial]) -> Trial:
     """A model that stays frozen must also beat what fine-tuning would make of the best other."""
-    ranked = sorted(trials, key=lambda trial: trial.loss * trial.candidate.handicap)
-    leader, tunable = ranked[0], [trial for trial in ranked if not trial.candidate.traits.stays_frozen]
-    if not tunable or leader is tunable[0] or cfg.freeze_backbone:
+    leader = min(trials, key=lambda trial: trial.evidence.loss)
+    tunable = [trial for trial in trials if not trial.candidate.traits.stays_frozen]
+    if not tunable or cfg.freeze_backbone:
+        return best_of(trials)
+    if leader.candidate.traits.stays_frozen and leader.evidence.score >= GOOD_ENOUGH:
         return leader
-    cheapest = min(tunable, key=lambda trial: trial.candidate.cost)
-    if leader.score >= GOOD_ENOUGH:
-        return leader
-    expected = tunable[0].loss
-    if expected >= FURTHER_GAIN * leader.loss and cheapest.loss <= HOPELESS_LEAD * leader.loss:
-        evidence = (cheapest.backbone, cheapest.sample, cheapest.features, cheapest.settings, cfg.seed)
-        expected = cheapest.loss * ranks.on_rank_0(lambda: loss_ratio(*evidence))
-        log(f"  A short fine-tuning takes the loss of {cheapest.candidate.model} to about {expected:.3f}")
-    return tunable[0] if expected < FURTHER_GAIN * leader.loss else leader
+    rival = best_of(tunable)
+    if not leader.candidate.traits.stays_frozen:
+        if rival is not leader:
+            log(f"  The lead of {leader.candidate} over {rival.candidate} could be chance")
+        return rival
+    expected = rival.evidence.loss / FURTHER_GAIN
+    if leader.evidence.loss <= expected and rival.evidence.loss <= HOPELESS_LEAD * leader.evidence.loss:
+        ratio = ranks.on_rank_0(lambda: loss_ratio(rival, cfg.seed))
+        expected = rival.evidence.loss * ratio**2  # a whole run has several times the steps, and gains as much again
+        log(f"  By a short fine-tuning, a whole run would take the loss of {rival.candidate} to about {expected:.3f}")
+    return rival if expected < leader.evidence.loss else leader
 
 
 def compare(cfg: Config, given: dict[str, Any], sample: Source, images: int, device: torch.device) -> list[Trial]:
@@ -181,8 +217,8 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, images: int, dev
             run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device)
             for crop_mode in ([own_crop_mode] if own_crop_mode else crop_modes)
         )
-        if best := min(filter(None, by_crop), key=lambda trial: trial.loss, default=None):
-            trials.append(best)
+        if tried := list(filter(None, by_crop)):
+            trials.append(best_of(tried))
             crop_modes = [trials[0].options["crop_mode"]]  # the cheapest settles the crop for the others
     if not trials:
         raise UserError(
@@ -198,7 +234,7 @@ def log_expected_time(cfg: Config, candidates: list[Candidate], sample: int, ima
         2 * each.cost
         if each.traits.stays_frozen
         else each.cost
-        * (2 + (TRAINING_COST + 0.5) * chosen_by_user(cfg).get("epochs", recipe(each, {}, images, device)["epochs"]))
+        * (2 + (TRAINING_COST + 0.5) * chosen_by_user(cfg).get("epochs", epochs_for(each, images, device)))
         for each in candidates or [FALLBACK]
     ]
     work = sample * 1.5 * sum(each.cost for each in candidates), images * min(passes), images * max(passes)
@@ -210,7 +246,7 @@ def log_expected_time(cfg: Config, candidates: list[Candidate], sample: int, ima
 def at_size(candidate: Candidate, img_size: list[int]) -> Candidate:
     cost = candidate.cost * img_size[0] * img_size[-1] / candidate.size**2
     has_patch_head = any(size.has_patch_head and size.needs_side <= max(img_size) for size in candidate.traits.sizes)
-    return candidate._replace(cost=cost, has_patch_head=has_patch_head)
+    return candidate._replace(size=img_size[0], cost=cost, has_patch_head=has_patch_head)
 
 
 def usual_shape(sample: Source) -> tuple[float, float]:
@@ -236,35 +272,59 @@ def run_trial(
     settings = inference.default_settings(classifier, device, cfg.validation_batch_size)
     settings.dtype = runtime.shared_amp_dtype(cfg.amp, device)
     settings.purpose = f"Trying {candidate.model}"
-    if "model_kwargs" in options:
-        rows, features, tokens = head_fit.read_patches(classifier, sample, settings, cfg)
-        classifier.model.spots = None  # type: ignore[assignment]  # from here on it gives the whole image's features
-    else:
-        (rows, features), tokens = features_of(classifier, sample, settings, cfg).readable(), None
+    rows, features, tokens = read(cfg, classifier, sample, settings, "model_kwargs" in options)
     if not len(rows):
         raise UserError(f"no training image in {sample.location} could be read")
+    if tokens is not None:
+        classifier.model.spots = None  # type: ignore[assignment]  # from here on it gives the whole image's features
 
-    trial = Trial(candidate, options, classifier, settings, sample.subset(rows), features)
-    trial.score, trial.loss = ranks.on_rank_0(lambda: held_out_figures(cfg, trial, tokens))
+    trial = Trial(candidate, options, classifier, settings, sample.subset(rows), features, tokens)
+    trial.evidence = ranks.on_rank_0(lambda: held_out_evidence(cfg, trial, [(features, tokens)]))
     log(
         f"  {candidate.model:33} {options['img_size'][0]:4} {options['crop_mode']:7} {megabytes:8.0f} "
-        f"{candidate.cost:14.1f} {trial.score:6.1f} {trial.loss:6.3f}"
+        f"{candidate.cost:14.1f} {trial.evidence.score:6.1f} {trial.evidence.loss:6.3f}"
     )
     return trial
 
 
-def held_out_figures(cfg: Config, trial: Trial, tokens: Tensor | None) -> tuple[float, float]:
-    """(score, loss). Given the `tokens` of its patches, a patch head takes part."""
-    labels, features = torch.from_numpy(trial.sample.labels), trial.features
-    scores, hints = head_fit.held_out_scores(trial.sample, features, features), torch.zeros(())
-    prior = class_names.prior(cfg, trial.candidate.traits, trial.sample, features)
-    if prior is not None:
-        hints = (features - features.mean(0)) @ prior.T
-    if tokens is not None:
-        hints = head_fit.PATCH_HEAD_SHARE * head_fit.held_out_patch_logits(trial.sample, tokens)
-    losses = head_fit.losses_by_logit_scale(scores, labels, hints)
-    logit_scale = min(losses, key=losses.__getitem__)
-    return label_kinds.quick_score(hints + max(logit_scale, 1e-3) * scores, labels), losses[logit_scale]
+def read(
+    cfg: Config,
+    backbone: Classifier,
+    sample: Source,
+    settings: Settings,
+    with_patches: bool,
+    change: Change = unchanged,
+) -> tuple[np.ndarray, Tensor, Tensor | None]:
+    """(the readable rows, their features, those of their patches)"""
+    if with_patches:
+        return head_fit.read_patches(backbone, sample, settings, cfg, change)
+    return *features_of(backbone, sample, settings, cfg, change).readable(), None
+
+
+def held_out_evidence(cfg: Config, trial: Trial, views: list[tuple[Tensor, Any]]) -> Evidence:
+    """The heads learn from all `views` of the sample, each (features, tokens), and are judged on the first."""
+    sample, features, labels = trial.sample, trial.features, torch.from_numpy(trial.sample.labels)
+    scores = head_fit.held_out_scores(sample, torch.cat([whole for whole, _ in views]), features)
+    prior = class_names.prior(cfg, trial.candidate.traits, sample, features)
+    hints = [torch.zeros(()) if prior is None else (features - features.mean(0)) @ prior.T]
+    if trial.tokens is not None:
+        patch_logits = head_fit.held_out_patch_logits(sample, [tokens for _, tokens in views])
+        hints = [share * patch_logits for share in PATCH_HEAD_SHARES]
+    loss, logit_scale, hint = min(
+        (
+            (loss, logit_scale, hint)
+            for hint in hints
+            for logit_scale, loss in head_fit.losses_by_logit_scale(scores, labels, hint).items()
+        ),
+        key=lambda blend: blend[0],
+    )
+    logits = head_fit.logits_of_guessing(labels, len(sample.classes)) + hint + max(logit_scale, 1e-3) * scores
+    numbers = np.unique(sample.group_of, return_inverse=True)[1]
+    by_group = np.column_stack(
+        [np.bincount(numbers, each) for each in label_kinds.losses_and_mistakes(logits, labels).T]
+    )
+    share_left = loss / head_fit.losses_by_logit_scale(scores, labels)[0]
+    return Evidence(label_kinds.quick_score(logits, labels), loss, share_left, by_group)
 
 
 def mirrored(pixels: np.ndarray) -> np.ndarray:
@@ -279,38 +339,26 @@ def grey(pixels: np.ndarray) -> np.ndarray:
     return pixels.mean(2, keepdims=True).astype(np.uint8).repeat(pixels.shape[2], axis=2)
 
 
-class Check(NamedTuple):
-    change: Change
-    least_kept: float  # share of the head's lead over guessing, for the change to count as harmless
-    if_harmless: Any
-    otherwise: Any
+# Each flip, and the lead in standard errors that it needs. Few subjects come upside down, so that takes more.
+FLIPS = {"hflip": (mirrored, 0), "vflip": (upside_down, 1)}
 
 
-CHECKS = {
-    "hflip": Check(mirrored, 0.85, 0.5, 0.0),
-    "vflip": Check(upside_down, 0.95, 0.5, 0.0),  # few subjects come upside down, so this takes more evidence
-    "aa": Check(grey, 0.85, TRANSFORMER_RECIPE["aa"], None),
-}
+def flip_probability(cfg: Config, trial: Trial, key: str) -> float:
+    """A flip is used if a head that also learns from flipped images does better on plain ones of other groups."""
+    (flip, least_lead), settings = FLIPS[key], replace(trial.settings, purpose=f"Trying {key}")
+    flipped = read(cfg, trial.backbone, trial.sample, settings, trial.tokens is not None, flip)[1:]
+    evidence = ranks.on_rank_0(lambda: held_out_evidence(cfg, trial, [(trial.features, trial.tokens), flipped]))
+    probability = 0.5 if lead_over(evidence, trial.evidence)[0] > least_lead else 0.0
+    kind = flip.__name__.replace("_", "-")
+    log(f"  With {kind} images to learn from as well, the loss is {evidence.loss:.3f} ({key}: {probability})")
+    return probability
 
 
-def augmentation(cfg: Config, trial: Trial, undecided: set[str]) -> dict[str, Any]:
-    """A change is used in training only if the head still knows the changed images."""
-    options = {}
-    for key, check in CHECKS.items():
-        if key in undecided:
-            kept, kind = kept_skill(cfg, trial, check.change), check.change.__name__.replace("_", "-")
-            options[key] = check.if_harmless if kept >= check.least_kept else check.otherwise
-            effect = (
-                "still knows them, so training uses" if kept >= check.least_kept else "does worse, so training avoids"
-            )
-            log(f"  On {kind} images the model {effect} such changes ({key}: {options[key]})")
-    return options
-
-
-def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
-    settings = replace(trial.settings, purpose="Testing flips and colours")
-    rows = sample_rows(trial.sample, CHANGED_IMAGES, cfg.seed)
-    readable, features = features_of(trial.backbone, trial.sample.subset(rows), settings, cfg, change).readable()
+def needs_colour(cfg: Config, trial: Trial) -> bool:
+    """RandAugment changes colours. That is harmless only if the head still knows grey images."""
+    settings = replace(trial.settings, purpose="Trying grey images")
+    rows = sample_rows(trial.sample, GREY_IMAGES, cfg.seed)
+    readable, features = features_of(trial.backbone, trial.sample.subset(rows), settings, cfg, grey).readable()
     rows, changed = rows[readable], trial.features.clone()
     changed[rows] = features
     labels = torch.from_numpy(trial.sample.labels[rows])
@@ -323,19 +371,31 @@ def kept_skill(cfg: Config, trial: Trial, change: Change) -> float:
         return 1 - min(losses.values()) / losses[0]
 
     # A head that has next to no lead cannot show that a change is harmless.
-    return ranks.on_rank_0(
+    kept = ranks.on_rank_0(
         lambda: lead_over_guessing(changed) / max(lead_over_guessing(trial.features), views.LEAST_LEAD)
     )
+    if kept < LEAST_KEPT:
+        log("  On grey images the model does worse, so training leaves the colours alone (aa: None)")
+    return kept < LEAST_KEPT
 
 
-def recipe(candidate: Candidate, given: dict[str, Any], images: int, device: torch.device) -> dict[str, Any]:
-    affordable = PASSES * max(1, TINY_SET / images) / candidate.cost
-    epochs = int(np.clip(np.ceil(affordable), GPU_EPOCHS if device.type == "cuda" else FEWEST_EPOCHS, MOST_EPOCHS))
+def epochs_for(candidate: Candidate, images: int, device: torch.device, evidence: Evidence | None = None) -> int:
+    """More where the head fit leaves much to learn. Without `evidence`, the most that it can come to."""
+    if evidence and evidence.score >= GOOD_ENOUGH:
+        return FEWEST_EPOCHS
+    affordable = PASSES * max(images, TINY_SET) / candidate.cost
+    needed = HARD_SET_IMAGES * min(1, evidence.share_left / HARD_SHARE if evidence else 1)
+    fewest = GPU_EPOCHS if device.type == "cuda" else FEWEST_EPOCHS
+    return int(np.clip(math.ceil(max(affordable, needed) / images), fewest, MOST_EPOCHS))
+
+
+def recipe(trial: Trial, given: dict[str, Any], images: int, epochs: int) -> dict[str, Any]:
     options: dict[str, Any] = {"epochs": epochs, "eval_metric": "steady_loss"}
-    if candidate is not FALLBACK:
+    if trial.candidate is not FALLBACK:
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": given.get("epochs", epochs) / 4}
         options |= SMALLER_STEPS if images <= FEW_IMAGES else {}
-        options["lr"] *= candidate.traits.lr_scale
+        options |= {} if trial.tokens is None else FOR_SMALL_DEFECTS
+        options["lr"] *= trial.candidate.traits.lr_scale
     if WORLD_SIZE > 1:  # the same total batch, or a small set would get too few steps
         options["batch_size"] = math.ceil(options.get("batch_size", DEFAULTS["batch_size"]) / WORLD_SIZE)
     return without_clashes(options, given)
@@ -381,33 +441,49 @@ FOLDS = 3  # one of them is held out
 STEPS, BATCH_SIZE, RATE, LAYER_DECAY = 64, 8, 5e-5, 0.85
 
 
-def loss_ratio(backbone: Classifier, sample: Source, features: Tensor, settings: Settings, seed: int) -> float:
-    """The loss after fine-tuning, over that of the frozen head, on the same held-out groups of a readable sample."""
+def loss_ratio(trial: Trial, seed: int) -> float:
+    """The loss after fine-tuning, over that of the frozen heads, on the same held-out groups."""
+    backbone, sample, settings = trial.backbone, trial.sample, trial.settings
     is_held_out = head_fit.folds_of(sample, FOLDS) == 0
     if is_held_out.all() or not is_held_out.any():
         return 1.0
-    labels, classes = torch.from_numpy(sample.labels), len(sample.classes)
-    rows, held_out = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-    head = nn.Linear(features.shape[1], classes)
-    weight, bias = logistic_regression(features[rows], labels[rows], torch.ones(classes))
-    head.load_state_dict({"weight": weight, "bias": bias})
-    frozen_logits = features[held_out] @ weight.T + bias
-
-    model: Any = nn.Sequential(copy.deepcopy(backbone.model), head)
-    tuned = replace(backbone, model=model.to(settings.device, memory_format=memory_format(settings.device)))
+    labels, rows, held_out = torch.from_numpy(sample.labels), np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+    model = with_heads(trial, rows).to(settings.device, memory_format=memory_format(settings.device))
+    tuned = replace(backbone, model=model)
     pixels = Pixels(sample, backbone.preprocess.evaluation_view)
     images = torch.from_numpy(np.stack([pixels[row] for row in range(len(sample))])).to(settings.device)
+
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        model.eval()
+        with devices.autocast(settings.device, settings.dtype):
+            logits = torch.cat([tuned.logits(few).float().cpu() for few in images[held_out].split(BATCH_SIZE)])
+        return min(head_fit.losses_by_logit_scale(logits / 8, labels[held_out]).values())
+
+    before = held_out_loss()
     runtime.seed_all(seed, device=settings.device)
     fine_tune(tuned, images[rows], labels[rows].to(settings.device), settings)
-    with torch.no_grad(), devices.autocast(settings.device, settings.dtype):
-        model.eval()
-        tuned_logits = torch.cat([tuned.logits(few).float().cpu() for few in images[held_out].split(BATCH_SIZE)])
-
-    before, after = (
-        min(head_fit.losses_by_logit_scale(logits / 8, labels[held_out]).values())
-        for logits in (frozen_logits, tuned_logits)
-    )
+    after = held_out_loss()
     return after / max(before, 1e-6) if math.isfinite(after) else 1.0
+
+
+def with_heads(trial: Trial, rows: np.ndarray) -> Any:
+    """A copy of its backbone, and then a head that is fitted to these rows of the sample."""
+    body, classes = copy.deepcopy(trial.backbone.model), len(trial.sample.classes)
+    labels, class_weights = torch.from_numpy(trial.sample.labels[rows]), torch.ones(classes)
+    if trial.tokens is None:
+        weight, bias = logistic_regression(trial.features[rows], labels, class_weights)
+    else:
+        fitted = head_fit.both_heads(trial.features[rows], trial.tokens[rows], labels, class_weights)
+        weight, bias, body.spots = (
+            fitted.pop("head.weight"),
+            fitted.pop("head.bias"),
+            nn.Linear(trial.tokens.shape[2], classes),
+        )
+        body.load_state_dict(fitted, strict=False)
+    head = nn.Linear(weight.shape[1], classes)
+    head.load_state_dict({"weight": weight, "bias": bias})
+    return nn.Sequential(body, head)
 
 
 def fine_tune(classifier: Classifier, images: Tensor, labels: Tensor, settings: Settings) -> None:

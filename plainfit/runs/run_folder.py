@@ -108,8 +108,9 @@ def model_of(cfg: Config, splits: Splits, saved: dict[str, Any] | None) -> tuple
     loading.read_once.cache_clear()
     loading.refuse_other_models(classifier)
     traits = traits_of(cfg.model)
-    if traits.usual_temperature and traits.usual_with.items() <= vars(cfg).items():  # until a validation fits one
-        classifier.temperature = classifier.usual_temperature = traits.usual_temperature
+    usual = traits.patch_head_temperature if classifier.kwargs.get("spots") else traits.usual_temperature
+    if usual and traits.usual_with.items() <= vars(cfg).items():  # until a validation fits one
+        classifier.temperature = classifier.usual_temperature = usual
     earlier = classifier.trained_on
     classifier.trained_on = checkpoint.trained_on_in(saved) if saved else run_table.remembering(earlier, splits, cfg)
     return classifier, needs_head_fit

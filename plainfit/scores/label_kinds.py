@@ -210,6 +210,14 @@ def summed_loss(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tenso
     return functional.cross_entropy(logits, labels, weights, reduction="sum")
 
 
+def losses_and_mistakes(logits: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
+    """(images, 2). With several labels an image, both are sums over the labels."""
+    if labels.ndim == 2:
+        losses = functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").sum(1)
+        return np.column_stack([losses, ((logits > 0) != labels).sum(1)])
+    return np.column_stack([functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) != labels])
+
+
 def quick_score(logits: torch.Tensor, labels: torch.Tensor) -> float:
     """Top-1 accuracy, or mean average precision."""
     if labels.ndim == 2:

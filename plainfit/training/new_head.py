@@ -67,25 +67,14 @@ def fit_head(run: Run, known: Features | None) -> bool:
 
 
 def fit_both_heads(run: Run, source: Source) -> None:
-    """The whole-image head and the patch head are fitted apart, and then added."""
     cfg, classifier = run.cfg, run.classifier
     sample = source.subset(sample_rows(source, min(cfg.head_fit_images, head_fit.MOST_IMAGES), cfg.seed))
     settings = inference.default_settings(classifier, run.device, cfg.validation_batch_size)
     found = head_fit.read_patches(classifier, sample, replace(settings, dtype=run.dtype), cfg)
-
-    def both_fits() -> dict[str, torch.Tensor]:
-        labels = torch.from_numpy(sample.labels[found.rows])
-        class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
-        weight, bias = logistic_regression(found.whole, labels, class_weights, cfg.head_penalty)
-        patch_weight, patch_bias = head_fit.fit_patch_head(found.tokens, labels, class_weights)
-        added = torch.cat([head_fit.WHOLE_SHARE * weight, head_fit.PATCH_HEAD_SHARE * torch.eye(len(bias))], 1)
-        return {
-            "head.weight": added,
-            "head.bias": head_fit.WHOLE_SHARE * bias,
-            "spots.weight": patch_weight,
-            "spots.bias": patch_bias,
-        }
-
-    fitted = ranks.on_rank_0(both_fits)
+    labels = torch.from_numpy(sample.labels[found.rows])
+    class_weights = label_kinds.class_weights(sample, balanced=cfg.balance != "none")
+    fitted = ranks.on_rank_0(
+        lambda: head_fit.both_heads(found.whole, found.tokens, labels, class_weights, cfg.head_penalty)
+    )
     for model in (classifier.model, run.model):
         model.load_state_dict(fitted, strict=False)

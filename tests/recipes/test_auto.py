@@ -3,6 +3,8 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,7 +76,6 @@ def test_it_compares_chooses_and_never_chooses_again(tiny, data, tmp_path, capsy
         "lr": 1e-4,
         "epochs": 2,
         "layer_decay": 0.85,
-        "hflip": 0.5,
         "vflip": 0.3,
         "aa": None,
     }
@@ -106,8 +107,18 @@ def sides(tmp_path):
 @pytest.mark.parametrize(("flags", "aa"), [("", auto.TRANSFORMER_RECIPE["aa"]), ("--aa null", None)])
 def test_changes_are_used_only_if_they_keep_the_class(tiny, sides, tmp_path, flags, aa):
     out = train(sides, tmp_path / "out", f"{AUTO} --epochs 1 --val-fraction 0 {flags}")
-    assert {"hflip": 0, "vflip": 0.5, "aa": aa}.items() <= saved(out)["config"].items()
+    assert {"hflip": 0, "aa": aa}.items() <= saved(out)["config"].items()
     assert saved(out, "best.pth")["temperature"] == 0.6
+
+
+def test_a_flip_is_used_where_it_teaches_what_other_groups_show(tiny, sides):
+    """One group has its patches at the top and the other at the bottom, so only a flip carries the lesson over."""
+    cfg, sample = options("--amp false", sides), splits_of(sides, "--val-fraction 0 --find-copies false").train
+    heights = np.array([int(Path(name).stem) // 2 % 3 for name in sample.names])
+    sample = replace(sample, groups=heights).subset(np.flatnonzero(heights != 1))
+    chosen = {"model": GRID_SMALL.name, "img_size": [42], "crop_mode": "squash"}
+    trial = auto.run_trial(cfg, auto.CANDIDATES[0], chosen, sample, torch.device("cpu"))
+    assert [auto.flip_probability(cfg, trial, key) for key in ("hflip", "vflip")] == [0, 0.5]
 
 
 def test_a_second_search_reads_only_new_images(tiny, data, tmp_path, monkeypatch):
@@ -156,13 +167,36 @@ def test_without_any_candidate_it_says_so(tiny, data, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-def test_small_sets_get_more_epochs_and_costly_models_fewer():
-    def epochs(candidate, images):
-        return auto.recipe([*auto.CANDIDATES[:1], *auto.GPU_CANDIDATES][candidate], {}, images, torch.device("cpu"))[
-            "epochs"
-        ]
+def trial_of(candidate, score, loss, share_left=0.2, by_group=None):
+    trial = auto.Trial(candidate, {}, None, None, None, None, None)
+    trial.evidence = auto.Evidence(score, loss, share_left, np.full((100, 2), loss) if by_group is None else by_group)
+    return trial
 
-    assert epochs(0, 50) > epochs(0, 500) == epochs(0, 50_000) > epochs(2, 500) == auto.FEWEST_EPOCHS
+
+def test_epochs_go_where_there_is_much_to_learn():
+    def epochs(candidate, images, score=80, share_left=0.1):
+        evidence = trial_of(None, score, 1, share_left).evidence
+        return auto.epochs_for(auto.CANDIDATES[candidate], images, torch.device("cpu"), evidence)
+
+    assert epochs(0, 50) > epochs(0, 500) == epochs(0, 50_000) > epochs(1, 500) == auto.FEWEST_EPOCHS
+    assert epochs(1, 240, share_left=0.7) == 8 and epochs(1, 50_000, share_left=0.7) == auto.FEWEST_EPOCHS
+    assert epochs(0, 50, score=99) == auto.FEWEST_EPOCHS
+
+
+@pytest.mark.parametrize(
+    ("loss_gain", "fewer_mistakes", "share_left", "takes_larger"),
+    [(0.01, 0, 0.2, False), (0.09, 0, 0.2, True), (0.01, 12, 0.2, True), (-0.01, 0, 0.9, True), (-0.09, 0, 0.9, False)],
+)
+def test_the_cheaper_model_wins_only_where_the_lead_could_be_chance(
+    loss_gain, fewer_mistakes, share_left, takes_larger
+):
+    small = np.column_stack([np.ones(100), np.arange(100) < 50])
+    large = np.column_stack([1 - loss_gain + np.tile([-0.5, 0.5], 50), np.arange(100) < 50 - fewer_mistakes])
+    trials = [
+        trial_of(candidate, 50, by_group[:, 0].mean(), share_left, by_group)
+        for candidate, by_group in zip(auto.CANDIDATES, (small, large), strict=False)
+    ]
+    assert auto.winner(options(), trials) is trials[takes_larger]
 
 
 def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
@@ -173,6 +207,7 @@ def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
             draw_parts(tmp_path / part / "stained", 20, (60, 20, 200), seed),
         )
     out = train(tmp_path, tmp_path / "out", f"{AUTO} --scale 1 1 --checkpoint-freq 1")
+    assert saved(out)["config"]["aa"] is None and saved(out)["config"]["lr"] == 5e-5
     first, last = (saved(out, f"checkpoint000{epoch}.pth")["model"] for epoch in (1, 2))
     assert saved(out)["model_kwargs"]["spots"] == 2 and not first["spots.weight"].equal(last["spots.weight"])
     top1 = json.loads((out / "test.json").read_text())["top1"]
@@ -192,33 +227,34 @@ def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
         ((85, 0.55), None, True),
         ((98, 0.3), None, False),
         ((90, 0.1), None, False),
-        ((90, 0.3), 0.5, True),
-        ((90, 0.3), 0.9, False),
+        ((90, 0.3), 0.65, True),
+        ((90, 0.3), 0.75, False),
     ],
 )
 def test_fine_tuning_is_tried_only_where_it_can_decide(monkeypatch, frozen, ratio, is_tuned):
     monkeypatch.setattr(auto, "loss_ratio", lambda *_: ratio or pytest.fail("it is tried"))
-    tunable = auto.Trial(auto.CANDIDATES[0], {}, None, None, None, None, 80, 0.6)
-    siglip = auto.Trial(auto.CANDIDATES[-1], {}, None, None, None, None, *frozen)
+    tunable = trial_of(auto.CANDIDATES[0], 80, 0.6)
+    siglip = trial_of(auto.CANDIDATES[-1], *frozen)
     assert (auto.winner(options(), [tunable, siglip]) is tunable) == is_tuned
 
 
-def test_a_short_fine_tuning_shows_what_frozen_features_lack(tiny_dinov2, sides, monkeypatch):
+@pytest.mark.parametrize("model", [{"model": "test_vit"}, {"model": GRID_SMALL.name, "model_kwargs": {"spots": 2}}])
+def test_a_short_fine_tuning_shows_what_frozen_features_lack(tiny_dinov2, sides, monkeypatch, model):
     monkeypatch.setattr(auto, "RATE", 1e-2)
-    cfg, chosen = options("--amp false", sides), {"model": "test_vit", "img_size": [32], "crop_mode": "squash"}
+    cfg, chosen = options("--amp false", sides), model | {"img_size": [32], "crop_mode": "squash"}
     sample = splits_of(sides, "--val-fraction 0").train
     sample.groups = np.arange(40) // 2
     assert all(len(set(pair)) == 1 for pair in head_fit.folds_of(sample, 3).reshape(-1, 2))
-    trial = auto.run_trial(cfg, auto.Candidate("test_vit", 32, 1), chosen, sample, torch.device("cpu"))
+    trial = auto.run_trial(cfg, auto.Candidate(model["model"], 32, 1), chosen, sample, torch.device("cpu"))
     before = [weight.clone() for weight in trial.backbone.model.parameters()]
-    assert auto.loss_ratio(trial.backbone, sample, trial.features, trial.settings, 0) < 0.7
+    assert auto.loss_ratio(trial, 0) < 0.7
     assert all(map(torch.equal, before, trial.backbone.model.parameters()))
 
 
 @pytest.mark.parametrize(("processes", "batch_size"), [(1, 8), (3, 3), (16, 1)])
 def test_the_total_batch_stays(monkeypatch, processes, batch_size):
     monkeypatch.setattr(auto, "WORLD_SIZE", processes)
-    assert auto.recipe(auto.CANDIDATES[0], {}, 100, torch.device("cpu"))["batch_size"] == batch_size
+    assert auto.recipe(trial_of(auto.CANDIDATES[0], 80, 1), {}, 100, 3)["batch_size"] == batch_size
 
 
 def test_a_new_siglip_has_its_published_gelu_and_an_old_one_keeps_its_own(tiny_siglip, data, tmp_path):
