@@ -73,12 +73,11 @@ from plainfit.job import ranks, runtime
 from plainfit.job.process import RANK
 from plainfit.logs import log
 from plainfit.models import checkpoint, loading
-from plainfit.models.backbones import traits_of
 from plainfit.models.models import Classifier
-from plainfit.names import JOINER, OTHER, loosely
+from plainfit.names import JOINER, loosely
 from plainfit.pages import report
 from plainfit.recipes.views import spread_sample
-from plainfit.scores import answers, comparison, metrics
+from plainfit.scores import answers, comparison, metrics, thresholds
 from plainfit.scores.exclusions import AGREEMENT, exclusions_in_words
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.similarity.search import sharing
@@ -140,8 +139,7 @@ def as_comparison(compared: list[comparison.ComparedModel], differences: list[di
     lines += comparison.findings(compared, differences)
     first = compared[0].scores
     lines += [AGREEMENT] if first.exclusions.is_agreement else []
-    lines += [metrics.recall_advice(found)] if (found := getattr(first, "target_recall", None)) else []
-    return "\n".join(lines)
+    return "\n".join(lines + thresholds.advice(first))
 
 
 def as_table(scores: AnyScores) -> str:
@@ -160,7 +158,7 @@ def as_table(scores: AnyScores) -> str:
     lines += summary(scores)
     if words := exclusions_in_words(scores.as_json()):
         lines.append(words)
-    return "\n".join(lines)
+    return "\n".join(lines + thresholds.advice(scores))
 
 
 def summary(scores: AnyScores) -> list[str]:
@@ -178,7 +176,6 @@ def summary(scores: AnyScores) -> list[str]:
         f"always guessing the commonest class gives {scores.baseline_top1:.2f}%",
         f"balanced accuracy {scores.balanced_accuracy:.2f}%, macro F1 {scores.macro_f1:.2f}%{auc}",
         f"loss {scores.loss:.4f}, calibration error {scores.ece:.2f} points at temperature {scores.temperature:.2f}",
-        *([metrics.recall_advice(scores.target_recall)] if scores.target_recall else []),
     ]
 
 
@@ -249,15 +246,13 @@ def watched_class(name: str, classifier: Classifier) -> int:
 
 def in_like_terms(args: Config, location: str, classifier: Classifier, table: ImageTable) -> tuple[Classifier, Source]:
     """So that the model's classes and the set's can be matched by name. Each image gets its standing."""
-    run, (good, *others) = classifier.trained_with, classifier.classes
-    has_other = others == [OTHER] or (classifier.is_exported and len(others) == 1 and good != OTHER)  # perhaps renamed
-    knows_one_class = traits_of(classifier.name).knows_one_class and has_other
-    table = as_one_class(table, good, others[0]) if knows_one_class else table
+    run, good = classifier.trained_with, classifier.good_class
+    table = as_one_class(table, good, *set(classifier.classes) - {good}) if good else table
     cfg, file = completed(args, **grouping_of(run)), str(checkpoint.file_of_model(Path(location)))
     standing, knows_leaks = ranks.on_rank_0(lambda: standing_before(table, classifier.trained_on, file, run, cfg))
     groups = ranks.on_rank_0(lambda: groups_of(table, file, run, cfg))
     source = replace(table.source(table.rows(TEST)), standing=standing, knows_leaks=knows_leaks, groups=groups)
-    if knows_one_class:
+    if good:
         return classifier, source
     source = replace(source, classes=loading.imagenet_ids(source.classes, classifier))
     return loading.with_merged_classes(classifier, table.merged, source.classes), source
@@ -288,7 +283,7 @@ def compare_with(
     trained_with = other.trained_with
     other, settings = loading.prepare(other, args, "evaluate")
     other, other_source = in_like_terms(args, location, other, table)
-    good_classes = [model.classes[0] for model in (first, other) if traits_of(model.name).knows_one_class]
+    good_classes = [model.good_class for model in (first, other) if model.good_class]
 
     def answers_of(model: Classifier, images: Source) -> tuple[AnyScores, dict[str, str | None]]:
         try:
@@ -378,7 +373,7 @@ def main(args: Config) -> None:
     if args.json and (words := exclusions_in_words(scores.as_json())):
         log(words)
     if isinstance(scores, metrics.Scores) and watched is not None:
-        scores.target_recall = metrics.at_recall(scores, watched, args.target_recall[1]) | {"flip": args.flip}
+        scores.target_recall = thresholds.at_recall(scores, args.target_recall[1]) | {"flip": args.flip}
     figures = scores.as_json()
     if classifier.set_thresholds:
         figures["thresholds"] = classifier.set_thresholds

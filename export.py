@@ -5,7 +5,8 @@
     python export.py runs/pets pets_folder
 
 The graph takes uint8 `pixels` (batch, height, width, channels) and gives `logits` and calibrated `probabilities`.
-With --threshold it also gives each `label`, as a number. pets.json gets the classes and the preprocessing.
+With --threshold it also gives each `label`, as a number, and a model of good parts gives `label` and `patch_scores`.
+pets.json gets the classes and the preprocessing.
 """
 
 import os
@@ -56,6 +57,7 @@ import json
 import logging
 import tempfile
 import warnings
+from typing import Any
 
 import torch
 from torch import nn
@@ -67,6 +69,7 @@ from plainfit.job import runtime
 from plainfit.logs import log
 from plainfit.models import checkpoint, loading
 from plainfit.models.models import Classifier
+from plainfit.models.patch_maps import threshold_level
 from plainfit.scores import answers, label_kinds
 
 OPSET, OLDEST_RUNTIME = 18, "1.14"  # the oldest that torch's exporter writes, and the first release that runs it
@@ -77,10 +80,14 @@ TOLERANCE = 1e-3  # of the largest logit
 class Deployed(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        self.model, self.temperature = classifier.model, classifier.temperature
+        model: Any = classifier.model
+        self.model, self.temperature = model, classifier.temperature
         self.multi_label, self.kept_outputs = classifier.multi_label, classifier.kept_outputs
         thresholds = {} if classifier.multi_label else answers.numbered_thresholds(classifier)
-        self.output_names = ["logits", "probabilities", *["label"] * bool(thresholds)]
+        self.output_names = ["logits", "probabilities", *["label"] * bool(thresholds or classifier.good_class)]
+        if classifier.good_class:
+            self.output_names.append("patch_scores")
+            self.level = threshold_level(classifier, model.steepness)
         labels = range(len(classifier.classes))
         self.thresholds = nn.Buffer(torch.tensor([thresholds.get(label, 0.0) for label in labels]))
         self.has_threshold = nn.Buffer(torch.tensor([float(label in thresholds) for label in labels]))
@@ -89,13 +96,18 @@ class Deployed(nn.Module):
 
     def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
         channels_first = pixels.float().permute(0, 3, 1, 2).contiguous()  # TensorRT takes uint8 only as an input
-        logits = self.model((channels_first - self.mean) / self.std)
+        inputs, maps = (channels_first - self.mean) / self.std, []
+        if "patch_scores" in self.output_names:
+            logits, patch_scores = self.model.logits_and_patch_scores(inputs)
+            maps = [patch_scores / self.level]
+        else:
+            logits = self.model(inputs)
         logits = logits if self.kept_outputs is None else logits[:, self.kept_outputs]
         probabilities = label_kinds.probabilities(logits / self.temperature, self.multi_label)
         if "label" not in self.output_names:
             return logits, probabilities
         lead = torch.where(probabilities >= self.thresholds, 2.0, -2.0) * self.has_threshold  # as in answers.py
-        return logits, probabilities, (probabilities + lead).argmax(1)
+        return logits, probabilities, (probabilities + lead).argmax(1), *maps
 
 
 def random_pixels(classifier: Classifier, count: int) -> torch.Tensor:
@@ -179,7 +191,7 @@ def main(args: Config) -> None:
         if samples:
             results = int8.quantise(classifier, samples, float_path, final_path)
             needs = mark_oldest_version(final_path)
-            int8.report(results, [float_path, final_path], samples, list(answers.numbered_thresholds(classifier)))
+            int8.report(results, [float_path, final_path], samples, classifier)
         output, description = Path(args.output), json.dumps(checkpoint.onnx_description(classifier), indent=2)
         forget_outputs(input_files(args), output.parent)
         remove_output(beside)  # so that a stop never leaves another model's beside the file

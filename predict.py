@@ -30,7 +30,7 @@ from plainfit.imaging import folders, images
 from plainfit.imaging.images import configure_process
 from plainfit.job.process import CORES, RANK, WORLD_SIZE
 from plainfit.logs import log, progress_bar
-from plainfit.models import exported, prediction_files
+from plainfit.models import exported, patch_maps, prediction_files
 from plainfit.options import arguments, rules
 from plainfit.options.options import Config, input_files
 from plainfit.pages import decisions
@@ -124,12 +124,13 @@ def rounded(probabilities: list[float]) -> list[float]:
 
 def open_model(args: Config, paths: Iterator[str]) -> tuple[Answering, Iterator[tuple]]:
     """The model, and its batches: (paths, why some were unreadable, the others' probabilities, further columns)."""
-    if exported.is_onnx(args.weights) and (args.unfamiliar or args.embeddings or args.explain):
-        raise UserError("--unfamiliar, --embeddings and --explain need the run's checkpoint, and not its ONNX file")
+    if exported.is_onnx(args.weights) and (args.unfamiliar or args.embeddings):
+        raise UserError("--unfamiliar and --embeddings need the run's checkpoint, and not its ONNX file")
     if exported.is_onnx(args.weights) and WORLD_SIZE == 1 and not args.profile:
         model = answers.as_asked(exported.load(args.weights, args, args.device), args)
         threads = CORES if args.workers is None else max(1, args.workers)
-        return model, ((*batch, {}) for batch in model.run(paths, str, args.batch_size, threads, args.flip))
+        batches = model.run(paths, str, args.batch_size, threads, args.flip)
+        return model, ((*batch, patch_maps.column(model, *batch) if args.explain else {}) for batch in batches)
 
     if "torch" not in sys.modules:
         gc.disable()  # until runtime.start: these imports make a million objects, and no garbage
@@ -223,6 +224,8 @@ def main(args: Config) -> int:
         prediction_files.refuse_mixing(image_paths(args, Counter()), Path(args.sort_into), args.paths)
     listed = [first, *islice(paths, MOST_COUNTED)]
     model, batches = open_model(args, chain(listed, paths))
+    if args.explain and exported.is_onnx(args.weights) and not model.good_class:
+        raise UserError("--explain needs the run's checkpoint, or the ONNX file of a model of good parts")
     if not args.pixel_range:
         images.refuse_other_range(model.preprocess.pixel_range, listed[:: len(listed) // 32 + 1])
     if model.thresholds is not None and (args.topk > 1 or args.min_probability is not None):

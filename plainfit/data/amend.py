@@ -204,8 +204,11 @@ def lay_over(
             f"--amend: {len(unmatched)} rows of {location} name no image: {abbreviate(unmatched)}. Mend or delete them."
         )
     result = with_added(with_renamed(table, renamed), finder.paths[len(table) :], given, cfg)
-    labels_given, are_guesses = [own.labels for own in given.values()], [own.is_guess for own in given.values()]
-    result = result.changed(list(given), label=labels_given, is_guess=are_guesses)
+    labels_given, are_guesses = (
+        [own.labels for own in given.values()],
+        np.array([own.is_guess for own in given.values()], bool),
+    )
+    result = result.changed(list(given), label=labels_given, is_guess=are_guesses, is_confirmed=~are_guesses)
     result.is_corrected |= not all(correction.is_guess for correction in amendment.rows)
     log_changes(location, table, result)
     for problem, paths in problems.items():

@@ -41,7 +41,7 @@ BLANKS: dict[str, Any] = {
     **dict.fromkeys(["path", "split", "group", "leak", "lookalike", "note", "subject"], ""),
     **dict.fromkeys(["label", "skipped_folds"], ()),
     **dict.fromkeys(["fold", "number", "place", "size", "version"], 0),
-    **dict.fromkeys(["is_guess", "is_added", "is_decided"], False),
+    **dict.fromkeys(["is_guess", "is_confirmed", "is_added", "is_decided"], False),
     **dict.fromkeys(["store", "first_label"], None),
 }
 
@@ -70,6 +70,7 @@ class ImageTable:
     fold: np.ndarray  # from 1; 0 for a row that no fold scores
     skipped_folds: np.ndarray  # of an added image: the folds whose scored images it would give away
     is_guess: np.ndarray  # its label is an unchecked answer of predict.py
+    is_confirmed: np.ndarray  # a person has given its label with --amend
     number: np.ndarray  # from 1, in the set as it was read. This finds the image again where the set has moved.
     size: np.ndarray
     # The columns from here on are not stored.
@@ -256,6 +257,7 @@ def as_bytes(table: ImageTable) -> bytes:
         "fold": numbers(table.fold),
         "skipped_folds": [JOINER.join(map(str, folds)) for folds in table.skipped_folds],
         "guess": ["yes" if is_guess else "" for is_guess in table.is_guess],
+        "confirmed": ["yes" if is_confirmed else "" for is_confirmed in table.is_confirmed],
         "size": numbers(table.size),
         "number": numbers(table.number),
     }
@@ -287,6 +289,9 @@ def read_file(file: str, multi_label: bool, classes: Sequence[str] = ()) -> Imag
     def numbers(name: str) -> list[int]:
         return [number(row, cell, name) for row, cell in enumerate(column(name))]
 
+    def marks(name: str) -> list[bool]:
+        return [loosely(cell) not in label_tables.NOT_MARKED for cell in column(name)]
+
     paths, splits = label_tables.image_cells(cells), splits_in(cells)
     labels = [
         tuple(filter(None, map(str.strip, cell.split(JOINER)) if multi_label else [cell])) for cell in column("label")
@@ -309,7 +314,8 @@ def read_file(file: str, multi_label: bool, classes: Sequence[str] = ()) -> Imag
         **{name: column(name) for name in ("group", "leak", "note", "lookalike", "subject")},
         **{name: numbers(name) for name in ("fold", "number")},
         skipped_folds=skipped_folds,
-        is_guess=[loosely(cell) not in label_tables.NOT_MARKED for cell in column("guess")],
+        is_guess=marks("guess"),
+        is_confirmed=marks("confirmed"),
         is_decided=True,
         multi_label=multi_label,
         locations={TRAIN: file},

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from plainfit.logs import log
 from plainfit.models import checkpoint, inference
 from plainfit.models.checkpoint import ONNX_PACKAGES
 from plainfit.models.models import Classifier
-from plainfit.names import composed
+from plainfit.names import composed, loosely
 from plainfit.options.options import Config
 from plainfit.runs import run_table
 from plainfit.scores import answers
@@ -43,6 +44,7 @@ def at_most(source: Source, count: int, seed: int) -> Source:
 class Samples(NamedTuple):
     calibration: Source
     compared: list[Source]  # the likeliest to show a loss first. Their labels count only if they are the model's.
+    test: Source | None  # one of those. It judges the file, and so has no say in how that is made.
 
 
 class Measured(NamedTuple):
@@ -72,14 +74,34 @@ def samples_for(args: Config, classifier: Classifier) -> Samples:
         if args.quantization_split:
             count = max(1, round(len(splits.train) * args.quantization_split))
         calibration = at_most(splits.train, min(count, MOST_CALIBRATION_IMAGES), seed)
-    compared: list[Source] = []
-    for part in filter(None, [splits.val.counted(), given, splits.train] if splits else [given]):
-        taken = {source.whole_path(row) for source in compared for row in range(len(source))}
-        others = part.subset(np.flatnonzero([part.whole_path(row) not in taken for row in range(len(part))]))
-        compared.append(at_most(others, MOST_COMPARED_IMAGES - len(taken), seed))
     if not len(calibration):
         raise UserError(f"{calibration.location} holds no images to check the file on")
-    return Samples(calibration, list(filter(None, compared)))
+    val, test, train = (
+        in_model_classes(part and part.counted(), classifier, is_of_run=True)
+        for part in ((splits.val, splits.test, splits.train) if splits else [None] * 3)
+    )
+    test = test and at_most(test, MOST_COMPARED_IMAGES, seed)
+    compared, room = [test] if test else [], MOST_COMPARED_IMAGES
+    for part in filter(None, [val, in_model_classes(given, classifier, is_of_run=False), train]):
+        taken = {source.whole_path(row) for source in compared for row in range(len(source))}
+        others = part.subset(np.flatnonzero([part.whole_path(row) not in taken for row in range(len(part))]))
+        compared.append(at_most(others, room, seed))
+        room -= len(compared[-1])
+    return Samples(calibration, list(filter(None, compared)), test)
+
+
+def in_model_classes(source: Source | None, classifier: Classifier, is_of_run: bool) -> Source | None:
+    """A run's classes get the names of --class-map. Beside a folder of good parts, any other holds defects."""
+    if not source or source.multi_label:
+        return source
+    good = classifier.good_class
+    if is_of_run and classifier.kept_outputs:
+        name_of = dict(zip(classifier.kept_outputs, classifier.classes, strict=True))
+        return replace(source, classes=[name_of.get(output, name) for output, name in enumerate(source.classes)])
+    if good and any(is_good := [loosely(name) == loosely(good) for name in source.classes]):
+        label = classifier.classes.index(good)
+        return replace(source, classes=classifier.classes, labels=np.where(is_good, label, 1 - label)[source.labels])
+    return source
 
 
 def outer_layers(float_path: Path) -> list[str]:
@@ -176,16 +198,17 @@ def quantise(classifier: Classifier, samples: Samples, float_path: Path, path: P
         "the first and last layer in float": (samples.calibration, "MinMax", outer),
         "the first and last layer in float, and ranges without outliers": (few, "Percentile", outer),
     }
+    has_say = np.array([part is not samples.test for part in samples.compared])[exact.parts]
     best, fewest_changed, attempt_path = exact, math.inf, path.with_stem("attempt")
     for name, (source, method, spared) in attempts.items():
         quantise_statically(classifier, source, float_path, attempt_path, method, spared)
         rounded = measure(attempt_path, samples.compared)
-        changed = int((~are_equal(rounded.answers, exact.answers)).sum())
-        log(f"With {name}, {changed} of {len(exact.answers)} answers change")
+        changed = int((~are_equal(rounded.answers, exact.answers))[has_say].sum())
+        log(f"With {name}, {changed} of {has_say.sum()} answers change")
         if changed < fewest_changed:
             best, fewest_changed = rounded, changed
             attempt_path.replace(path)
-        if 100 * changed <= MOST_LOST_POINTS * len(exact.answers):
+        if 100 * changed <= MOST_LOST_POINTS * has_say.sum():
             break
     return [exact, best]
 
@@ -200,9 +223,10 @@ def chance_of_being_right(given: np.ndarray, exact: Measured, has_thresholds: bo
     return exact.probabilities[np.arange(len(given)), given]
 
 
-def report(results: list[Measured], paths: list[Path], samples: Samples, thresholded: list[int]) -> None:
+def report(results: list[Measured], paths: list[Path], samples: Samples, classifier: Classifier) -> None:
     """Prints both files' figures, and refuses one that loses too much, in all or of a class with a threshold."""
-    exact, rounded = results
+    (exact, rounded), good = results, classifier.good_class
+    thresholded = [1 - classifier.classes.index(good)] if good else list(answers.numbered_thresholds(classifier))
     counts = np.bincount(exact.parts, minlength=len(samples.compared))
     print(f"On {counts.sum()} images from {abbreviate(dict.fromkeys(part.location for part in samples.compared))}:")
     print("         size, MB   img/s   right, %   same answer as float32, %")
@@ -215,7 +239,9 @@ def report(results: list[Measured], paths: list[Path], samples: Samples, thresho
     int8_points = 100.0 * chance_of_being_right(rounded.answers, exact, bool(thresholded))
     losses = float_points - int8_points
     # Training images are easy, and must not hide what enough held-out ones show.
-    lost = max(losses.mean(), losses[: counts[0]].mean() if counts[0] >= ENOUGH_HELD_OUT else 0)
+    lost = max(
+        [losses.mean(), *(losses[exact.parts == part].mean() for part in np.flatnonzero(counts >= ENOUGH_HELD_OUT))]
+    )
     if lost > MOST_LOST_POINTS:
         judge = ", as judged by the float model" if exact.labels is None else ""
         damage = f"loses {lost:.1f} points of accuracy{judge}"
@@ -230,6 +256,14 @@ def report(results: list[Measured], paths: list[Path], samples: Samples, thresho
         if 100 * (missed - 1) > MOST_LOST_POINTS * len(before):  # a threshold lies right beside one of these images
             raise UserError(
                 f"int8 misses {missed} of the {before.sum()} images that the threshold catches. Drop --int8."
+            )
+        name = classifier.classes[label]
+        if any(name in part.classes and part.counts()[part.classes.index(name)] for part in samples.compared):
+            print(f"Of {len(before)} images of {name}, float32 finds {before.sum()} and int8 finds {after.sum()}.")
+        else:
+            print(
+                f"The recall of int8 is untested, as no image here is labelled {name}. Score the file on some with "
+                "evaluate.py before you rely on it."
             )
     if counts.sum() < 2 * ENOUGH_HELD_OUT:
         log(f"Note: {counts.sum()} images can miss a loss of a few points. Add some with --quantization-path DIR.")

@@ -22,7 +22,7 @@ from plainfit.features.extraction import features_of, unchanged
 from plainfit.features.scoring import evaluate
 from plainfit.job import ranks, runtime
 from plainfit.job.process import RANK, WORLD_SIZE, batched
-from plainfit.models import explain, inference, loading, models
+from plainfit.models import explain, inference, loading, models, patch_maps
 from plainfit.models.inference import Result, Settings
 from plainfit.models.models import Classifier
 from plainfit.options.options import Config, completed
@@ -64,7 +64,9 @@ def own_batches(classifier: Classifier, paths: Iterator[str], settings: inferenc
             extras["unfamiliar"] = classifier.is_unfamiliar(vectors) if result.readable else []
         if args.embeddings:
             extras["features"] = list(vectors.numpy())
-        if args.explain:
+        if args.explain and classifier.good_class:
+            extras |= patch_maps.column(explained_model, result.keys, result.errors, probabilities)
+        elif args.explain:
             answered = answers.ranked_labels(probabilities, 1, answers.numbered_thresholds(classifier))[:, 0].tolist()
             extras["heat_map"] = explain.overlays(explained_model, result.pixels, answered) if result.pixels else []
         yield result.keys, result.errors, probabilities, extras

@@ -26,8 +26,11 @@ from plainfit.imaging.preprocess import Preprocess
 from plainfit.migration import old_checkpoints
 from plainfit.migration.old_checkpoints import upgraded_memory
 from plainfit.models import exported, foreign_weights, inference, models, own_models
+from plainfit.models.backbones import traits_of
 from plainfit.models.exported import ExportedModel
 from plainfit.models.models import Classifier
+from plainfit.models.patch_maps import threshold_level
+from plainfit.names import GOOD, OTHER
 from plainfit.options.options import Config, without_secrets
 from plainfit.privacy import each_text, with_home, without_home
 from plainfit.similarity.trained_on import TrainedOn
@@ -241,11 +244,18 @@ def onnx_description(classifier: Classifier) -> dict[str, Any]:
     """What a caller needs beside the graph."""
     thresholds = classifier.thresholds or classifier.set_thresholds or None
     values = {key: getattr(classifier, key) for key in ("name", "classes", "descriptions", "temperature")}
-    return (
-        values
-        | {"name": without_home(classifier.name)}
-        | {"preprocess": vars(classifier.preprocess), "thresholds": thresholds}
-    )
+    values |= {
+        "name": without_home(classifier.name),
+        "preprocess": vars(classifier.preprocess),
+        "thresholds": thresholds,
+    }
+    if classifier.good_class:
+        steepness: Any = classifier.model.steepness
+        values |= {
+            "good_class": classifier.good_class,
+            "patch_scale": [steepness, threshold_level(classifier, steepness)],
+        }
+    return values
 
 
 def onnx_metadata(classifier: Classifier) -> dict[str, str]:
@@ -266,6 +276,8 @@ def trained_on_in_onnx(stored: dict[str, str]) -> TrainedOn:
 
 def load_onnx(path: str, args: Config | None = None) -> Classifier:
     file = exported.load(path, args, getattr(args, "device", "cpu"))
-    values = {key: value for key, value in vars(file).items() if key != "session"}
+    values = {key: value for key, value in vars(file).items() if key not in ("session", "patch_scale")}
+    if traits_of(file.name).knows_one_class and len(file.classes) == 2 and not file.good_class:  # an earlier release's
+        values["good_class"] = min(file.classes, key=lambda name: (name == OTHER, not GOOD.fullmatch(name)))
     trained_on = trained_on_in_onnx(file.session.get_modelmeta().custom_metadata_map)
     return Classifier(OnnxModel(file, path), kwargs={}, trained_on=trained_on, **values)

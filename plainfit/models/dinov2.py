@@ -94,27 +94,46 @@ class WithGrid(VisionTransformer):
 class WithBank(VisionTransformer):
     """The head sees the class token, and how far the oddest patches are from a bank of good ones."""
 
-    def add_bank(self, classes: int) -> None:
-        self.bank = nn.Buffer(torch.zeros(BANK_PATCHES, self.embed_dim))  # of unit length
+    def add_bank(self, patches: int, classes: int) -> None:
+        self.bank = nn.Buffer(torch.zeros(patches, self.embed_dim))  # of unit length
         self.head = nn.Linear(self.embed_dim + 1, classes) if classes else nn.Identity()  # type: ignore
 
     def whole_and_patches(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         tokens = self.forward_features(x)
         return tokens[:, 0], tokens[:, self.num_prefix_tokens :]
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def logits_and_distances(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         token, patches = self.whole_and_patches(x)
-        return self.head(torch.cat([token, anomaly_score(patches, self.bank)], 1))
+        distances = distances_to(self.bank, patches)
+        return self.head(torch.cat([token, anomaly_score(distances)[:, None]], 1)), distances
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return self.logits_and_distances(x)[0]
+
+    def logits_and_patch_scores(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The scores are (images, rows, columns), with 1 at the distance that gives both classes 50%."""
+        logits, distances = self.logits_and_distances(x)
+        head: Any = self.head
+        return logits, (distances * head.weight[1, -1] / -head.bias[1]).unflatten(1, self.patch_embed.grid_size)
+
+    @property
+    def steepness(self) -> float:
+        """What a rise of 1 in the patch scores adds to the log-odds of a defect."""
+        return -float(self.get_parameter("head.bias").detach()[1])
 
 
 def mean_of_highest(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """Over the patches of (images, patches, kinds)."""
+    """Over the patches of (images, patches) or (images, patches, kinds)."""
     return scores.topk(min(count, scores.shape[1]), dim=1).values.mean(1)
 
 
-def anomaly_score(patches: torch.Tensor, bank: torch.Tensor) -> torch.Tensor:
-    """(images, 1), from 0 for an image whose patches are all in the bank."""
-    distances = 1 - (functional.normalize(patches, dim=2) @ bank.T).amax(2, keepdim=True)
+def distances_to(bank: torch.Tensor, patches: torch.Tensor) -> torch.Tensor:
+    """Of each patch to the nearest one of the bank, from 0."""
+    return 1 - (functional.normalize(patches, dim=-1) @ bank.T).amax(-1)
+
+
+def anomaly_score(distances: torch.Tensor) -> torch.Tensor:
+    """For each row of (images, patches)."""
     return mean_of_highest(distances, ANOMALOUS_PATCHES)
 
 
@@ -144,9 +163,11 @@ def grid_base_patch14_dinov2(pretrained: bool = False, **kwargs: Any) -> WithGri
 
 
 @register_model
-def bank_small_patch14_dinov2(pretrained: bool = False, num_classes: int = 0, **kwargs: Any) -> WithBank:
+def bank_small_patch14_dinov2(
+    pretrained: bool = False, num_classes: int = 0, bank_patches: int = BANK_PATCHES, **kwargs: Any
+) -> WithBank:
     model = without_head(WithBank, "small", pretrained, kwargs)
-    model.add_bank(num_classes)
+    model.add_bank(bank_patches, num_classes)
     return model
 
 

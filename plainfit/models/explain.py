@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from plainfit.errors import UserError
+from plainfit.models import patch_maps
 from plainfit.models.inference import device_of
 from plainfit.models.models import Classifier
 from plainfit.scores import label_kinds
@@ -136,4 +137,6 @@ def overlays(
 
 
 def for_mistakes(classifier: Classifier, mistakes: Sequence[Mistake]) -> list[np.ndarray]:
+    if classifier.good_class:
+        return patch_maps.of_views(classifier, [mistake.pixels for mistake in mistakes])
     return [overlays(classifier, [np.asarray(mistake.pixels)])[0] for mistake in mistakes]

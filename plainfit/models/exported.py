@@ -14,6 +14,7 @@ from plainfit.errors import UnreadableImage, UserError, abbreviate, optional_imp
 from plainfit.imaging.images import Encoded
 from plainfit.imaging.preprocess import Preprocess
 from plainfit.job.process import CORES, batched, in_threads
+from plainfit.models.patch_maps import threshold_level
 from plainfit.options.options import Config
 from plainfit.scores import answers
 
@@ -22,7 +23,7 @@ BATCH_PIXELS = 2 * 224 * 224  # small batches stay in the processor's cache
 
 @dataclass
 class ExportedModel:
-    """Its fields and its two public methods are like those of a `Classifier`."""
+    """Its fields and its public methods are like those of a `Classifier`."""
 
     session: Any
     name: str
@@ -33,12 +34,21 @@ class ExportedModel:
     thresholds: list[float] | None
     set_thresholds: dict[str, float] = field(default_factory=dict)
     kept_outputs: list[int] | None = None
+    good_class: str | None = None
+    patch_scale: list[float] | None = None  # the model's steepness, and the `threshold_level` that it was exported at
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
         logits = self.session.run(["logits"], {"pixels": pixels})[0]
         if not np.isfinite(logits).all():
             raise UserError("the model's output is not finite: its weights have diverged. Train with a lower lr.")
         return logits if self.kept_outputs is None else logits[:, self.kept_outputs]
+
+    def patch_scores(self, pixels: np.ndarray) -> np.ndarray:
+        if not self.patch_scale:
+            raise UserError("this ONNX file has no patch_scores for --explain. Give the run's checkpoint instead.")
+        steepness, exported_level = self.patch_scale
+        scores = self.session.run(["patch_scores"], {"pixels": pixels})[0]
+        return scores * np.float32(exported_level / threshold_level(self, steepness))
 
     def run(
         self,
@@ -118,6 +128,7 @@ def load(path: str, args: Config | None = None, device: str = "cpu") -> Exported
         preprocess=Preprocess(**json.loads(stored["preprocess"])),
         thresholds=thresholds if isinstance(thresholds, list) else None,
         set_thresholds=json.loads(stored.get("set_thresholds", "{}")),
+        **{key: json.loads(stored.get(key, "null")) for key in ("good_class", "patch_scale")},
     )
     own = vars(model.preprocess) | {"in_chans": len(model.preprocess.mean), "model": model.name, "model_kwargs": {}}
     if changed := [key for key in own if not is_same(getattr(args, key, None), own[key])]:

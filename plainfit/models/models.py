@@ -25,6 +25,8 @@ from plainfit.job.process import in_passing_thread
 from plainfit.models import backbones, inference
 from plainfit.models.backbones import traits_of
 from plainfit.models.hub import is_on_hub, offline_without_hub, refuse_full_disk
+from plainfit.models.patch_maps import threshold_level
+from plainfit.names import OTHER
 from plainfit.scores import answers, label_kinds
 from plainfit.similarity.trained_on import TrainedOn
 
@@ -50,9 +52,12 @@ class Classifier:
     usual_temperature: float | None = None  # of models trained like this one; a fit on few images stays near it
     set_thresholds: dict[str, float] = field(default_factory=dict)  # by class, from --threshold
     kept_outputs: list[int] | None = None  # the model's outputs that `classes` stand for, if not all in their order
+    good_class: str | None = None  # of a model of good parts, whatever its classes are called and ordered
 
     def __post_init__(self) -> None:
         make_copyable(self.model, self.preprocess)
+        if traits_of(self.name).knows_one_class and self.classes[1:] == [OTHER]:
+            self.good_class = self.classes[0]
 
     @property
     def multi_label(self) -> bool:
@@ -67,6 +72,17 @@ class Classifier:
         """From uint8 (batch, height, width, channels)."""
         inputs = pixels if self.is_exported else normalized(pixels, self.preprocess.mean, self.preprocess.std)
         return self.model(inputs) if self.kept_outputs is None else self.model(inputs)[:, self.kept_outputs]
+
+    @torch.no_grad()
+    def patch_scores(self, pixels: np.ndarray) -> np.ndarray:
+        """Of a model of good parts: (batch, rows, columns), with 1 at the threshold."""
+        model: Any = self.model
+        if self.is_exported:
+            file = replace(model.file, set_thresholds=self.set_thresholds, good_class=self.good_class)
+            return file.patch_scores(pixels)
+        batch = torch.tensor(pixels, device=inference.device_of(model))
+        scores = model.logits_and_patch_scores(normalized(batch, self.preprocess.mean, self.preprocess.std))[1]
+        return (scores / threshold_level(self, model.steepness)).cpu().numpy()
 
     def calibrated(self, logits: torch.Tensor) -> torch.Tensor:
         return label_kinds.probabilities(logits / self.temperature, self.multi_label)

@@ -40,8 +40,15 @@ def ticks(values: Iterable[float], smallest_step: float = 0) -> list[float]:
     return [step * i for i in range(min(first, last - 1), last + 1)]
 
 
-def chart(title: str, x_name: str, xs: Sequence[float], lines: dict[str, Sequence[Any]], x_step: float = 0) -> str:
-    """A line skips its values that are None or not finite."""
+def chart(
+    title: str,
+    x_name: str,
+    xs: Sequence[float],
+    lines: dict[str, Sequence[Any]],
+    x_step: float = 0,
+    mark: float | None = None,
+) -> str:
+    """A line skips its values that are None or not finite. `mark` is an x at which to draw an upright line."""
     known = {
         name: [(x, y) for x, y in zip(xs, ys, strict=True) if y is not None and abs(y) < 1e300]
         for name, ys in lines.items()
@@ -58,7 +65,8 @@ def chart(title: str, x_name: str, xs: Sequence[float], lines: dict[str, Sequenc
         return round(170 - 160 * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
     placed = {name: [(x_at(x), y_at(y)) for x, y in points] for name, points in known.items()}
-    return macros().chart(title, x_name, [(x, x_at(x)) for x in x_ticks], [(y, y_at(y)) for y in y_ticks], placed)
+    axes = [(x, x_at(x)) for x in x_ticks], [(y, y_at(y)) for y in y_ticks]
+    return macros().chart(title, x_name, *axes, placed, None if mark is None else x_at(mark))
 
 
 def picture(pixels: np.ndarray) -> str:

@@ -14,6 +14,7 @@ from plainfit.models.models import Classifier
 from plainfit.names import JOINER
 from plainfit.options.options import without_secrets
 from plainfit.pages.elements import chart, document, macros, picture
+from plainfit.scores import thresholds
 from plainfit.scores.exclusions import exclusions_in_words
 from plainfit.scores.label_kinds import AnyScores
 from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval_of
@@ -21,7 +22,21 @@ from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, interval_of
 html = macros()
 Card = tuple[str, str, str]  # a title, a figure and a note
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
-SECTION_ORDER = ["test", "headline", "curves", "mistakes", "classes", "confidence", "files", "options"]
+RECALLS, SCORE_BINS = (50, 70, 80, 90, 95, 99, 100), 20
+BANK_SCALE = "Red patches are beyond the threshold, and yellow ones near it."
+SECTION_ORDER = [
+    "threshold",
+    "test",
+    "headline",
+    "oddest",
+    "own_threshold",
+    "curves",
+    "mistakes",
+    "classes",
+    "confidence",
+    "files",
+    "options",
+]
 
 
 def score_card(name: str, score: dict[str, Any]) -> Card:
@@ -35,17 +50,39 @@ def score_card(name: str, score: dict[str, Any]) -> Card:
     )
 
 
+def inspection_cards(result: dict[str, Any]) -> list[Card]:
+    """For a model of good parts, from the JSON of its scores. Its accuracy says little, since most parts are good."""
+    rows = dict(result["per_class"])
+    good, (other,) = rows.pop(result["good_class"]), rows.values()
+    cards = [
+        ("Good parts rejected", "untested", "the set has none"),
+        ("Defects caught", "untested", "the set has none"),
+    ]
+    if good["support"]:
+        low, high = (100 - recall for recall in reversed(good["recall_interval"]))
+        cards[0] = (cards[0][0], f"{100 - good['recall']:.1f}%", f"false alarms; 95% interval {low:.1f} to {high:.1f}")
+    if other["support"]:
+        cards[1] = (
+            cards[1][0],
+            f"{other['recall']:.1f}%",
+            "95% interval {:.1f} to {:.1f}".format(*other["recall_interval"]),
+        )
+    return cards + ([] if result["auc"] is None else [("AUC", f"{result['auc']:.1f}%", "over all thresholds")])
+
+
 def test_headline(result: dict[str, Any]) -> str:
     """From a run's test.json."""
     title = "Training score" if result.get("training_score") else "Test score"
     about = f"On the test set, which played no part in choosing the model: {result['count']:,} images."
-    return html.cards(about, exclusions_in_words(result), [score_card(title, result)])
+    cards = inspection_cards(result) if "good_class" in result else [score_card(title, result)]
+    return html.cards(about, exclusions_in_words(result), cards)
 
 
 def pooled_headline(result: dict[str, Any], subject: str) -> str:
     """From a run's folds.json."""
     about = f"{subject} {result['count']:,} images."
-    return html.cards(about, exclusions_in_words(result), [score_card("Pooled score", result)])
+    cards = inspection_cards(result) if "good_class" in result else [score_card("Pooled score", result)]
+    return html.cards(about, exclusions_in_words(result), cards)
 
 
 def accuracy_cards(scores: Scores) -> list[Card]:
@@ -71,6 +108,8 @@ def multi_label_cards(scores: Any) -> list[Card]:
 def headline(scores: AnyScores, subject: str) -> str:
     cards = accuracy_cards(scores) if isinstance(scores, Scores) else multi_label_cards(scores)
     cards.append(("Loss", f"{scores.loss:.3f}", "cross-entropy"))
+    if isinstance(scores, Scores) and scores.good_class:
+        cards = inspection_cards(scores.as_json())
     about = f"{subject} {scores.count:,} images, {len(scores.classes):,} classes."
     return html.cards(about, exclusions_in_words(scores.exclusions.as_json() | {"count": scores.count}), cards)
 
@@ -95,10 +134,10 @@ def confusion(scores: Scores, where: str) -> str:
 
 
 def confidence(scores: Scores, where: str) -> str:
-    thresholds, coverage, accuracy = ([point[key] for point in scores.coverage] for key in scores.coverage[0])
+    levels, coverage, accuracy = ([point[key] for point in scores.coverage] for key in scores.coverage[0])
     plot = chart("Accuracy against coverage", "images answered, %", coverage, {"accuracy, %": accuracy})
     rows = [
-        row for row in zip(thresholds, coverage, accuracy, strict=True) if row[0] in (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+        row for row in zip(levels, coverage, accuracy, strict=True) if row[0] in (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
     ]
     choices = html.table(["--min-probability", "Answered", "Accuracy"], [(f"{row[0]:g}", *row[1:]) for row in rows])
     note = (
@@ -115,6 +154,62 @@ def roc(scores: Scores, where: str) -> str:
     plot = chart("ROC curve", "false alarms (100 - specificity), %", false_alarms, {"recall, %": recalls})
     note = f"Finding {scores.classes[1]}, at every threshold. evaluate.py --target-recall chooses one."
     return html.section(f"Recall against false alarms{where}", plot, note)
+
+
+def log_odds(probabilities: Any) -> np.ndarray:
+    clipped = np.clip(np.asarray(probabilities, np.float64), 1e-30, 1 - 1e-7)
+    return np.log(clipped / (1 - clipped))
+
+
+def score_chart(scores: Scores, found: dict[str, Any]) -> str:
+    """In log-odds, since most probabilities lie close to 0 or 1."""
+    watched, good = scores.watched, thresholds.good_label(scores)
+    assert watched is not None
+    odds, mark = log_odds(watched.probabilities), float(log_odds(found["threshold"]))
+    edges, is_own = np.histogram_bin_edges(np.append(odds, mark), SCORE_BINS), watched.labels == watched.label
+    kinds = {"all the rest": ~is_own} if good is None else {scores.classes[good]: watched.labels == good}
+    lines: dict[str, Sequence] = {
+        name: [0, *100 * np.histogram(odds[rows], edges)[0] / rows.sum(), 0]
+        for name, rows in (kinds | {found["class"]: is_own}).items()
+        if rows.any()
+    }
+    places = [edges[0], *(edges[1:] + edges[:-1]) / 2, edges[-1]]
+    return chart("Scores, % of the images", f"log-odds of {found['class']}", places, lines, mark=mark)
+
+
+def trade_off(scores: Scores, found: dict[str, Any]) -> str:
+    """The threshold in force, among those that give some round recalls on these images."""
+    if not len(own := thresholds.own_probabilities(scores)):
+        return ""
+    lowest = np.quantile(own, 1 - np.array(RECALLS) / 100, method="lower")
+    others = {float(f"{level * (1 - thresholds.MARGIN):.4g}") for level in lowest}
+    rows = {}  # by recall, so that the threshold in force stands for its own
+    for level in [*others, found["threshold"]]:
+        figures, remark = thresholds.at_threshold(scores, level), " (this one)" * (level == found["threshold"])
+        rows[figures["recall"]] = (f"{level:g}{remark}", figures["recall"], thresholds.false_alarms(figures)[0])
+    return html.table(["Threshold", "Recall, %", "False alarms, %"], [rows[recall] for recall in sorted(rows)])
+
+
+def threshold_section(scores: Scores, where: str) -> str:
+    if not (found := thresholds.in_force(scores)):
+        named = ", ".join(f"{name}={threshold:g}" for name, threshold in scores.thresholds.items())
+        return html.section("Thresholds", html.paragraph(f"The answers follow {named}.")) if named else ""
+    lines = [thresholds.in_words(found)]
+    if scores.target_recall:
+        lines += [*thresholds.recall_advice(found), "The rest of this page describes the answers without it."]
+    plots = html.box("columns", [score_chart(scores, found), trade_off(scores, found)])
+    title = f"The threshold {found['class']}={found['threshold']:g}{where}"
+    return html.section(title, html.summary(lines) + plots, "It is the upright line in the chart.")
+
+
+def oddest_section(images: Sequence[tuple[str, np.ndarray, np.ndarray, str]]) -> str:
+    """Each is (its path, its pixels, its heat map, a remark)."""
+    figures = [
+        html.figure(path, html.captioned(html.box("pair", map(picture, pictures)), Path(path).name, "", remark))
+        for path, *pictures, remark in images
+    ]
+    note = f"Look for defects among them, and take those out of the set. {BANK_SCALE}"
+    return html.section("The oddest training images", html.box("gallery wide", figures), note) if figures else ""
 
 
 def class_rows(scores: AnyScores, where: str) -> str:
@@ -150,8 +245,9 @@ def scores_sections(scores: AnyScores, heat_maps: Sequence[np.ndarray], where: s
     names the split in each heading."""
     pictured = pictured_mistakes(scores)
     note = f"{len(pictured)} of {len(scores.mistakes):,}, as the model saw them. Look for wrong labels here."
-    note += " Beside each, the places that spoke for the model's answer are lit." if heat_maps else ""
-    multi_label = not isinstance(scores, Scores)
+    multi_label, is_bank = not isinstance(scores, Scores), getattr(scores, "good_class", None)
+    if heat_maps:
+        note += f" {BANK_SCALE}" if is_bank else " Beside each, the places that spoke for the model's answer are lit."
     figures = [thumbnail(mistake, lit, multi_label) for mistake, lit in zip_longest(pictured, heat_maps)]
     gallery = html.box("gallery wide" if heat_maps else "gallery", figures)
     sections = {
@@ -161,7 +257,9 @@ def scores_sections(scores: AnyScores, heat_maps: Sequence[np.ndarray], where: s
     }
     if isinstance(scores, Scores):
         sections["classes"] += html.box("columns", [confusion(scores, where), roc(scores, where)])
-        sections["confidence"] = confidence(scores, where)
+        sections["confidence"] = "" if is_bank else confidence(scores, where)  # a bank is not calibrated
+        is_chosen = scores.target_recall or scores.thresholds
+        sections["threshold" if is_chosen else "own_threshold"] = threshold_section(scores, where)
     return sections
 
 

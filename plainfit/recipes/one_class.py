@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import sample_rows
+from plainfit.data.image_table import TRAIN
 from plainfit.errors import UserError, abbreviate
 from plainfit.features import head_fit, unfamiliar
 from plainfit.features.scoring import evaluate
 from plainfit.job import ranks
+from plainfit.job.process import batched
 from plainfit.logs import log
 from plainfit.models import dinov2, hub, inference
 from plainfit.models.backbones import BANK
@@ -25,9 +27,21 @@ from plainfit.splits.splits import Splits
 
 FALSE_ALARMS = 0.05
 FEWEST_GROUPS, MOST_IMAGES = 5, 200
+FENCE = 3  # robust standard deviations above the median, of the scores' logarithms
+MOST_FENCED = 0.25  # a larger share of odd images is a second kind of part
+TRUSTED_SHARE = 0.8  # of the images, the least odd. Only these give chosen patches, or the choice would favour defects.
+CANDIDATE_PATCHES = 4096  # those furthest from the random ones
+NEAR_THRESHOLD = 0.9  # of it; a confirmed image must score less, whatever the rounding
+ODDEST_SHOWN = 12
+ROUNDS, ROUNDING = 3, 1e-4
 VIEW = {"img_size": [224], "crop_mode": "squash"}
 RECIPE = {"model": BANK.name, "epochs": 1, "freeze_backbone": True, "no_aug": True, "lr": 1e-3}
 OF_TRAINING = {*keys_of(Stage.SETUP, Stage.AUGMENTING, Stage.LOOP), "trace_steps"} - {"freeze_bn_stats"}
+
+
+class Bank(NamedTuple):
+    patches: Tensor  # of unit length
+    images: Tensor  # which each is from
 
 
 def is_allowed(cfg: Config) -> bool:
@@ -53,8 +67,17 @@ def fit(run: Run) -> None:
     """The run has one epoch, which fills the bank. Call this on every rank."""
     if not run.is_finished:
         fill_bank(run)
-    if not run.splits.is_fold:
-        log(in_words(run.progress.history[-1]["train_images"], run.splits))
+    fenced = [name for name, is_fenced in run.progress.oddest.items() if is_fenced]
+    if run.splits.is_fold:
+        return
+    if fenced:
+        log(
+            f"Warning: {len(fenced)} training images are so unlike the rest that they may be defective, and the model "
+            "leaves them out. The report shows them. If some are good, confirm those with --amend."
+        )
+    for name in fenced:
+        log(f"  Left out of the bank: {name}")
+    log(in_words(run.progress.history[-1]["train_images"] - len(fenced), run.splits))
 
 
 def fill_bank(run: Run) -> None:
@@ -71,18 +94,24 @@ def fill_bank(run: Run) -> None:
         log(f"Skipped {name}: {reason}")
     if len(sample) < len(run.splits.train):
         log(f"The bank is drawn from {len(sample)} of the {len(run.splits.train)} training images. More add little.")
-    groups = found.rows if sample.groups is None else sample.groups[found.rows]
+    groups = sample.group_of[found.rows]
     if (count := len(set(groups))) < FEWEST_GROUPS:
         raise UserError(
             f"this split of {sample.location} leaves {count} different parts to train on, "
             f"and a threshold needs {FEWEST_GROUPS}. Add images. "
             "If each image does show another part, add --group-column none"
         )
-    bank, anomaly_scores = ranks.on_rank_0(
-        lambda: bank_and_anomaly_scores(found.tokens, torch.from_numpy(groups), cfg.seed)
-    )
-    set_answers(classifier.model, bank, anomaly_scores)
-    classifier.familiar = unfamiliar.among(torch.cat([found.whole, anomaly_scores[:, None]], 1), groups)
+    patches, anomaly_scores, is_fenced = ranks.on_rank_0(lambda: clean_bank(found.tokens, groups, cfg.seed))
+    usual, threshold = usual_and_threshold(anomaly_scores[~is_fenced])
+    patches, confirmed = with_confirmed(run, patches, usual, threshold)
+    set_answers(classifier.model, patches, usual, threshold)
+    classifier.kwargs["bank_patches"] = len(patches)
+    features = torch.cat([found.whole, torch.from_numpy(anomaly_scores)[:, None]], 1)
+    classifier.familiar = unfamiliar.among(features[~is_fenced], groups[~is_fenced])
+
+    by_oddness = {sample.names[found.rows[at]]: bool(is_fenced[at]) for at in np.argsort(-anomaly_scores)}
+    unconfirmed = [(name, is_out) for name, is_out in by_oddness.items() if name not in confirmed]
+    progress.oddest = dict(unconfirmed[: max(ODDEST_SHOWN, is_fenced.sum())])
 
     val_pixels = Pixels(run.splits.val, classifier.preprocess.evaluation_view)
     scores = evaluate(classifier, val_pixels, settings) if len(run.splits.val) else None
@@ -91,26 +120,96 @@ def fill_bank(run: Run) -> None:
     ranks.on_rank_0(lambda: run_state.save_state(run))
 
 
-def bank_and_anomaly_scores(tokens: Tensor, groups: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """Random patches do as well as chosen ones. Each image is scored without its own group's patches."""
-    order = torch.randperm(tokens.shape[0] * tokens.shape[1], generator=torch.Generator().manual_seed(seed))
-    chosen = order[torch.arange(dinov2.BANK_PATCHES) % len(order)]
-    images, places = chosen // tokens.shape[1], chosen % tokens.shape[1]
-    bank = functional.normalize(tokens[images, places])
+def random_patches(tokens: Tensor, count: int, seed: int) -> Bank:
+    order = torch.randperm(tokens.shape[0] * tokens.shape[1], generator=torch.Generator().manual_seed(seed))[:count]
+    return Bank(functional.normalize(tokens.flatten(0, 1)[order]), order // tokens.shape[1])
+
+
+def farthest_first(candidates: Tensor, distances: Tensor, most: int, enough: float) -> list[int]:
+    """Each one is the farthest from a bank and from the earlier ones, until no distance is over `enough`."""
+    chosen: list[int] = []
+    while len(chosen) < most and distances.max() > enough:
+        chosen.append(int(distances.argmax()))
+        distances = torch.minimum(distances, 1 - candidates @ candidates[chosen[-1]])
+    return chosen
+
+
+def with_rare_patches(bank: Bank, tokens: Tensor, images: Tensor) -> Bank:
+    """Random patches miss what is rare in good parts, such as an edge. These `images` fill the gaps."""
+    distances = torch.cat([dinov2.distances_to(bank.patches, tokens[image]) for image in images])
+    distances, places = distances.topk(min(CANDIDATE_PATCHES, len(distances)))
+    owners = images[places // tokens.shape[1]]
+    candidates = functional.normalize(tokens[owners, places % tokens.shape[1]])
+    chosen = farthest_first(candidates, distances, dinov2.BANK_PATCHES // 2, enough=ROUNDING)
+    return Bank(torch.cat([bank.patches, candidates[chosen]]), torch.cat([bank.images, owners[chosen]]))
+
+
+def held_out_scores(bank: Bank, tokens: Tensor, groups: np.ndarray) -> np.ndarray:
+    """Each image is scored without its own group's patches."""
+    group_of_patch = groups[bank.images.numpy()]
     each = (
-        dinov2.anomaly_score(own[None], bank[groups[images] != group])
+        dinov2.distances_to(bank.patches[group_of_patch != group], own)
         for own, group in zip(tokens, groups, strict=True)
     )
-    return bank, torch.cat(list(each))[:, 0]
+    return dinov2.anomaly_score(torch.stack(list(each))).numpy()
+
+
+def beyond_fence(anomaly_scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """In logarithms, since the scores of good parts have a long upper tail."""
+    logs = np.log(anomaly_scores.clip(ROUNDING))
+    deviation = 1.4826 * np.median(np.abs(logs - np.median(logs)))
+    is_fenced = logs > np.median(logs) + FENCE * deviation + ROUNDING
+    return is_fenced & (is_fenced.mean() <= MOST_FENCED and len(set(groups[~is_fenced])) >= FEWEST_GROUPS)
+
+
+def clean_bank(tokens: Tensor, groups: np.ndarray, seed: int) -> tuple[Tensor, np.ndarray, np.ndarray]:
+    """(its patches, each image's held-out score, whether that is so odd that the image is left out).
+    Good parts are never all good, and a few bad ones would set the threshold."""
+
+    def without(bank: Bank, is_fenced: np.ndarray) -> Bank:
+        return Bank(*(column[~is_fenced[bank.images.numpy()]] for column in bank))
+
+    bank = random_patches(tokens, dinov2.BANK_PATCHES // 2, seed)
+    anomaly_scores = held_out_scores(bank, tokens, groups)
+    trusted = torch.from_numpy(np.flatnonzero(anomaly_scores <= np.quantile(anomaly_scores, TRUSTED_SHARE)))
+    bank = with_rare_patches(bank, tokens, trusted)
+    is_fenced = np.zeros(len(tokens), bool)
+    for _ in range(ROUNDS):  # a bad image hides others like it for as long as it is in the bank
+        is_fenced = beyond_fence(held_out_scores(without(bank, is_fenced), tokens, groups), groups)
+    bank = without(bank, is_fenced)
+    return bank.patches, held_out_scores(bank, tokens, groups), is_fenced
+
+
+def usual_and_threshold(anomaly_scores: np.ndarray) -> tuple[float, float]:
+    """A later image exceeds the k-th highest of n with the chance k / (n + 1). Weibull's quantile is made for that."""
+    usual, threshold = np.quantile(anomaly_scores, [0.5, 1 - FALSE_ALARMS], method="weibull").clip(ROUNDING)
+    return float(usual), float(threshold) + ROUNDING
+
+
+def with_confirmed(run: Run, patches: Tensor, usual: float, threshold: float) -> tuple[Tensor, set[str]]:
+    """Every image that --amend calls good is then answered so. Also returns their names. Call this on every rank."""
+    table, train, mended = run.splits.table, run.splits.train, []
+    settings = inference.default_settings(run.classifier, run.device, run.cfg.validation_batch_size)
+    confirmed, enough = np.flatnonzero(table.is_confirmed[table.rows(TRAIN)]), min(usual, NEAR_THRESHOLD * threshold)
+    for rows in batched(confirmed.tolist(), MOST_IMAGES):
+        found = head_fit.read_patches(run.classifier, train.subset(np.array(rows)), settings, run.cfg)
+        for row, tokens in zip(found.rows, found.tokens, strict=True):
+            distances, own = dinov2.distances_to(patches, tokens), functional.normalize(tokens)
+            if dinov2.anomaly_score(distances[None]) > NEAR_THRESHOLD * threshold:
+                patches = torch.cat([patches, own[farthest_first(own, distances, len(own), enough)]])
+                mended.append(train.names[rows[row]])
+    if mended:
+        log(
+            f"The bank has learnt {len(mended)} images of --amend that it would reject, or nearly: {abbreviate(mended)}"
+        )
+    return ranks.on_rank_0(lambda: patches), {train.names[row] for row in confirmed.tolist()}
 
 
 @torch.no_grad()
-def set_answers(model: Any, bank: Tensor, anomaly_scores: Tensor) -> None:
+def set_answers(model: Any, patches: Tensor, usual: float, threshold: float) -> None:
     """`other` gets the probability 50% at the threshold, and FALSE_ALARMS at the usual anomaly score of a good part."""
-    # A later image exceeds the k-th highest of n with the chance k / (n + 1). Weibull's quantile is made for that.
-    threshold = float(np.quantile(anomaly_scores.numpy(), 1 - FALSE_ALARMS, method="weibull")) + 1e-4
-    slope = math.log(1 / FALSE_ALARMS - 1) / max(threshold - float(anomaly_scores.median()), 1e-3)
-    model.bank.copy_(bank)
+    slope = math.log(1 / FALSE_ALARMS - 1) / max(threshold - usual, 1e-3)
+    model.bank = nn.Buffer(patches.to(model.bank.device))
     model.head.weight.zero_()[1, -1] = slope
     model.head.bias.zero_()[1] = -slope * threshold
 

@@ -19,6 +19,7 @@ from plainfit.logs import log
 from plainfit.models import checkpoint
 from plainfit.models.backbones import BACKBONES, traits_of
 from plainfit.options.options import DEFAULTS, Config
+from plainfit.pages.report import inspection_cards
 from plainfit.runs import best_model, run_state
 from plainfit.runs.best_model import history_from_head_fit, origin, unscored
 from plainfit.runs.run_folder import earlier_result
@@ -72,24 +73,25 @@ def score_test_set(cfg: Config, splits: Splits, device: torch.device) -> AnyScor
         result["leaks"] = [name for name in splits.test.names if name in scores.exclusions.left_out]
         ranks.on_rank_0(lambda: write_output(path, json.dumps(result).encode()))
     metric = label_kinds.main_metric(result)
-    score = label_kinds.in_words({metric: result[metric]})
+    score = f"{label_kinds.in_words({metric: result[metric]})} of"
+    score = f"{inspection_in_words(result)}, on" if "good_class" in result else score
     title = "Training score" if result.get("training_score") else "Test set"
-    log(f"{title}  {score} of {result['count']} images, {len(result['skipped'])} skipped: {path}")
+    log(f"{title}  {score} {result['count']} images, {len(result['skipped'])} skipped: {path}")
     if words := exclusions_in_words(result):
         log(words)
     return scores
+
+
+def inspection_in_words(result: dict) -> str:
+    return ", ".join(f"{title.lower()}: {figure}" for title, figure, _ in inspection_cards(result)[:2])
 
 
 def describe_best(run: Run) -> str:
     best, metric, path = run.progress.best, run.cfg.eval_metric, run.folder / "best.pth"
     assert best is not None
     if run.splits.has_one_class:
-        right = (
-            f", and is right on {best['top1']:.1f}% of {len(run.splits.val.counted())} validation images"
-            if "top1" in best
-            else ""
-        )
-        return f"The model is in {path}{right}"
+        checked = run.best_scores and f". Validation: {inspection_in_words(run.best_scores.as_json())}"
+        return f"The model is in {path}{checked or ''}"
     if run.cfg.fold == "all":
         return f"The model that trained on all images is in {path}, calibrated on the folds"
     if metric not in best:

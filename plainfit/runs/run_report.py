@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,12 +16,12 @@ import torch
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import Source
 from plainfit.data.image_table import NONE, UNREADABLE, ImageTable
-from plainfit.errors import abbreviate, best_effort
+from plainfit.errors import UnreadableImage, abbreviate, best_effort
 from plainfit.features.scoring import evaluate
 from plainfit.files import write_output
 from plainfit.job import ranks
 from plainfit.job.process import RANK
-from plainfit.models import checkpoint
+from plainfit.models import checkpoint, patch_maps
 from plainfit.options.options import Config, changed
 from plainfit.pages import report
 from plainfit.privacy import public_name
@@ -104,6 +105,8 @@ def write_page(outcome: Outcome, final: Final | None) -> None:
         sections = details(outcome, final) | {"headline": headline(outcome)}
         if final and "count" in final.test_result:
             sections["test"] = report.test_headline(final.test_result)
+        if final and outcome.progress.oddest:
+            sections["oddest"] = oddest_images(outcome)
         page = report.page(
             f"{outcome.model_name} on {os.path.basename(public_name(outcome.cfg.data))}",
             sections,
@@ -116,6 +119,17 @@ def write_page(outcome: Outcome, final: Final | None) -> None:
             else "No copies were looked for. audit.py does that.",
         )
         write_output(outcome.folder / "report.html", page + (final.mark if final else b""))
+
+
+def oddest_images(outcome: Outcome) -> str:
+    classifier, train, shown = checkpoint.load(outcome.folder), outcome.splits.train, []
+    row_of = {name: row for row, name in enumerate(train.names) if name in outcome.progress.oddest}
+    for name, is_fenced in outcome.progress.oddest.items():
+        with suppress(KeyError, UnreadableImage):  # the set has been moved or changed since
+            view = classifier.preprocess.evaluation_view(train.read(row_of[name]))
+            remark = "left out of the bank" if is_fenced else ""
+            shown.append((name, view, patch_maps.of_views(classifier, [view])[0], remark))
+    return report.oddest_section(shown)
 
 
 def findings(table: ImageTable) -> list[tuple[str, str]]:
@@ -141,10 +155,7 @@ def headline(outcome: Outcome) -> str:
         pooled = earlier_result(outcome.folder / "folds.json")  # the folds' own runs have been deleted
         return report.pooled_headline(pooled, subject) if "count" in pooled else ""
     if outcome.scores and outcome.splits.has_one_class:
-        subject = (
-            "A model of good parts alone. Only defects can show how many of them it catches. On the validation split:"
-        )
-        return report.headline(outcome.scores, subject)
+        return report.headline(outcome.scores, "A model of good parts alone, on the validation split:")
     if outcome.scores:
         epoch = progress.best["epoch"] if progress.best else 0
         return report.headline(outcome.scores, f"The best model, from {origin(epoch)}, on the validation split:")

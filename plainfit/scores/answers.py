@@ -16,7 +16,7 @@ import numpy as np
 from plainfit.errors import UnreadableImage, UserError, abbreviate, read_text
 from plainfit.imaging.images import Encoded, without_stream
 from plainfit.logs import log
-from plainfit.names import GOOD, loosely
+from plainfit.names import DEFECTIVE, GOOD, loosely
 from plainfit.options.arguments import class_number
 from plainfit.options.options import Config
 from plainfit.tables.class_lists import read_class_map
@@ -31,6 +31,7 @@ class Answering(Protocol):
     temperature: float
     thresholds: list[float] | None  # one for each class, if an image can have several labels
     set_thresholds: dict[str, float]  # by class, those that the user has given
+    good_class: str | None  # of a model of good parts, whose only other class is for all else
 
 
 def label_names(model: Answering) -> list[str]:
@@ -139,14 +140,24 @@ def with_class_map(model: Model, file: str | None) -> Model:
     class_of = {
         model.classes[label]: model.classes[label] if model.descriptions else name_of[label] for label in name_of
     }
+    good = model.good_class and class_of[model.good_class]
+    if good and swaps_meanings(good, *set(class_of.values()) - {good}) and good != model.good_class:
+        raise UserError(
+            f"{file} would call the good parts '{good}'. List the new names in this order: {abbreviate(model.classes)}"
+        )
     return replace(
         model,
+        good_class=good,
         kept_outputs=list(name_of),
         classes=list(class_of.values()),  # where those are ids, as ImageNet's, they stay
         descriptions=model.descriptions and list(name_of.values()),
         thresholds=model.thresholds and [model.thresholds[label] for label in name_of],
         set_thresholds={class_of[name]: value for name, value in model.set_thresholds.items() if name in class_of},
     )
+
+
+def swaps_meanings(good: str, other: str) -> bool:
+    return bool(DEFECTIVE.fullmatch(good) or (GOOD.fullmatch(other) and not GOOD.fullmatch(good)))
 
 
 def labels_of(listed: list[str], model: Any, file: str) -> list[int]:

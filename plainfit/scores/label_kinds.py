@@ -244,7 +244,12 @@ def new_tally(
         return MultiLabelTally(thresholds=None)
     if classifier.multi_label:
         return MultiLabelTally(classifier.thresholds, fitted_rows, set_labels=list(numbered_thresholds(classifier)))
-    own = {"usual_temperature": classifier.usual_temperature, "thresholds": numbered_thresholds(classifier)}
+    thresholds, good = numbered_thresholds(classifier), classifier.good_class
+    if watched is None and len(thresholds) == 1:
+        (watched,) = thresholds
+    elif watched is None and good:
+        watched = 1 - classifier.classes.index(good)
+    own = {"usual_temperature": classifier.usual_temperature, "thresholds": thresholds, "good_class": good}
     return Tally(temperatures or [classifier.temperature], watched=watched, **own)
 
 

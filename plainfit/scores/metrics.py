@@ -1,18 +1,17 @@
-"""Logits and labels to scores, the temperature that makes probabilities honest, and a threshold for a target recall."""
+"""Logits and labels to scores, and the temperature that makes probabilities honest."""
 
 import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from plainfit.errors import UserError, abbreviate, quoted
+from plainfit.errors import UserError, abbreviate
 from plainfit.scores.answers import ranked_labels
 from plainfit.scores.exclusions import Exclusions
 
@@ -35,6 +34,16 @@ class Mistake(NamedTuple):
     predicted: str
     probability: float
     pixels: np.ndarray | None  # kept for the most confident few
+
+
+class Watched(NamedTuple):
+    """What any threshold for one class would answer."""
+
+    label: int
+    probabilities: np.ndarray  # of that class, by image, as are the others
+    best_other: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray | None
 
 
 def log_sums(shifted: torch.Tensor, temperatures: tuple[float, ...]) -> torch.Tensor:
@@ -65,6 +74,7 @@ class Tally:
     watched: int | None = None  # a class whose probability is kept, for choosing its threshold
     usual_temperature: float | None = None
     thresholds: dict[int, float] = field(default_factory=dict)  # by class; they decide the answers
+    good_class: str | None = None
 
     def __post_init__(self) -> None:
         self.ranking = Ranking(self.temperatures[0] if len(self.temperatures) == 1 else 1.0)
@@ -118,8 +128,10 @@ class Scores:
     baseline_top1: float = 0.0  # of always answering the set's commonest class
     auc: float | None = None
     roc: list[list[float]] | None = None  # with two classes, for finding the second
-    watched: tuple[np.ndarray, ...] | None = None  # by image: label, the class's probability, the best other class
-    target_recall: dict[str, Any] | None = None  # what `recall.at_recall` found
+    watched: Watched | None = None
+    thresholds: dict[str, float] = field(default_factory=dict)  # those that the answers followed
+    target_recall: dict[str, Any] | None = None  # what `thresholds.at_recall` found
+    good_class: str | None = None  # of a model of good parts
     calibrated_loss: float | None = None  # at `temperature`
     effective_count: float | None = None  # where images come in groups
     exclusions: Exclusions = field(default_factory=Exclusions)
@@ -138,7 +150,7 @@ class Scores:
 
     def as_json(self) -> dict[str, Any]:
         keys = ["baseline_top1", "auc", "ece_uncalibrated", "temperature", "per_class", "classes"]
-        keys += [key for key in ("roc", "target_recall", "effective_count") if getattr(self, key)]
+        keys += [key for key in ("roc", "target_recall", "effective_count", "good_class") if getattr(self, key)]
         is_dense = len(self.classes) <= MOST_DENSE_CLASSES
         return {
             "count": self.count,
@@ -176,13 +188,8 @@ def combine(
 
     for tally in tallies:
         ranking.absorb(tally.ranking)
-    per_class = class_table(labels, predicted, ranking.class_aucs(temperature))
-    independent = None if groups is None else effective_count(right, groups[seen["row"]])
-    for label, row in enumerate(per_class):
-        if groups is not None and row["support"]:
-            own = np.flatnonzero(labels == label)
-            count = effective_count(right[own], groups[seen["row"][own]])
-            row["recall_interval"] = list(interval(row["recall"], count))
+    groups, watched = None if groups is None else groups[seen["row"]], tallies[0].watched
+    per_class = class_table(labels, predicted, ranking.class_aucs(temperature), groups)
     present = [row for row in per_class if row["support"]]
     aucs = [row["auc"] for row in per_class if row["auc"] is not None]
     pictures = {row: pixels for tally in tallies for _, row, pixels in tally.worst}
@@ -190,7 +197,7 @@ def combine(
     return Scores(
         classes=classes,
         count=len(labels),
-        effective_count=independent,
+        effective_count=None if groups is None else effective_count(right, groups),
         skipped=skipped,
         loss=float(np.mean(seen["log_sum"] - seen["true_logit"], dtype=np.float64)),
         top1=100 * int(right.sum()) / len(labels),
@@ -211,16 +218,22 @@ def combine(
         auc=float(np.mean(aucs)) if aucs else None,
         roc=roc_curve(ranking.kept(temperature)[0][:, 1], labels == 1) if len(classes) == 2 else None,
         calibrated_loss=float(np.mean(seen["log_sums"][:, best] - seen["true_logit"] / temperature, dtype=np.float64)),
-        watched=(labels, seen["watched"], seen["best_other"]) if "watched" in seen else None,
+        watched=None if watched is None else Watched(watched, seen["watched"], seen["best_other"], labels, groups),
+        thresholds={classes[label]: threshold for label, threshold in tallies[0].thresholds.items()},
+        good_class=tallies[0].good_class,
     )
 
 
-def class_table(labels: np.ndarray, predicted: np.ndarray, aucs: Sequence[float | None]) -> list[dict[str, Any]]:
+def class_table(
+    labels: np.ndarray, predicted: np.ndarray, aucs: Sequence[float | None], groups: np.ndarray | None = None
+) -> list[dict[str, Any]]:
     """A row for each class, as one class against the rest."""
     counts = (np.bincount(x, minlength=len(aucs)).tolist() for x in (labels, predicted, labels[labels == predicted]))
     table = []
-    for support, claimed, hits, auc in zip(*counts, aucs, strict=True):
-        others, recall = len(labels) - support, 100 * hits / max(support, 1)
+    for label, (support, claimed, hits, auc) in enumerate(zip(*counts, aucs, strict=True)):
+        others, recall, independent = len(labels) - support, 100 * hits / max(support, 1), support
+        if groups is not None and support:
+            independent = effective_count(predicted[labels == label] == label, groups[labels == label])
         table.append(
             {
                 "precision": 100 * hits / max(claimed, 1),
@@ -229,7 +242,7 @@ def class_table(labels: np.ndarray, predicted: np.ndarray, aucs: Sequence[float 
                 "support": support,
                 "specificity": 100 * (others - (claimed - hits)) / others if others else None,
                 "auc": auc,
-                "recall_interval": list(interval(recall, support)) if support else None,
+                "recall_interval": list(interval(recall, independent)) if support else None,
             }
         )
     return table
@@ -376,69 +389,3 @@ class Ranking:
         in_order = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
         pairs = positives.sum(1) * negatives.sum(1)
         return [float(100 * right / count) if count else None for right, count in zip(in_order, pairs, strict=True)]
-
-
-# --target-recall: a threshold that keeps its word on later images.
-#
-# A later image of the class is as likely to rank anywhere among n earlier ones. So it falls below the k-th lowest of
-# their probabilities with the chance k / (n + 1), whatever the model. Only that much can be promised.
-
-
-MARGIN = 6e-3  # of a threshold; TF32 moves a probability by up to 5e-3 of its value
-
-
-def recall_promise(probabilities: np.ndarray, target: float, classes: int) -> dict[str, Any]:
-    """From the probabilities that the images of one class gave it, and a `target` in percent."""
-    count, missed_share = len(probabilities), 1 - Fraction(str(target)) / 100
-    rank = math.floor((count + 1) * missed_share)
-    threshold = float(np.sort(probabilities)[max(rank, 1) - 1])
-    if not rank:  # the likeliest class has at least an even share, so this catches all that the plain answer does
-        threshold = min(threshold, 1 / classes)
-    return {
-        "threshold": float(f"{threshold * (1 - MARGIN):.6g}"),
-        "promised_recall": 100 * (1 - max(rank, 1) / (count + 1)),
-        "is_reached": rank > 0,
-        "images": count,
-        "images_needed": math.ceil(1 / missed_share) - 1 if missed_share else None,
-    }
-
-
-def at_recall(scores: Scores, label: int, target: float) -> dict[str, Any]:
-    """The threshold on the watched class's probability, and what it gives on these images.
-    An image below the threshold gets the likeliest other class."""
-    assert scores.watched is not None
-    labels, probabilities, best_other = scores.watched
-    if scores.exclusions.is_training_score:
-        raise UserError("--target-recall needs images that the model has not trained on, and none of these is new")
-    if not (labels == label).any():
-        raise UserError(f"the set has no new image of {scores.classes[label]}, so its recall cannot be measured")
-    found = recall_promise(probabilities[labels == label], target, len(scores.classes))
-    predicted = np.where(probabilities >= found["threshold"], label, best_other)
-    row = class_table(labels, predicted, [None] * len(scores.classes))[label]
-    costs = {key: row[key] for key in ("recall", "recall_interval", "precision", "specificity")}
-    top1 = 100 * float(np.mean(predicted == labels))
-    return {"class": scores.classes[label], "target": target, **found, **costs, "top1": top1}
-
-
-def recall_advice(found: dict[str, Any]) -> str:
-    flag = "predict.py --threshold " + quoted(f"{found['class']}={found['threshold']}") + " --flip" * found["flip"]
-    promised = f"{math.floor(10 * found['promised_recall'] + 1e-9) / 10:g}%"
-    lines = [f"For a recall of {found['target']:g}%: {flag}"]
-    if not found["is_reached"]:
-        needed = (
-            f"needs {found['images_needed']} images" if found["images_needed"] else "can never be promised by images"
-        )
-        lines = [
-            f"A recall of {found['target']:g}% {needed} of {found['class']}, and this set has {found['images']}.",
-            f"Meanwhile, this catches at least what the plain answer does: {flag}",
-        ]
-    specificity = "" if found["specificity"] is None else f", specificity {found['specificity']:.2f}%"
-    return "\n".join(
-        [
-            "",
-            *lines,
-            f"On average, that finds at least {promised} of later images that are like these.",
-            f"Here it gives recall {found['recall']:.2f}%, precision {found['precision']:.2f}%{specificity} "
-            f"and top-1 {found['top1']:.2f}%.",
-        ]
-    )
