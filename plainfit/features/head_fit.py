@@ -198,8 +198,8 @@ def both_heads(
     }
 
 
-def held_out_patch_logits(sample: Source, views: list[Tensor]) -> Tensor:
-    """Each image's in the first view, from a head that has learnt from all views of the other groups."""
+def held_out_patch_logits(sample: Source, views: list[Tensor], asked: Tensor) -> Tensor:
+    """Each image's in the view `asked`, from a head that has learnt from all views of the other groups."""
     labels, logits = torch.from_numpy(sample.labels), torch.zeros(len(sample), len(sample.classes))
     fold_of = torch.from_numpy(folds_of(sample, FOLDS))
     for is_held_out in (fold_of == fold for fold in range(FOLDS)):
@@ -207,5 +207,5 @@ def held_out_patch_logits(sample: Source, views: list[Tensor]) -> Tensor:
             tokens = torch.cat([view[~is_held_out] for view in views])
             own_labels = torch.cat([labels[~is_held_out]] * len(views))
             weight, bias = fit_patch_head(tokens, own_labels, torch.ones(len(sample.classes)))
-            logits[is_held_out] = mean_of_highest(views[0][is_held_out] @ weight.T + bias, TOP_PATCHES)
+            logits[is_held_out] = mean_of_highest(asked[is_held_out] @ weight.T + bias, TOP_PATCHES)
     return logits

@@ -226,7 +226,7 @@ def read_amended(cfg: Config, version: int, separator: str) -> ImageTable:
     """Up to format 3, paths were sorted with their system's `separator`, and --exclude compared names as they stood."""
     cfg = updated(cfg, group_column=cfg.group_column or NO_GROUPS)
     with Exclusion(cfg.exclude, folded if version > 3 else str) as exclusion:
-        read = partial(layouts.read_parts, exclusion=exclusion, opener=partial(open_images, version, separator))
+        read = partial(layouts.read_parts, exclusion=exclusion, opener=partial(open_in_format, version, separator))
         table = read(cfg)
         if VAL not in table.locations:
             table = with_test_as_validation(table, read(updated(cfg, test_path=None)) if cfg.test_path else table, cfg)
@@ -254,7 +254,7 @@ def read_amendment(location: str, cfg: Config, table: ImageTable) -> amend.Amend
     return amendment._replace(rows=[row._replace(is_guess=False) for row in amendment.rows])
 
 
-def open_images(
+def open_in_format(
     version: int, separator: str, location: str, cfg: Config, exclusion: Exclusion, training: bool
 ) -> ImageTable:
     if not os.path.exists(location) or shards.is_shards(location):

@@ -36,13 +36,13 @@ from plainfit.recipes import views
 from plainfit.scores import label_kinds
 
 SAMPLE_IMAGES = (200, 1000)  # the least and the most; between them, ten a class
-GREY_IMAGES, LEAST_KEPT = 80, 0.85  # colour does not matter if a head keeps this share of its lead on grey images
 PATCH_HEAD_SHARES = (0.1, 0.2, 0.4, 0.7, 1.0)  # a trial takes the best, since that head can be far too sure
 # On a CPU, a run may cost this many passes of the smallest model over its images, or over a tiny set's worth.
 PASSES, TINY_SET = 8, 160
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 15
 GPU_EPOCHS = 10
 # Where the head fit leaves this share of the loss of guessing, fine-tuning goes on gaining for so many images.
+# With half of that share, it is a quarter as many.
 HARD_SHARE, HARD_SET_IMAGES = 0.5, 1900
 FLOPS_OF_COST, EFFICIENCY = 3.6e9, 0.5  # of an image at the cost 1; the share of the matrix rate that models reach
 TRAINING_COST = 3.5  # of an image, in forward passes
@@ -102,6 +102,9 @@ GPU_CANDIDATES = candidates_of(BACKBONES, needing_gpu=True)
 FALLBACK = Candidate(DEFAULTS["model"], 224, 1)  # if none of the others can be had
 
 
+View = tuple[Tensor, Any]  # of the sample: the features of its images, and of their patches or None
+
+
 class Evidence(NamedTuple):
     """How a head does on images whose groups it has not learnt from."""
 
@@ -123,6 +126,10 @@ class Trial:
     features: Tensor
     tokens: Tensor | None  # of the patches, for a patch head
     evidence: Evidence = field(init=False)
+
+    @property
+    def view(self) -> View:
+        return self.features, self.tokens
 
 
 def choose(cfg: Config, train: Source, device: torch.device) -> Config:
@@ -279,7 +286,7 @@ def run_trial(
         classifier.model.spots = None  # type: ignore[assignment]  # from here on it gives the whole image's features
 
     trial = Trial(candidate, options, classifier, settings, sample.subset(rows), features, tokens)
-    trial.evidence = ranks.on_rank_0(lambda: held_out_evidence(cfg, trial, [(features, tokens)]))
+    trial.evidence = ranks.on_rank_0(lambda: held_out_evidence(cfg, trial, [trial.view], trial.view))
     log(
         f"  {candidate.model:33} {options['img_size'][0]:4} {options['crop_mode']:7} {megabytes:8.0f} "
         f"{candidate.cost:14.1f} {trial.evidence.score:6.1f} {trial.evidence.loss:6.3f}"
@@ -301,14 +308,14 @@ def read(
     return *features_of(backbone, sample, settings, cfg, change).readable(), None
 
 
-def held_out_evidence(cfg: Config, trial: Trial, views: list[tuple[Tensor, Any]]) -> Evidence:
-    """The heads learn from all `views` of the sample, each (features, tokens), and are judged on the first."""
+def held_out_evidence(cfg: Config, trial: Trial, taught: list[View], asked: View) -> Evidence:
+    """The heads learn from some views of the sample, and are judged on one."""
     sample, features, labels = trial.sample, trial.features, torch.from_numpy(trial.sample.labels)
-    scores = head_fit.held_out_scores(sample, torch.cat([whole for whole, _ in views]), features)
+    scores = head_fit.held_out_scores(sample, torch.cat([whole for whole, _ in taught]), asked[0])
     prior = class_names.prior(cfg, trial.candidate.traits, sample, features)
     hints = [torch.zeros(()) if prior is None else (features - features.mean(0)) @ prior.T]
     if trial.tokens is not None:
-        patch_logits = head_fit.held_out_patch_logits(sample, [tokens for _, tokens in views])
+        patch_logits = head_fit.held_out_patch_logits(sample, [tokens for _, tokens in taught], asked[1])
         hints = [share * patch_logits for share in PATCH_HEAD_SHARES]
     loss, logit_scale, hint = min(
         (
@@ -339,44 +346,45 @@ def grey(pixels: np.ndarray) -> np.ndarray:
     return pixels.mean(2, keepdims=True).astype(np.uint8).repeat(pixels.shape[2], axis=2)
 
 
-# Each flip, and the lead in standard errors that it needs. Few subjects come upside down, so that takes more.
-FLIPS = {"hflip": (mirrored, 0), "vflip": (upside_down, 1)}
+# The share of its lead over guessing that a head must keep on changed images, for the change to count as harmless.
+# Few subjects come upside down, so that takes more.
+FLIPS = {"hflip": (mirrored, 0.85), "vflip": (upside_down, 0.95)}
+KEPT_IN_GREY = 0.85
+CLEAR_LEAD = 2  # standard errors. Mirrored digits have given a head a lead of 1, and then cost fine-tuning 5 points.
+
+
+def changed_view(cfg: Config, trial: Trial, change: Change) -> View:
+    settings = replace(trial.settings, purpose="Trying flips and colours")
+    return read(cfg, trial.backbone, trial.sample, settings, trial.tokens is not None, change)[1:]
+
+
+def kept_lead(cfg: Config, trial: Trial, changed: View) -> float:
+    """A head that has next to no lead cannot show that a change is harmless."""
+    evidence = ranks.on_rank_0(lambda: held_out_evidence(cfg, trial, [trial.view], changed))
+    return (1 - evidence.share_left) / max(1 - trial.evidence.share_left, views.LEAST_LEAD)
 
 
 def flip_probability(cfg: Config, trial: Trial, key: str) -> float:
-    """A flip is used if a head that also learns from flipped images does better on plain ones of other groups."""
-    (flip, least_lead), settings = FLIPS[key], replace(trial.settings, purpose=f"Trying {key}")
-    flipped = read(cfg, trial.backbone, trial.sample, settings, trial.tokens is not None, flip)[1:]
-    evidence = ranks.on_rank_0(lambda: held_out_evidence(cfg, trial, [(trial.features, trial.tokens), flipped]))
-    probability = 0.5 if lead_over(evidence, trial.evidence)[0] > least_lead else 0.0
-    kind = flip.__name__.replace("_", "-")
-    log(f"  With {kind} images to learn from as well, the loss is {evidence.loss:.3f} ({key}: {probability})")
+    """A flip is used if learning from flipped images too helps a head on the plain ones of other groups.
+    Where the difference could be chance, it is used if it is harmless."""
+    flip, least_kept = FLIPS[key]
+    flipped, kind = changed_view(cfg, trial, flip), flip.__name__.replace("_", "-")
+    evidence = ranks.on_rank_0(lambda: held_out_evidence(cfg, trial, [trial.view, flipped], trial.view))
+    lead = lead_over(evidence, trial.evidence)[0]
+    is_used, reason = lead > 0, f"That {'helps' if lead > 0 else 'does harm'}"
+    if abs(lead) < CLEAR_LEAD:
+        is_used = kept_lead(cfg, trial, flipped) >= least_kept
+        reason = f"That could be chance, and they look {'alike' if is_used else 'different'} to the model"
+    probability = 0.5 if is_used else 0.0
+    log(f"  Learning from {kind} images too gives the loss {evidence.loss:.3f}. {reason} ({key}: {probability})")
     return probability
 
 
 def needs_colour(cfg: Config, trial: Trial) -> bool:
-    """RandAugment changes colours. That is harmless only if the head still knows grey images."""
-    settings = replace(trial.settings, purpose="Trying grey images")
-    rows = sample_rows(trial.sample, GREY_IMAGES, cfg.seed)
-    readable, features = features_of(trial.backbone, trial.sample.subset(rows), settings, cfg, grey).readable()
-    rows, changed = rows[readable], trial.features.clone()
-    changed[rows] = features
-    labels = torch.from_numpy(trial.sample.labels[rows])
-
-    def lead_over_guessing(asked: Tensor) -> float:
-        """As a share of the loss of guessing."""
-        losses = head_fit.losses_by_logit_scale(
-            head_fit.held_out_scores(trial.sample, trial.features, asked)[rows], labels
-        )
-        return 1 - min(losses.values()) / losses[0]
-
-    # A head that has next to no lead cannot show that a change is harmless.
-    kept = ranks.on_rank_0(
-        lambda: lead_over_guessing(changed) / max(lead_over_guessing(trial.features), views.LEAST_LEAD)
-    )
-    if kept < LEAST_KEPT:
+    """Then RandAugment would do harm."""
+    if is_needed := kept_lead(cfg, trial, changed_view(cfg, trial, grey)) < KEPT_IN_GREY:
         log("  On grey images the model does worse, so training leaves the colours alone (aa: None)")
-    return kept < LEAST_KEPT
+    return is_needed
 
 
 def epochs_for(candidate: Candidate, images: int, device: torch.device, evidence: Evidence | None = None) -> int:
@@ -384,7 +392,7 @@ def epochs_for(candidate: Candidate, images: int, device: torch.device, evidence
     if evidence and evidence.score >= GOOD_ENOUGH:
         return FEWEST_EPOCHS
     affordable = PASSES * max(images, TINY_SET) / candidate.cost
-    needed = HARD_SET_IMAGES * min(1, evidence.share_left / HARD_SHARE if evidence else 1)
+    needed = HARD_SET_IMAGES * min(1, evidence.share_left / HARD_SHARE if evidence else 1) ** 2
     fewest = GPU_EPOCHS if device.type == "cuda" else FEWEST_EPOCHS
     return int(np.clip(math.ceil(max(affordable, needed) / images), fewest, MOST_EPOCHS))
 
