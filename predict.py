@@ -225,7 +225,7 @@ def main(args: Config) -> int:
     listed = [first, *islice(paths, MOST_COUNTED)]
     model, batches = open_model(args, chain(listed, paths))
     if args.explain and exported.is_onnx(args.weights) and not model.good_class:
-        raise UserError("--explain needs the run's checkpoint, or the ONNX file of a model of good parts")
+        raise UserError("--explain needs the run's checkpoint, or a model of good parts that this release has exported")
     if not args.pixel_range:
         images.refuse_other_range(model.preprocess.pixel_range, listed[:: len(listed) // 32 + 1])
     if model.thresholds is not None and (args.topk > 1 or args.min_probability is not None):

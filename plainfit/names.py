@@ -21,7 +21,11 @@ JOINER = "|"  # between the labels of one image, in what is read here and in wha
 MISSING = re.compile(r"|NA|<NA>|\\N|(?i:n/a|null|nan|#(n/a|nv|null!|value!|ref!|name\?|num!|div/0!))")
 FORMULA = re.compile(r"(?!-?\d+(\.\d+)?$)'*[\s=+\-@]")  # what a spreadsheet would run; a plain number is harmless
 OTHER = "other"  # the second class of a model that has seen only one
-DEFECTIVE = re.compile(r"other|bad|ng|nok|not.?(ok|good)|(defect|reject|fail|fault|anomal|abnormal)\w*", re.IGNORECASE)
+DEFECTIVE = re.compile(
+    r"other|bad|ng|nok|not.?(ok|good)|scrap|broken|abnormal|anomal(y|ies|ous)"
+    r"|(defect|reject|fail|fault|crack|damage)(s|y|e?d|ive)?",
+    re.IGNORECASE,
+)
 GOOD = re.compile(r"good|ok(ay)?|pass(ed)?|normal|sound|healthy|intact", re.IGNORECASE)
 NO_LABEL, LEAVE_OUT = "_none", "_leave_out"
 SET_APART = ("_unfamiliar", "_unsure", NO_LABEL)  # folders that predict.py sorts into, and that are no classes

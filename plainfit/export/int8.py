@@ -50,7 +50,8 @@ class Samples(NamedTuple):
 class Measured(NamedTuple):
     probabilities: np.ndarray
     answers: np.ndarray
-    labels: np.ndarray | None
+    labels: np.ndarray  # the file's own answer stands in where an image has none
+    is_labelled: np.ndarray
     parts: np.ndarray  # for each readable image, which of the compared sets it is from
     images_per_s: float
 
@@ -160,21 +161,21 @@ def measure(path: Path, compared: list[Source]) -> Measured:
     """With the file's thresholds. The speed includes decoding."""
     classifier, began = checkpoint.load_onnx(str(path)), time.perf_counter()
     settings = inference.default_settings(classifier, torch.device("cpu"))
-    found, labels, parts = [], [], []
+    columns = []
     for number, source in enumerate(compared):
         pixels = Pixels(source, classifier.preprocess.evaluation_view)
         rows, logits = scoring.outputs_of(classifier, pixels, settings, "Comparing")
         if len(rows):
-            found.append(answers.calibrated(logits.numpy(), classifier))
-            parts += [number] * len(rows)
-            if set(source.classes) <= set(classifier.classes) and source.multi_label == classifier.multi_label:
-                labels.append(with_classes(source, classifier.classes).labels[rows])
-    if not parts:
+            probabilities = answers.calibrated(logits.numpy(), classifier)
+            given = answers.decided(probabilities, classifier)
+            fits = set(source.classes) <= set(classifier.classes) and source.multi_label == classifier.multi_label
+            is_labelled = fits and not source.has_only_guesses
+            labels = with_classes(source, classifier.classes).labels[rows] if is_labelled else given
+            columns.append((probabilities, given, labels, np.full(len(rows), is_labelled), np.full(len(rows), number)))
+    if not columns:
         raise UserError(f"{compared[0].location} holds no readable images to compare the two files on")
-    speed = len(parts) / (time.perf_counter() - began)
-    known = np.concatenate(labels) if len(labels) == len(found) and not compared[0].has_only_guesses else None
-    probabilities = np.concatenate(found)
-    return Measured(probabilities, answers.decided(probabilities, classifier), known, np.array(parts), speed)
+    probabilities, given, labels, are_labelled, parts = map(np.concatenate, zip(*columns, strict=True))
+    return Measured(probabilities, given, labels, are_labelled, parts, len(parts) / (time.perf_counter() - began))
 
 
 def are_equal(answers: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -216,22 +217,22 @@ def quantise(classifier: Classifier, samples: Samples, float_path: Path, path: P
 def chance_of_being_right(given: np.ndarray, exact: Measured, has_thresholds: bool) -> np.ndarray:
     """Without labels the float model judges, so that swapping two answers of equal probability loses nothing.
     A threshold is meant to overrule the probabilities, and then every change counts."""
-    if exact.labels is not None:
-        return are_equal(given, exact.labels)
+    is_right = are_equal(given, exact.labels)
     if has_thresholds or given.ndim == 2:
-        return are_equal(given, exact.answers)
-    return exact.probabilities[np.arange(len(given)), given]
+        return is_right
+    return np.where(exact.is_labelled, is_right, exact.probabilities[np.arange(len(given)), given])
 
 
 def report(results: list[Measured], paths: list[Path], samples: Samples, classifier: Classifier) -> None:
     """Prints both files' figures, and refuses one that loses too much, in all or of a class with a threshold."""
-    (exact, rounded), good = results, classifier.good_class
-    thresholded = [1 - classifier.classes.index(good)] if good else list(answers.numbered_thresholds(classifier))
+    (exact, rounded), to_find = results, answers.label_to_find(classifier)
+    thresholded = list(answers.numbered_thresholds(classifier)) if to_find is None else [to_find]
     counts = np.bincount(exact.parts, minlength=len(samples.compared))
     print(f"On {counts.sum()} images from {abbreviate(dict.fromkeys(part.location for part in samples.compared))}:")
     print("         size, MB   img/s   right, %   same answer as float32, %")
     for name, result, path in zip(("float32", "int8"), results, paths, strict=True):
-        right = "no labels" if exact.labels is None else f"{100 * are_equal(result.answers, exact.labels).mean():.2f}"
+        is_right = are_equal(result.answers, exact.labels)[exact.is_labelled]
+        right = f"{100 * is_right.mean():.2f}" if len(is_right) else "no labels"
         same = 100 * are_equal(result.answers, exact.answers).mean()
         print(f"{name:8} {path.stat().st_size / 1e6:8.1f} {result.images_per_s:7.0f} {right:>10}   {same:.2f}")
 
@@ -243,23 +244,23 @@ def report(results: list[Measured], paths: list[Path], samples: Samples, classif
         [losses.mean(), *(losses[exact.parts == part].mean() for part in np.flatnonzero(counts >= ENOUGH_HELD_OUT))]
     )
     if lost > MOST_LOST_POINTS:
-        judge = ", as judged by the float model" if exact.labels is None else ""
+        judge = "" if exact.is_labelled.all() else ", as judged by the float model"
         damage = f"loses {lost:.1f} points of accuracy{judge}"
         raise UserError(f"int8 {damage}, which is over the limit of {MOST_LOST_POINTS}. Export without --int8.")
     changed = 1 - are_equal(rounded.answers, exact.answers).mean()
-    if exact.labels is None and changed > MOST_CHANGED_SHARE:
+    if not exact.is_labelled.all() and changed > MOST_CHANGED_SHARE:
         raise UserError(f"int8 changes {changed:.0%} of the answers, and no label shows that to be safe. Drop --int8.")
-    wanted = exact.answers if exact.labels is None else exact.labels
     for label in thresholded:
-        before, after = (has_label(result.answers, label)[has_label(wanted, label)] for result in results)
+        before, after = (has_label(result.answers, label)[has_label(exact.labels, label)] for result in results)
         missed = int(before.sum() - after.sum())
         if 100 * (missed - 1) > MOST_LOST_POINTS * len(before):  # a threshold lies right beside one of these images
             raise UserError(
                 f"int8 misses {missed} of the {before.sum()} images that the threshold catches. Drop --int8."
             )
-        name = classifier.classes[label]
-        if any(name in part.classes and part.counts()[part.classes.index(name)] for part in samples.compared):
-            print(f"Of {len(before)} images of {name}, float32 finds {before.sum()} and int8 finds {after.sum()}.")
+        name, is_labelled = classifier.classes[label], exact.is_labelled[has_label(exact.labels, label)]
+        if is_labelled.any():
+            found = f"float32 finds {before[is_labelled].sum()} and int8 finds {after[is_labelled].sum()}"
+            print(f"Of {is_labelled.sum()} images of {name}, {found}.")
         else:
             print(
                 f"The recall of int8 is untested, as no image here is labelled {name}. Score the file on some with "

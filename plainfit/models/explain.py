@@ -137,6 +137,7 @@ def overlays(
 
 
 def for_mistakes(classifier: Classifier, mistakes: Sequence[Mistake]) -> list[np.ndarray]:
+    views = [np.asarray(mistake.pixels) for mistake in mistakes]
     if classifier.good_class:
-        return patch_maps.of_views(classifier, [mistake.pixels for mistake in mistakes])
-    return [overlays(classifier, [np.asarray(mistake.pixels)])[0] for mistake in mistakes]
+        return [patch_maps.of_view(view, classifier.patch_scores(view[None])[0]) for view in views]
+    return [overlays(classifier, [view])[0] for view in views]

@@ -45,7 +45,7 @@ class ExportedModel:
 
     def patch_scores(self, pixels: np.ndarray) -> np.ndarray:
         if not self.patch_scale:
-            raise UserError("this ONNX file has no patch_scores for --explain. Give the run's checkpoint instead.")
+            raise UserError("this ONNX file has no patch_scores. Export the model again.")
         steepness, exported_level = self.patch_scale
         scores = self.session.run(["patch_scores"], {"pixels": pixels})[0]
         return scores * np.float32(exported_level / threshold_level(self, steepness))

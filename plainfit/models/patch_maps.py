@@ -1,7 +1,6 @@
 """The heat maps of a model of good parts, on one scale for all images. Nothing here may import torch."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,11 +50,9 @@ def with_verdict(picture: Image.Image, verdict: str, is_good: bool) -> Image.Ima
     return picture
 
 
-def of_views(model: Any, views: Sequence[Any]) -> list[np.ndarray]:
-    """For images as the model saw them."""
-    pictures = [Image.fromarray(np.squeeze(view)) for view in views]
-    scores = [model.patch_scores(np.asarray(view)[None])[0] for view in views]
-    return [np.asarray(tinted(*pair)) for pair in zip(pictures, scores, strict=True)]
+def of_view(pixels: np.ndarray, patch_scores: np.ndarray) -> np.ndarray:
+    """For an image as the model saw it."""
+    return np.asarray(tinted(Image.fromarray(np.squeeze(pixels)), patch_scores))
 
 
 def column(model: Any, paths: list[str], errors: dict[str, str], probabilities: np.ndarray) -> dict[str, list]:

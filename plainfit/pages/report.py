@@ -23,6 +23,7 @@ html = macros()
 Card = tuple[str, str, str]  # a title, a figure and a note
 HEAT_MAP_CLASSES = 20  # with more, the most confused pairs say more than a grid
 RECALLS, SCORE_BINS = (50, 70, 80, 90, 95, 99, 100), 20
+WITHOUT_THRESHOLD = "From here on, the page describes the answers without that threshold."
 BANK_SCALE = "Red patches are beyond the threshold, and yellow ones near it."
 SECTION_ORDER = [
     "threshold",
@@ -174,7 +175,7 @@ def score_chart(scores: Scores, found: dict[str, Any]) -> str:
         if rows.any()
     }
     places = [edges[0], *(edges[1:] + edges[:-1]) / 2, edges[-1]]
-    return chart("Scores, % of the images", f"log-odds of {found['class']}", places, lines, mark=mark)
+    return chart("Scores and the threshold, % of images", f"log-odds of {found['class']}", places, lines, mark=mark)
 
 
 def trade_off(scores: Scores, found: dict[str, Any]) -> str:
@@ -191,15 +192,14 @@ def trade_off(scores: Scores, found: dict[str, Any]) -> str:
 
 
 def threshold_section(scores: Scores, where: str) -> str:
-    if not (found := thresholds.in_force(scores)):
-        named = ", ".join(f"{name}={threshold:g}" for name, threshold in scores.thresholds.items())
+    found, named = thresholds.in_force(scores), thresholds.named(scores)
+    if not found:
         return html.section("Thresholds", html.paragraph(f"The answers follow {named}.")) if named else ""
     lines = [thresholds.in_words(found)]
     if scores.target_recall:
-        lines += [*thresholds.recall_advice(found), "The rest of this page describes the answers without it."]
+        lines += thresholds.recall_advice(found)
     plots = html.box("columns", [score_chart(scores, found), trade_off(scores, found)])
-    title = f"The threshold {found['class']}={found['threshold']:g}{where}"
-    return html.section(title, html.summary(lines) + plots, "It is the upright line in the chart.")
+    return html.section(f"The threshold {named}{where}", html.summary(lines) + plots, "")
 
 
 def oddest_section(images: Sequence[tuple[str, np.ndarray, np.ndarray, str]]) -> str:
@@ -251,7 +251,7 @@ def scores_sections(scores: AnyScores, heat_maps: Sequence[np.ndarray], where: s
     figures = [thumbnail(mistake, lit, multi_label) for mistake, lit in zip_longest(pictured, heat_maps)]
     gallery = html.box("gallery wide" if heat_maps else "gallery", figures)
     sections = {
-        "headline": headline(scores, ""),
+        "headline": headline(scores, WITHOUT_THRESHOLD if getattr(scores, "target_recall", None) else ""),
         "mistakes": html.section(f"Most confident mistakes{where}", gallery, note if pictured else "There are none."),
         "classes": class_rows(scores, where),
     }

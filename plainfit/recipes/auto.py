@@ -179,7 +179,7 @@ def winner(cfg: Config, trials: list[Trial]) -> Trial:
     rival = best_of(tunable)
     if not leader.candidate.traits.stays_frozen:
         if rival is not leader:
-            log(f"  The lead of {leader.candidate} over {rival.candidate} could be chance")
+            log(f"  The difference between {leader.candidate} and {rival.candidate} could be chance")
         return rival
     expected = rival.evidence.loss / FURTHER_GAIN
     if leader.evidence.loss <= expected and rival.evidence.loss <= HOPELESS_LEAD * leader.evidence.loss:

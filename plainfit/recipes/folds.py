@@ -27,6 +27,7 @@ from plainfit.models.models import Classifier
 from plainfit.names import JOINER
 from plainfit.options.options import Config, updated
 from plainfit.runs import run_folder, run_report, run_state, run_table
+from plainfit.runs.ending import inspection_in_words
 from plainfit.runs.run_state import Run
 from plainfit.scores import answers, label_kinds
 from plainfit.scores.label_kinds import AnyScores
@@ -93,7 +94,9 @@ def pool(run: Run, folds: list[Answers]) -> None:
     run.best_scores = scores
     ranks.on_rank_0(lambda: write_results(run, whole, folds, scores))
     pooled = label_kinds.in_words(scores.headline())
-    if not whole.multi_label:
+    if splits.has_one_class:
+        pooled = inspection_in_words(scores.as_json())
+    elif not whole.multi_label:
         pooled += "; 95% interval of top-1 {:.1f} to {:.1f}".format(*interval_of(vars(scores)))
     caveat = run_report.AUTO_SAW_FOLDS if run.progress.by_auto and not run.splits.has_one_class else ""
     caveat += " (agreement with guesses)" if whole.has_only_guesses else ""

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from plainfit.data.cache import Pixels
 from plainfit.data.image_set import sample_rows
-from plainfit.data.image_table import TRAIN
+from plainfit.data.image_table import TEST, TRAIN, VAL
 from plainfit.errors import UserError, abbreviate
 from plainfit.features import head_fit, unfamiliar
 from plainfit.features.scoring import evaluate
@@ -67,13 +67,13 @@ def fit(run: Run) -> None:
     """The run has one epoch, which fills the bank. Call this on every rank."""
     if not run.is_finished:
         fill_bank(run)
-    fenced = [name for name, is_fenced in run.progress.oddest.items() if is_fenced]
+    fenced = [name for name, (is_fenced, _) in run.progress.oddest.items() if is_fenced]
     if run.splits.is_fold:
         return
     if fenced:
         log(
-            f"Warning: {len(fenced)} training images are so unlike the rest that they may be defective, and the model "
-            "leaves them out. The report shows them. If some are good, confirm those with --amend."
+            "Warning: the training images below are so unlike the rest that they may be defective. The report shows "
+            "them. If one is good, confirm it with --amend, or the model will reject parts like it."
         )
     for name in fenced:
         log(f"  Left out of the bank: {name}")
@@ -101,7 +101,8 @@ def fill_bank(run: Run) -> None:
             f"and a threshold needs {FEWEST_GROUPS}. Add images. "
             "If each image does show another part, add --group-column none"
         )
-    patches, anomaly_scores, is_fenced = ranks.on_rank_0(lambda: clean_bank(found.tokens, groups, cfg.seed))
+    patches, distances, is_fenced = ranks.on_rank_0(lambda: clean_bank(found.tokens, groups, cfg.seed))
+    anomaly_scores = scores_of(distances)
     usual, threshold = usual_and_threshold(anomaly_scores[~is_fenced])
     patches, confirmed = with_confirmed(run, patches, usual, threshold)
     set_answers(classifier.model, patches, usual, threshold)
@@ -109,9 +110,12 @@ def fill_bank(run: Run) -> None:
     features = torch.cat([found.whole, torch.from_numpy(anomaly_scores)[:, None]], 1)
     classifier.familiar = unfamiliar.among(features[~is_fenced], groups[~is_fenced])
 
-    by_oddness = {sample.names[found.rows[at]]: bool(is_fenced[at]) for at in np.argsort(-anomaly_scores)}
-    unconfirmed = [(name, is_out) for name, is_out in by_oddness.items() if name not in confirmed]
-    progress.oddest = dict(unconfirmed[: max(ODDEST_SHOWN, is_fenced.sum())])
+    names, grid = [sample.names[row] for row in found.rows], classifier.model.patch_embed.grid_size  # type: ignore[union-attr]
+    oddest = [at for at in np.argsort(-anomaly_scores) if names[at] not in confirmed]
+    progress.oddest = {
+        names[at]: (bool(is_fenced[at]), (distances[at] / threshold).view(grid).tolist())
+        for at in oddest[: max(ODDEST_SHOWN, is_fenced.sum())]
+    }
 
     val_pixels = Pixels(run.splits.val, classifier.preprocess.evaluation_view)
     scores = evaluate(classifier, val_pixels, settings) if len(run.splits.val) else None
@@ -144,14 +148,18 @@ def with_rare_patches(bank: Bank, tokens: Tensor, images: Tensor) -> Bank:
     return Bank(torch.cat([bank.patches, candidates[chosen]]), torch.cat([bank.images, owners[chosen]]))
 
 
-def held_out_scores(bank: Bank, tokens: Tensor, groups: np.ndarray) -> np.ndarray:
-    """Each image is scored without its own group's patches."""
+def held_out_distances(bank: Bank, tokens: Tensor, groups: np.ndarray) -> Tensor:
+    """Of each image's patches, to the bank without its own group's."""
     group_of_patch = groups[bank.images.numpy()]
     each = (
         dinov2.distances_to(bank.patches[group_of_patch != group], own)
         for own, group in zip(tokens, groups, strict=True)
     )
-    return dinov2.anomaly_score(torch.stack(list(each))).numpy()
+    return torch.stack(list(each))
+
+
+def scores_of(distances: Tensor) -> np.ndarray:
+    return dinov2.anomaly_score(distances).numpy()
 
 
 def beyond_fence(anomaly_scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -162,22 +170,22 @@ def beyond_fence(anomaly_scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return is_fenced & (is_fenced.mean() <= MOST_FENCED and len(set(groups[~is_fenced])) >= FEWEST_GROUPS)
 
 
-def clean_bank(tokens: Tensor, groups: np.ndarray, seed: int) -> tuple[Tensor, np.ndarray, np.ndarray]:
-    """(its patches, each image's held-out score, whether that is so odd that the image is left out).
+def clean_bank(tokens: Tensor, groups: np.ndarray, seed: int) -> tuple[Tensor, Tensor, np.ndarray]:
+    """(its patches, each image's held-out distances, whether the image is so odd that it is left out).
     Good parts are never all good, and a few bad ones would set the threshold."""
 
     def without(bank: Bank, is_fenced: np.ndarray) -> Bank:
         return Bank(*(column[~is_fenced[bank.images.numpy()]] for column in bank))
 
     bank = random_patches(tokens, dinov2.BANK_PATCHES // 2, seed)
-    anomaly_scores = held_out_scores(bank, tokens, groups)
+    anomaly_scores = scores_of(held_out_distances(bank, tokens, groups))
     trusted = torch.from_numpy(np.flatnonzero(anomaly_scores <= np.quantile(anomaly_scores, TRUSTED_SHARE)))
     bank = with_rare_patches(bank, tokens, trusted)
     is_fenced = np.zeros(len(tokens), bool)
     for _ in range(ROUNDS):  # a bad image hides others like it for as long as it is in the bank
-        is_fenced = beyond_fence(held_out_scores(without(bank, is_fenced), tokens, groups), groups)
+        is_fenced = beyond_fence(scores_of(held_out_distances(without(bank, is_fenced), tokens, groups)), groups)
     bank = without(bank, is_fenced)
-    return bank.patches, held_out_scores(bank, tokens, groups), is_fenced
+    return bank.patches, held_out_distances(bank, tokens, groups), is_fenced
 
 
 def usual_and_threshold(anomaly_scores: np.ndarray) -> tuple[float, float]:
@@ -201,6 +209,12 @@ def with_confirmed(run: Run, patches: Tensor, usual: float, threshold: float) ->
     if mended:
         log(
             f"The bank has learnt {len(mended)} images of --amend that it would reject, or nearly: {abbreviate(mended)}"
+        )
+    is_scored_good = np.isin(table.split, [VAL, TEST]) & [own == (train.classes[0],) for own in table.label]
+    if (scored := table.path[table.is_confirmed & is_scored_good].tolist()) and not run.splits.is_fold:
+        log(
+            f"Warning: the bank cannot learn these images of --amend, since they are kept for a score: "
+            f"{abbreviate(scored)}. With --val-fraction 0, none is held out."
         )
     return ranks.on_rank_0(lambda: patches), {train.names[row] for row in confirmed.tolist()}
 

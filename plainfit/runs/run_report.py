@@ -19,6 +19,7 @@ from plainfit.data.image_table import NONE, UNREADABLE, ImageTable
 from plainfit.errors import UnreadableImage, abbreviate, best_effort
 from plainfit.features.scoring import evaluate
 from plainfit.files import write_output
+from plainfit.imaging.preprocess import Preprocess
 from plainfit.job import ranks
 from plainfit.job.process import RANK
 from plainfit.models import checkpoint, patch_maps
@@ -122,13 +123,13 @@ def write_page(outcome: Outcome, final: Final | None) -> None:
 
 
 def oddest_images(outcome: Outcome) -> str:
-    classifier, train, shown = checkpoint.load(outcome.folder), outcome.splits.train, []
+    preprocess, train, shown = Preprocess(**checkpoint.read(outcome.folder)["preprocess"]), outcome.splits.train, []
     row_of = {name: row for row, name in enumerate(train.names) if name in outcome.progress.oddest}
-    for name, is_fenced in outcome.progress.oddest.items():
+    for name, (is_fenced, patch_scores) in outcome.progress.oddest.items():
         with suppress(KeyError, UnreadableImage):  # the set has been moved or changed since
-            view = classifier.preprocess.evaluation_view(train.read(row_of[name]))
+            view = preprocess.evaluation_view(train.read(row_of[name]))
             remark = "left out of the bank" if is_fenced else ""
-            shown.append((name, view, patch_maps.of_views(classifier, [view])[0], remark))
+            shown.append((name, view, patch_maps.of_view(view, np.array(patch_scores, np.float32)), remark))
     return report.oddest_section(shown)
 
 

@@ -69,7 +69,8 @@ class Progress:
     step_log: str = field(default_factory=lambda: time.strftime("%Y%m%d_%H%M%S.log.json"))
     step_log_bytes: int = 0
     head_fit: dict[str, Any] | None = None  # its scores
-    oddest: dict[str, bool] = field(default_factory=dict)  # of a bank's training images, and whether each is fenced
+    # Of a bank's training images: whether each is left out, and its patch scores without its own patches
+    oddest: dict[str, tuple[bool, list]] = field(default_factory=dict)
     by_auto: bool = False  # whether model: auto chose the options
     processes: int = WORLD_SIZE  # for which batch_size and grad_accum_steps are meant
     lr_processes: int = WORLD_SIZE  # for which lr_scaling gives the rate of that total batch

@@ -42,6 +42,19 @@ def numbered_thresholds(model: Answering) -> dict[int, float]:
     return {model.classes.index(name): value for name, value in model.set_thresholds.items() if name in model.classes}
 
 
+def label_to_find(model: Answering) -> int | None:
+    """The class whose recall a threshold is about. Of good parts and one other class, it is the other."""
+    thresholded, good = list(numbered_thresholds(model)), good_class_among(model.classes, model.good_class)
+    if good and len(model.classes) == 2 and model.thresholds is None and (thresholded or model.good_class):
+        return 1 - model.classes.index(good)
+    return thresholded[0] if len(thresholded) == 1 else None
+
+
+def good_class_among(classes: list[str], known: str | None) -> str | None:
+    named = [known] if known else list(filter(GOOD.fullmatch, classes))
+    return named[0] if len(named) == 1 else None
+
+
 def calibrated(logits: np.ndarray, model: Answering) -> np.ndarray:
     scaled = logits / np.float32(model.temperature)
     if model.thresholds is not None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from plainfit.names import JOINER
 from plainfit.scores import metrics
-from plainfit.scores.answers import numbered_thresholds
+from plainfit.scores.answers import label_to_find, numbered_thresholds
 from plainfit.scores.exclusions import Exclusions
 from plainfit.scores.metrics import THUMBNAILS, Mistake, Scores, Tally, operating_points, refuse_if_none_read
 
@@ -244,12 +244,12 @@ def new_tally(
         return MultiLabelTally(thresholds=None)
     if classifier.multi_label:
         return MultiLabelTally(classifier.thresholds, fitted_rows, set_labels=list(numbered_thresholds(classifier)))
-    thresholds, good = numbered_thresholds(classifier), classifier.good_class
-    if watched is None and len(thresholds) == 1:
-        (watched,) = thresholds
-    elif watched is None and good:
-        watched = 1 - classifier.classes.index(good)
-    own = {"usual_temperature": classifier.usual_temperature, "thresholds": thresholds, "good_class": good}
+    watched, thresholds = label_to_find(classifier) if watched is None else watched, numbered_thresholds(classifier)
+    own = {
+        "usual_temperature": classifier.usual_temperature,
+        "thresholds": thresholds,
+        "good_class": classifier.good_class,
+    }
     return Tally(temperatures or [classifier.temperature], watched=watched, **own)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from plainfit.errors import UserError, quoted
-from plainfit.names import GOOD
+from plainfit.scores.answers import good_class_among
 from plainfit.scores.metrics import Scores, class_table
 
 MARGIN = 6e-3  # of a threshold; TF32 moves a probability by up to 5e-3 of its value
@@ -36,10 +36,10 @@ def recall_promise(probabilities: np.ndarray, target: float, classes: int) -> di
 def good_label(scores: Scores) -> int | None:
     """The class of good parts, if the set has images of one and the threshold is for finding another."""
     assert scores.watched is not None
-    named = [scores.good_class] if scores.good_class else list(filter(GOOD.fullmatch, scores.classes))
-    if len(named) != 1 or not scores.per_class[named[0]]["support"]:
+    good = good_class_among(scores.classes, scores.good_class)
+    if not good or not scores.per_class[good]["support"]:
         return None
-    label = scores.classes.index(named[0])
+    label = scores.classes.index(good)
     return None if label == scores.watched.label else label
 
 
@@ -80,7 +80,17 @@ def in_force(scores: Scores) -> dict[str, Any] | None:
     """The figures of the threshold that was found or given. A model of good parts has one of its own."""
     if scores.target_recall or not scores.watched:
         return scores.target_recall
-    return at_threshold(scores, scores.thresholds.get(scores.classes[scores.watched.label], 0.5))
+    own = scores.classes[scores.watched.label]
+    name, threshold = next(iter(scores.thresholds.items()), (own, 0.5))
+    return at_threshold(scores, threshold if name == own else 1 - threshold)
+
+
+def named(scores: Scores) -> str:
+    """As --threshold takes them."""
+    found = in_force(scores)
+    is_given = scores.thresholds and not scores.target_recall
+    pairs = scores.thresholds.items() if not found or is_given else [(found["class"], found["threshold"])]
+    return ", ".join(f"{name}={threshold:g}" for name, threshold in pairs)
 
 
 def false_alarms(found: dict[str, Any]) -> tuple[float | None, str]:
@@ -122,5 +132,8 @@ def advice(scores: Any) -> list[str]:
     """Lines for the end of evaluate.py's output; none where no threshold is at work."""
     if not (isinstance(scores, Scores) and (found := in_force(scores))):
         return []
-    named = [f"The threshold is {found['class']}={found['threshold']:g}."]
-    return ["", *(recall_advice(found) if scores.target_recall else named), in_words(found)]
+    return [
+        "",
+        *(recall_advice(found) if scores.target_recall else [f"The threshold is {named(scores)}."]),
+        in_words(found),
+    ]

@@ -43,24 +43,37 @@ def test_a_transformers_answer_does_not_depend_on_its_batch(data, tmp_path, caps
 def test_fewer_false_alarms_do_not_make_up_for_missed_defects(trained):
     labels, flagged = np.arange(500) < 20, np.arange(500) < 60
     results = [
-        int8.Measured(None, 1 * answers, 1 * labels, np.zeros(500, int), 1.0) for answers in (flagged, flagged & False)
+        int8.Measured(None, 1 * answers, 1 * labels, np.ones(500, bool), np.zeros(500, int), 1.0)
+        for answers in (flagged, flagged & False)
     ]
     with pytest.raises(UserError, match="misses 20 of the 20"):
-        int8.report(results, [trained / "best.pth"] * 2, int8.Samples(None, [listed(1 * labels)]), thresholded=[1])
+        int8.report(
+            results,
+            [trained / "best.pth"] * 2,
+            int8.Samples(None, [listed(1 * labels)], None),
+            load(trained, threshold={"green": 0.5}),
+        )
 
 
 @pytest.mark.parametrize(
     ("sureness", "changed", "thresholded", "refusal"),
     [
-        (0.55, 40, [], None),
-        (0.9, 15, [], "loses 2.4 points"),
-        (0.55, 15, [1], "loses 3.0 points"),
-        (0.51, 60, [], "changes 12% of the answers"),
+        (0.55, 40, {}, None),
+        (0.9, 15, {}, "loses 2.4 points"),
+        (0.55, 15, {"green": 0.5}, "loses 3.0 points"),
+        (0.51, 60, {}, "changes 12% of the answers"),
     ],
 )
 def test_without_labels_only_close_calls_may_change(trained, capsys, sureness, changed, thresholded, refusal):
     probabilities, rows = np.tile([sureness, 1 - sureness], (500, 1)), np.arange(500)
-    results = [int8.Measured(probabilities, 1 * (rows < count), None, 0 * rows, 1.0) for count in (0, changed)]
+    results = [
+        int8.Measured(probabilities, 1 * (rows < count), 0 * rows, rows < 0, 0 * rows, 1.0) for count in (0, changed)
+    ]
     with pytest.raises(UserError, match=refusal) if refusal else nullcontext():
-        int8.report(results, [trained / "best.pth"] * 2, int8.Samples(None, [listed(0 * rows)]), thresholded)
+        int8.report(
+            results,
+            [trained / "best.pth"] * 2,
+            int8.Samples(None, [listed(0 * rows)], None),
+            load(trained, threshold=thresholded),
+        )
     assert f"no labels   {100 - changed / 5:.2f}" in capsys.readouterr().out

@@ -146,16 +146,33 @@ def test_false_alarms_that_are_added_always_reach_the_bank(monkeypatch, is_prepa
     assert [label for label, _ in model.predict(list(Path("alarms/good").iterdir()))] == ["good"] * 8
 
 
+def test_a_false_alarm_that_validates_is_named(capsys):
+    write("x.csv", "path,label", *(f"{path},good" for path in Path("parts/good").iterdir()))
+    out = train("parts", Path("out"), f"{AUTO} --amend x.csv")
+    assert "cannot learn these images of --amend" in capsys.readouterr().err
+    found = evaluate(capsys, out, "later", "--threshold", "good=0.99", "--output-dir", "scores")
+    page = Path("scores/report.html").read_text()
+    assert (
+        "good=0.99" in page and f"{100 - found['per_class']['good']['recall']:.1f}% of good parts are rejected" in page
+    )
+
+
 def test_the_good_class_stays_the_good_one_in_any_order_and_under_any_name(capsys):
     Path("parts/good").rename("parts/plate"), Path("later/Good").rename("later/plate")
-    out = train("parts", Path("out"), f"{AUTO} --test-path later")
-    run_export(out, "m.onnx", "--int8", "--class-map", write("names.txt", "defect", "plate"))
+    out, unlabelled = (
+        train("parts", Path("out"), f"{AUTO} --test-path later"),
+        draw_parts(Path("new"), 3, (9, 9, 200), 4),
+    )
+    run_export(
+        out, "m.onnx", "--int8", "--class-map", write("names.txt", "defect", "plate"), "--quantization-path", unlabelled
+    )
     assert "Of 8 images of defect, float32 finds 8" in capsys.readouterr().out
     scores = evaluate(capsys, "m.onnx", "later")
     assert {name: row["support"] for name, row in scores["per_class"].items()} == {"defect": 8, "plate": 20}
-    for names in (["defect", "fine"], ["scrap", "OK"]):
+    for names in (["defect", "fine"], ["chipped", "OK"]):
         with pytest.raises(UserError, match="would call the good parts"):
             load(out, class_map=write("swapped.txt", *names))
+    assert load(out, class_map=write("right.txt", "defect_free", "defective")).good_class == "defect_free"
 
 
 def test_heat_maps_have_one_scale_and_come_from_the_onnx_file_too(capsys):
