@@ -199,7 +199,7 @@ def threshold_section(scores: Scores, where: str) -> str:
     if scores.target_recall:
         lines += thresholds.recall_advice(found)
     plots = html.box("columns", [score_chart(scores, found), trade_off(scores, found)])
-    return html.section(f"The threshold {named}{where}", html.summary(lines) + plots, "")
+    return html.section(f"The threshold {named}{where}", html.summary(lines) + plots)
 
 
 def oddest_section(images: Sequence[tuple[str, np.ndarray, np.ndarray, str]]) -> str:

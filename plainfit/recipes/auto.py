@@ -56,6 +56,7 @@ FOR_SMALL_DEFECTS = {"scale": [0.9, 1.0], "aa": None, "lr": 5e-5}  # stronger ch
 # A frozen model that leads by more than this factor in loss, or is this good already, is not caught up with.
 HOPELESS_LEAD, GOOD_ENOUGH = 4, 97
 FURTHER_GAIN = 1.2  # what fine-tuning can be trusted to gain without a trial, in loss
+SECOND_GAIN_DOUBT = 1.1  # since that gain is estimated, and the frozen model's loss is measured
 SMALLER_STEPS = {"batch_size": 8, "lr": 3e-5}  # few images cannot teach back what large steps undo
 FROZEN_RECIPE = {"freeze_backbone": True, "no_aug": True, "epochs": 1, "lr": 5e-5, "eval_metric": "steady_loss"}
 FROZEN_RECIPE["head_penalty"] = 0.1  # the default suits a head that fine-tuning goes on to sharpen
@@ -184,7 +185,8 @@ def winner(cfg: Config, trials: list[Trial]) -> Trial:
     expected = rival.evidence.loss / FURTHER_GAIN
     if leader.evidence.loss <= expected and rival.evidence.loss <= HOPELESS_LEAD * leader.evidence.loss:
         ratio = ranks.on_rank_0(lambda: loss_ratio(rival, cfg.seed))
-        expected = rival.evidence.loss * ratio**2  # a whole run has several times the steps, and gains as much again
+        # A whole run has several times the steps, and gains nearly as much again.
+        expected = rival.evidence.loss * ratio * min(1, SECOND_GAIN_DOUBT * ratio)
         log(f"  By a short fine-tuning, a whole run would take the loss of {rival.candidate} to about {expected:.3f}")
     return rival if expected < leader.evidence.loss else leader
 
@@ -220,6 +222,8 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, images: int, dev
         options = {"model": candidate.model, "img_size": given.get("img_size", [candidate.size])}
         if candidate.has_patch_head and len(sample.classes) <= head_fit.MOST_CLASSES and not cfg.freeze_backbone:
             options["model_kwargs"] = {"spots": len(sample.classes)}
+        if "model_kwargs" in options and "crop_mode" not in given:  # a defect may lie outside the centre
+            crop_modes = list(dict.fromkeys(["squash", *crop_modes]))
         by_crop = (
             run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device)
             for crop_mode in ([own_crop_mode] if own_crop_mode else crop_modes)

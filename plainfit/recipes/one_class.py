@@ -110,7 +110,8 @@ def fill_bank(run: Run) -> None:
     features = torch.cat([found.whole, torch.from_numpy(anomaly_scores)[:, None]], 1)
     classifier.familiar = unfamiliar.among(features[~is_fenced], groups[~is_fenced])
 
-    names, grid = [sample.names[row] for row in found.rows], classifier.model.patch_embed.grid_size  # type: ignore[union-attr]
+    model: Any = classifier.model
+    names, grid = [sample.names[row] for row in found.rows], model.patch_embed.grid_size
     oddest = [at for at in np.argsort(-anomaly_scores) if names[at] not in confirmed]
     progress.oddest = {
         names[at]: (bool(is_fenced[at]), (distances[at] / threshold).view(grid).tolist())

@@ -199,6 +199,23 @@ def test_the_cheaper_model_wins_only_where_the_lead_could_be_chance(
     assert auto.winner(options(), trials) is trials[takes_larger]
 
 
+def test_the_patch_head_keeps_the_whole_image_unless_the_centre_is_clearly_better(tiny_dinov2, tmp_path, monkeypatch):
+    for name, spot in (("good", None), ("stained", (60, 20, 200))):
+        for path in draw_parts(tmp_path / name, 6, spot).iterdir():
+            Image.open(path).resize((56, 140)).save(path)
+
+    def trial(cfg, candidate, chosen, *_):
+        found = trial_of(candidate, 90, 0.5 if (candidate.size, chosen["crop_mode"]) == (28, "squash") else 0.2)
+        found.options = chosen
+        return found
+
+    monkeypatch.setattr(auto, "run_trial", trial)
+    candidates = [auto.Candidate(GRID_SMALL.name, 28, 1), auto.Candidate(GRID_SMALL.name, 56, 3, has_patch_head=True)]
+    monkeypatch.setattr(auto, "CANDIDATES", candidates)
+    trials = auto.compare(options("--amp false"), {}, splits_of(tmp_path).train, 10, torch.device("cpu"))
+    assert [each.options["crop_mode"] for each in trials] == ["center", "squash"]
+
+
 def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(auto, "CANDIDATES", [auto.Candidate(GRID_SMALL.name, 56, 1, has_patch_head=True)])
     for part, seed in (("train", 0), ("test", 1)):
@@ -228,7 +245,7 @@ def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
         ((98, 0.3), None, False),
         ((90, 0.1), None, False),
         ((90, 0.3), 0.65, True),
-        ((90, 0.3), 0.75, False),
+        ((90, 0.3), 0.7, False),
     ],
 )
 def test_fine_tuning_is_tried_only_where_it_can_decide(monkeypatch, frozen, ratio, is_tuned):

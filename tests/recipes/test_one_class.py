@@ -95,8 +95,8 @@ def test_the_threshold_gives_its_share_of_false_alarms():
     torch.manual_seed(0)
     shares = []
     for seed in range(40):
-        patches, anomaly_scores, is_fenced = one_class.clean_bank(torch.randn(40, 8, 8), np.arange(40), seed)
-        shares.append(rejected_share(patches, anomaly_scores[~is_fenced], torch.randn(200, 8, 8)))
+        patches, distances, is_fenced = one_class.clean_bank(torch.randn(40, 8, 8), np.arange(40), seed)
+        shares.append(rejected_share(patches, one_class.scores_of(distances)[~is_fenced], torch.randn(200, 8, 8)))
     assert 0.03 < np.mean(shares) < 0.07
 
 
