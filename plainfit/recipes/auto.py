@@ -218,15 +218,14 @@ def compare(cfg: Config, given: dict[str, Any], sample: Source, images: int, dev
     for candidate in [*candidates, FALLBACK]:
         if candidate is FALLBACK and trials:
             break
-        own_crop_mode = None if "crop_mode" in given else candidate.traits.crop_mode
+        own_crop_mode = candidate.traits.crop_mode
         options = {"model": candidate.model, "img_size": given.get("img_size", [candidate.size])}
         if candidate.has_patch_head and len(sample.classes) <= head_fit.MOST_CLASSES and not cfg.freeze_backbone:
             options["model_kwargs"] = {"spots": len(sample.classes)}
-        if "model_kwargs" in options and "crop_mode" not in given:  # a defect may lie outside the centre
-            crop_modes = list(dict.fromkeys(["squash", *crop_modes]))
+            own_crop_mode = "squash"  # a later defect may lie outside the centre, even if the sample's do not
         by_crop = (
             run_trial(cfg, candidate, options | {"crop_mode": crop_mode}, sample, device)
-            for crop_mode in ([own_crop_mode] if own_crop_mode else crop_modes)
+            for crop_mode in ([own_crop_mode] if own_crop_mode and "crop_mode" not in given else crop_modes)
         )
         if tried := list(filter(None, by_crop)):
             trials.append(best_of(tried))

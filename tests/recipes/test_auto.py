@@ -199,13 +199,13 @@ def test_the_cheaper_model_wins_only_where_the_lead_could_be_chance(
     assert auto.winner(options(), trials) is trials[takes_larger]
 
 
-def test_the_patch_head_keeps_the_whole_image_unless_the_centre_is_clearly_better(tiny_dinov2, tmp_path, monkeypatch):
+def test_the_patch_head_sees_the_whole_image_even_where_the_centre_would_do(tiny_dinov2, tmp_path, monkeypatch):
     for name, spot in (("good", None), ("stained", (60, 20, 200))):
         for path in draw_parts(tmp_path / name, 6, spot).iterdir():
             Image.open(path).resize((56, 140)).save(path)
 
     def trial(cfg, candidate, chosen, *_):
-        found = trial_of(candidate, 90, 0.5 if (candidate.size, chosen["crop_mode"]) == (28, "squash") else 0.2)
+        found = trial_of(candidate, 90, 0.5 if chosen["crop_mode"] == "squash" else 0.2)
         found.options = chosen
         return found
 
