@@ -52,7 +52,7 @@ TRANSFORMER_RECIPE = {
     "ema": True,  # in mid-run the live weights score up to 15 points less than their average
 }
 FEW_IMAGES = 500
-FOR_SMALL_DEFECTS = {"scale": [0.9, 1.0], "aa": None, "lr": 5e-5}  # stronger changes crop them away or erase them
+FOR_SMALL_DEFECTS = {"scale": [0.9, 1.0], "aa": None}  # stronger changes crop them away or erase them
 # A frozen model that leads by more than this factor in loss, or is this good already, is not caught up with.
 HOPELESS_LEAD, GOOD_ENOUGH = 4, 97
 FURTHER_GAIN = 1.2  # what fine-tuning can be trusted to gain without a trial, in loss
@@ -405,7 +405,10 @@ def recipe(trial: Trial, given: dict[str, Any], images: int, epochs: int) -> dic
     if trial.candidate is not FALLBACK:
         options |= TRANSFORMER_RECIPE | {"warmup_epochs": given.get("epochs", epochs) / 4}
         options |= SMALLER_STEPS if images <= FEW_IMAGES else {}
-        options |= {} if trial.tokens is None else FOR_SMALL_DEFECTS
+        if trial.tokens is not None:
+            options |= FOR_SMALL_DEFECTS
+            if trial.evidence.share_left > HARD_SHARE / 2:  # then there is more to learn than to undo
+                options["lr"] = TRANSFORMER_RECIPE["lr"]
         options["lr"] *= trial.candidate.traits.lr_scale
     if WORLD_SIZE > 1:  # the same total batch, or a small set would get too few steps
         options["batch_size"] = math.ceil(options.get("batch_size", DEFAULTS["batch_size"]) / WORLD_SIZE)

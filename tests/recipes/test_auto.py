@@ -199,6 +199,13 @@ def test_the_cheaper_model_wins_only_where_the_lead_could_be_chance(
     assert auto.winner(options(), trials) is trials[takes_larger]
 
 
+@pytest.mark.parametrize(("share_left", "lr"), [(0.1, 3e-5), (0.6, 5e-5)])
+def test_the_patch_head_learns_quickly_only_where_much_is_left(share_left, lr):
+    trial = trial_of(auto.CANDIDATES[1], 80, 1, share_left)
+    trial.tokens = torch.zeros(1)
+    assert {"lr": lr, "aa": None, "scale": [0.9, 1]}.items() <= auto.recipe(trial, {}, 200, 3).items()
+
+
 def test_the_patch_head_sees_the_whole_image_even_where_the_centre_would_do(tiny_dinov2, tmp_path, monkeypatch):
     for name, spot in (("good", None), ("stained", (60, 20, 200))):
         for path in draw_parts(tmp_path / name, 6, spot).iterdir():
@@ -224,7 +231,7 @@ def test_a_head_that_sees_a_spot(tiny_dinov2, tmp_path, capsys, monkeypatch):
             draw_parts(tmp_path / part / "stained", 20, (60, 20, 200), seed),
         )
     out = train(tmp_path, tmp_path / "out", f"{AUTO} --scale 1 1 --checkpoint-freq 1")
-    assert saved(out)["config"]["aa"] is None and saved(out)["config"]["lr"] == 5e-5
+    assert saved(out)["config"]["aa"] is None
     first, last = (saved(out, f"checkpoint000{epoch}.pth")["model"] for epoch in (1, 2))
     assert saved(out)["model_kwargs"]["spots"] == 2 and not first["spots.weight"].equal(last["spots.weight"])
     top1 = json.loads((out / "test.json").read_text())["top1"]
